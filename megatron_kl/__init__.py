@@ -1,0 +1,57 @@
+"""KL regularisation for Megatron-Core trainers.
+
+Importing the package loads nothing and patches nothing: each name is imported when it is first used.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+_HOMES = {
+    "AdaptiveKLController": "rl.controllers",
+    "FixedKLController": "rl.controllers",
+    "KLRegularizer": "mcore.regularizer",
+    "PIKLController": "rl.controllers",
+    "ReferenceSchedule": "rl.schedules",
+    "RollingReference": "rl.reference",
+    "Scores": "ops.scores",
+    "aggregation_weights": "rl.aggregation",
+    "clipped_policy_loss": "rl.policy_loss",
+    "dispatch": "rl.dispatch",
+    "kl_estimate": "ops.estimators",
+    "kl_penalized_advantages": "rl.advantages",
+    "reference_step": "rl.schedules",
+    "score_hidden": "ops.hidden",
+    "score_logits": "ops.logits",
+    "vocab_parallel_cross_entropy": "mcore.cross_entropy",
+}
+__all__ = list(_HOMES)
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from megatron_kl.mcore.cross_entropy import vocab_parallel_cross_entropy as vocab_parallel_cross_entropy
+    from megatron_kl.mcore.regularizer import KLRegularizer as KLRegularizer
+    from megatron_kl.ops.estimators import kl_estimate as kl_estimate
+    from megatron_kl.ops.hidden import score_hidden as score_hidden
+    from megatron_kl.ops.logits import score_logits as score_logits
+    from megatron_kl.ops.scores import Scores as Scores
+    from megatron_kl.rl.advantages import kl_penalized_advantages as kl_penalized_advantages
+    from megatron_kl.rl.aggregation import aggregation_weights as aggregation_weights
+    from megatron_kl.rl.controllers import AdaptiveKLController as AdaptiveKLController
+    from megatron_kl.rl.controllers import FixedKLController as FixedKLController
+    from megatron_kl.rl.controllers import PIKLController as PIKLController
+    from megatron_kl.rl.dispatch import dispatch as dispatch
+    from megatron_kl.rl.policy_loss import clipped_policy_loss as clipped_policy_loss
+    from megatron_kl.rl.reference import RollingReference as RollingReference
+    from megatron_kl.rl.schedules import ReferenceSchedule as ReferenceSchedule
+    from megatron_kl.rl.schedules import reference_step as reference_step
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

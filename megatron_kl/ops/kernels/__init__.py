@@ -1,0 +1,1 @@
+"""The two back ends, and the shard-local contract that both fulfil."""

@@ -1,0 +1,113 @@
+"""What `score_logits` and `score_hidden` share: their result, and the checks of their per-token arguments."""
+
+import dataclasses
+
+import torch
+from torch import Tensor
+
+from megatron_kl._support import check_choice, check_integer
+from megatron_kl.ops import groups
+from megatron_kl.ops.estimators import FULL, canonical_estimator, check_like
+from megatron_kl.ops.kernels.contract import Targets
+
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+@dataclasses.dataclass(frozen=True)
+class Scores:
+    """Per-token results, in the labels' shape: fp32, 0 where masked, and equal on all tensor-parallel ranks."""
+
+    logprobs: Tensor
+    entropy: Tensor | None
+    kl: Tensor | None
+    mask: Tensor
+
+
+def check_operand(name: str, tensor: Tensor, labels: Tensor) -> None:
+    """Raise unless `tensor` can go into a kernel beside `labels`."""
+    if not isinstance(tensor, Tensor) or not isinstance(labels, Tensor):
+        raise ValueError(f"{name} and labels must be tensors, got {type(tensor).__name__} and {type(labels).__name__}")
+    if tensor.dtype not in _DTYPES:
+        raise ValueError(f"{name} must have dtype float32, bfloat16 or float16, got {tensor.dtype}")
+    if tensor.dim() == 0 or tensor.shape[-1] == 0:
+        raise ValueError(f"{name} has shape {tuple(tensor.shape)}: its last dimension is missing or empty")
+    if tensor.device != labels.device:
+        raise ValueError(f"{name} is on device {tensor.device}, but labels is on {labels.device}")
+
+
+def flat(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.detach().reshape(-1).contiguous()
+
+
+def _resolve_estimator(name: str, ref: Tensor | None, old: Tensor | None, exact: bool, exact_names: str) -> str | None:
+    estimator = canonical_estimator(name, allow_full=True)
+    if (estimator == FULL) != exact or (exact and ref is not None):
+        raise ValueError(f"estimator='full' goes with {exact_names}, and a sampled estimator with ref_logprobs")
+    if old is not None and ref is None:
+        raise ValueError("old_logprobs weights a sampled estimator, so it needs ref_logprobs")
+    return estimator if exact or ref is not None else None
+
+
+def make_targets(
+    labels: Tensor,
+    width: int,
+    *,
+    ref_logprobs: Tensor | None,
+    old_logprobs: Tensor | None,
+    exact: bool,
+    exact_names: str,
+    estimator: str,
+    entropy: bool,
+    mask: Tensor | None,
+    temperature: float | Tensor,
+    vocab_size: int | None,
+    tp_group: groups.Group,
+    backend: str,
+) -> Targets:
+    """Check the arguments against a shard of `width` columns, from shapes and dtypes alone."""
+    check_choice("backend", backend, ("auto", "triton", "torch"))
+    if labels.dtype not in (torch.int64, torch.int32):
+        raise ValueError(f"labels must have dtype int64 or int32, got {labels.dtype}")
+    check_like("mask", mask, "labels", labels, floating=False)
+    check_like("ref_logprobs", ref_logprobs, "labels", labels)
+    check_like("old_logprobs", old_logprobs, "labels", labels)
+    columns = width * groups.size(tp_group)
+    if vocab_size is not None and check_integer("vocab_size", vocab_size) > columns:
+        raise ValueError(
+            f"vocab_size is {vocab_size}, but {groups.size(tp_group)} shard(s) of {width} columns hold only {columns}. "
+            "Is tp_group missing?"
+        )
+
+    temperatures = None
+    if isinstance(temperature, Tensor):
+        if temperature.requires_grad:
+            raise ValueError("no gradient flows to temperature: detach it")
+        if temperature.dim() == 0 or (temperature.dim() == labels.dim() and temperature.shape[-1] == 1):
+            temperature = temperature.expand(*temperature.shape[:-1] or labels.shape[:-1], *labels.shape[-1:])
+        check_like("temperature", temperature, "labels", labels)
+        temperatures, temperature = flat(temperature), 1.0
+    elif not 0 < temperature < float("inf"):
+        raise ValueError(f"temperature must be a finite number > 0, got {temperature!r}")
+
+    return Targets(
+        labels.reshape(-1).contiguous(),
+        flat(mask),
+        temperatures,
+        float(temperature),
+        groups.rank(tp_group) * width,
+        columns if vocab_size is None else int(vocab_size),
+        _resolve_estimator(estimator, ref_logprobs, old_logprobs, exact, exact_names),
+        bool(entropy),
+        backend,
+    )
+
+
+def make_scores(
+    targets: Targets, shape: torch.Size, logprobs: Tensor, entropy: Tensor, kl: Tensor, live: Tensor
+) -> Scores:
+    return Scores(
+        logprobs.view(shape),
+        entropy.view(shape) if targets.entropy else None,
+        kl.view(shape) if targets.estimator else None,
+        live.view(shape),
+    )
