@@ -1,0 +1,1 @@
+"""The algorithms. They know nothing of Megatron, and take process groups as arguments."""

@@ -1,0 +1,73 @@
+"""Advantages, and the KL's places in them."""
+
+import torch
+from torch import Tensor
+
+from megatron_kl._support import check_choice, check_number, warn_once
+from megatron_kl.ops import groups
+from megatron_kl.ops.estimators import FULL, canonical_estimator, check_like
+
+PLACEMENTS = ("loss", "reward", "advantage")
+
+
+def estimator_for(placement: str, estimator: str | None) -> str:
+    """The canonical estimator, by default the one with the right gradient there. Warns of a useless one."""
+    check_choice("placement", placement, PLACEMENTS)
+    if estimator is None:
+        return "k3+" if placement == "loss" else "k1"
+    estimator = canonical_estimator(estimator, allow_full=True)
+    if placement == "loss" and estimator == "k1":
+        warn_once("k1 in the loss has an expected gradient of 0: it adds noise and doesn't regularise. Use k3+.")
+    elif placement != "loss" and estimator.removesuffix("+") != "k1":
+        why = "doesn't depend on the sampled token" if estimator == FULL else "doesn't give the gradient of any KL"
+        warn_once(f"{estimator} in the {placement} {why}. Use k1 there, or place the KL in the loss.")
+    return estimator
+
+
+def group_advantages(rewards: Tensor, group_ids: Tensor, *, normalize: bool = True) -> Tensor:
+    """GRPO: (reward - its group's mean) / (its group's sample standard deviation + 1e-6), in fp32.
+
+    `rewards` and `group_ids` (0, 1, ...) are [n], on the CPU. A group of one has no baseline, and gets 0.
+    """
+
+    def group_sum(values: Tensor) -> Tensor:
+        return torch.bincount(group_ids, weights=values)[group_ids]
+
+    rewards = rewards.double()
+    count = group_sum(torch.ones_like(rewards))
+    centred = rewards - group_sum(rewards) / count
+    if normalize:
+        centred /= (group_sum(centred * centred) / (count - 1).clamp(min=1)).sqrt() + 1e-6
+    return centred.float()
+
+
+def masked_totals(kl: Tensor, mask: Tensor) -> Tensor:
+    """fp64 [sum, count] of the unmasked tokens."""
+    live = mask != 0
+    return torch.stack([torch.where(live, kl.detach().double(), 0).sum(), live.sum().double()])
+
+
+def centred_penalty(kl: Tensor, mask: Tensor, totals: Tensor) -> Tensor:
+    """mask * (mean KL - kl), given the whole batch's `masked_totals`."""
+    return torch.where(mask != 0, totals[0] / totals[1].clamp(min=1) - kl.detach().double(), 0)
+
+
+@groups.warns_if_omitted("group")
+def kl_penalized_advantages(
+    advantages: Tensor, kl: Tensor, mask: Tensor, coef: float, *, group: groups.Group = None
+) -> Tensor:
+    """A + coef * mask * (mean KL - kl): tokens that drifted more than the average lose advantage, and the rest gain.
+
+    `kl` and `mask` are per token [..., s]; `advantages` is too, or [..., 1]. The mean is over the whole batch on
+    all of `group`, so call this outside the pipeline schedule. The result is fp32 (fp64 for fp64 input), and has
+    no gradient.
+    """
+    coef = check_number("coef", coef, allow_zero=True)
+    check_like("mask", mask, "kl", kl, floating=False)
+    if advantages.shape == (*kl.shape[:-1], 1):
+        advantages = advantages.expand(kl.shape)
+    check_like("advantages", advantages, "kl", kl, floating=False)
+    dtype = torch.float64 if torch.float64 in (advantages.dtype, kl.dtype) else torch.float32
+    totals = groups.all_reduce(masked_totals(kl, mask), group)
+    # 0 * inf is NaN, and coefficient 0 has to mean no KL at all.
+    return (advantages.detach().double() + (coef * centred_penalty(kl, mask, totals) if coef else 0)).to(dtype)

@@ -1,0 +1,230 @@
+"""Controllers of the KL coefficient."""
+
+import math
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron_kl._support import check_choice, check_format, check_number, warn_once
+from megatron_kl.ops import groups
+from megatron_kl.ops.estimators import check_like
+from megatron_kl.settings import KLSettings
+
+UNITS = ("token", "sequence_mean", "sequence_sum")
+_DEFAULT_RANGE = 1000.0
+_FORMAT_VERSION = 1
+_MOST_CHANGE = 2.0
+_PATIENCE = 100  # updates in a row on one side of the target before it counts as out of reach
+
+
+class KLController:
+    """Measures a batch's mean KL over all ranks. Subclasses say how the coefficient answers.
+
+    `unit` is "token" (the mean over all tokens), "sequence_mean" (the mean of each sequence's mean) or
+    "sequence_sum". `group` spans the data-, context- and pipeline-parallel ranks, and may be replaced.
+    """
+
+    def __init__(self, coef: float, unit: str, group: groups.Group) -> None:
+        check_choice("unit", unit, UNITS)
+        self.value = check_number("coef", coef, allow_zero=True)
+        self.unit, self.group = unit, group
+        self._sums: Tensor | None = None
+
+    def observe(self, kl: Tensor, mask: Tensor, *, seq_tokens: Tensor | None = None) -> None:
+        """Add per-token `kl` [..., s] to the batch, with no collective and no host sync.
+
+        Each row is one whole sequence, unless `seq_tokens` gives, for each token, the number of scored tokens
+        in its whole sequence. Packed or context-parallel input needs that.
+        """
+        check_like("mask", mask, "kl", kl, floating=False)
+        check_like("seq_tokens", seq_tokens, "kl", kl, floating=False)
+        live = mask != 0
+        kl = torch.where(live, kl.detach().double(), 0)
+        share = torch.where(live, 1 / (live.sum(-1, keepdim=True) if seq_tokens is None else seq_tokens).double(), 0)
+        sums = torch.stack([kl.sum(), (kl * share).sum(), (kl * kl).sum(), live.sum().double(), share.sum()])
+        self._sums = sums if self._sums is None else self._sums + sums
+
+    def step(self, *, update: bool = True) -> float | None:
+        """End the batch: all-reduce what was observed, update the coefficient, and return the mean KL.
+
+        With no tokens or a non-finite KL it returns None, and the coefficient stays.
+        """
+        sums, self._sums = torch.zeros(5, dtype=torch.float64) if self._sums is None else self._sums, None
+        sums = groups.all_reduce(sums.to(groups.device_for(self.group)), self.group)
+        total, of_means, squares, tokens, sequences = sums.tolist()
+        if tokens == 0 or not all(map(math.isfinite, (total, of_means, sequences))):
+            return None
+        if math.isclose(sequences, round(sequences), rel_tol=1e-9):
+            sequences = round(sequences)  # the shares' rounding depends on the layout
+        if total < -4 * math.sqrt(max(squares - total * total / tokens, 0)) and total < -1e-3 * tokens:
+            warn_once(
+                "The mean KL estimate is clearly negative, so these tokens weren't sampled from the scored policy. "
+                "Check the sampling settings (greedy, top-k, top-p, temperature), or use k3 or the exact KL."
+            )
+        mean = (
+            total / tokens
+            if self.unit == "token"
+            else (of_means if self.unit == "sequence_mean" else total) / sequences
+        )
+        if update:
+            self.update(mean, sequences)
+        return mean
+
+    def update(self, current_kl: float | Tensor, n_steps: float | Tensor) -> None:
+        """Answer a mean KL that was measured on `n_steps` sequences."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """The state between two batches: plain numbers, equal on all ranks."""
+        return {"format_version": _FORMAT_VERSION, "value": self.value}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from `state`, with this controller's own settings."""
+        check_format("controller state", state, _FORMAT_VERSION)
+        self.value = check_number("the saved coefficient", state.get("value"), allow_zero=True)
+        self._sums = None
+
+
+class FixedKLController(KLController):
+    """A constant coefficient."""
+
+    @groups.warns_if_omitted("group")
+    def __init__(self, coef: float, *, unit: str = "token", group: groups.Group = None) -> None:
+        super().__init__(coef, unit, group)
+
+
+class _TargetController(KLController):
+    """Steers the KL towards a target, within bounds, never more than halving or doubling the coefficient at once."""
+
+    def __init__(
+        self, coef: float, target: float, min_coef: float | None, max_coef: float | None, unit: str, group: groups.Group
+    ) -> None:
+        super().__init__(check_number("an adaptive coef", coef), unit, group)
+        self.target = check_number("target", target)
+        # Even without bounds, a coefficient that reached 0 or infinity could never come back.
+        self.min_coef = max(sys.float_info.min, check_number("min_coef", min_coef or 0, allow_zero=True))
+        self.max_coef = sys.float_info.max if max_coef is None else check_number("max_coef", max_coef)
+        if not self.min_coef <= self.value <= self.max_coef:
+            raise ValueError(f"coef {coef} must lie between min_coef {min_coef} and max_coef {max_coef}")
+        self._streak = 0  # updates in a row far above (+) or below (-) the target
+
+    def _wanted(self, ratio: float, sequences: float) -> float:
+        """The coefficient that the rule asks for when the KL is `ratio` times the target."""
+        raise NotImplementedError
+
+    def _bounded(self, coef: float) -> float:
+        return min(max(coef, self.min_coef), self.max_coef)
+
+    def update(self, current_kl: float | Tensor, n_steps: float | Tensor) -> None:
+        ratio, sequences = float(current_kl) / self.target, check_number("n_steps", float(n_steps), allow_zero=True)
+        if not math.isfinite(ratio) or sequences == 0:
+            return
+        wanted = min(max(self._wanted(ratio, sequences), self.value / _MOST_CHANGE), self.value * _MOST_CHANGE)
+        self.value = self._bounded(wanted)
+        self._warn_if_stuck(ratio)
+
+    def _warn_if_stuck(self, ratio: float) -> None:
+        side = 1 if ratio > 2 else -1 if ratio < 0.5 else 0
+        self._streak = self._streak + side if self._streak * side > 0 else side
+        advice = (
+            "Raise the target, or lower the learning rate."
+            if ratio > 1
+            else "Lower the target, or let a moving reference fall further behind."
+        )
+        where = f"{'above' if ratio > 1 else 'below'} its target of {self.target:g}"
+        if self.value == (self.max_coef if ratio > 1 else self.min_coef) and ratio != 1:
+            warn_once(f"The KL coefficient sits at its bound of {self.value:g}, with the KL still {where}. {advice}")
+        elif abs(self._streak) >= _PATIENCE:
+            warn_once(f"The KL has stayed far {where} for {_PATIENCE} updates, so it may be out of reach. {advice}")
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if state.get("value") == 0:
+            raise ValueError("the saved coefficient is 0, from which an adaptive one can never move")
+        super().load_state_dict(state)
+        self.value = self._bounded(self.value)
+
+
+class AdaptiveKLController(_TargetController):
+    """The rule of Ziegler et al. (2019): coef *= 1 + clip(kl / target - 1, +-0.2) * n / horizon.
+
+    n is the number of sequences with a scored token in the global batch, so `horizon` is in sequences.
+    """
+
+    @groups.warns_if_omitted("group")
+    def __init__(
+        self,
+        coef: float,
+        target: float,
+        horizon: float,
+        *,
+        min_coef: float | None = None,
+        max_coef: float | None = None,
+        unit: str = "token",
+        group: groups.Group = None,
+    ) -> None:
+        super().__init__(coef, target, min_coef, max_coef, unit, group)
+        self.horizon = check_number("horizon", horizon)
+
+    def _wanted(self, ratio: float, sequences: float) -> float:
+        return self.value * (1 + min(max(ratio - 1, -0.2), 0.2) * sequences / self.horizon)
+
+
+class PIKLController(_TargetController):
+    """Proportional-integral control in log space, once per batch.
+
+        error = clip(log(kl / target), +-1)        base *= e^(ki error)        coef = base e^(kp error)
+
+    The proportional term answers at once, which damps the overshoot that comes from the KL lagging the
+    coefficient. Against wind-up, `base` stands still while it would only push the coefficient past a bound.
+    """
+
+    @groups.warns_if_omitted("group")
+    def __init__(
+        self,
+        coef: float,
+        target: float,
+        *,
+        kp: float = 2.0,
+        ki: float = 0.1,
+        min_coef: float | None = None,
+        max_coef: float | None = None,
+        unit: str = "token",
+        group: groups.Group = None,
+    ) -> None:
+        super().__init__(coef, target, min_coef, max_coef, unit, group)
+        self.kp, self.ki = check_number("kp", kp, allow_zero=True), check_number("ki", ki)
+        self._base = self.value
+
+    def _wanted(self, ratio: float, sequences: float) -> float:
+        error = math.log(min(max(ratio, 1 / math.e), math.e))
+        proportional = math.exp(self.kp * error)
+        wanted = self._base * proportional
+        if wanted < self.max_coef if error > 0 else wanted > self.min_coef:
+            self._base = self._bounded(self._base * math.exp(self.ki * error))
+        return self._base * proportional
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**super().state_dict(), "base": self._base}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._base = self._bounded(check_number("the saved base", state.get("base", self.value)))
+
+
+def make_controller(settings: KLSettings, group: groups.Group) -> KLController:
+    """Fixed without a target, the 2019 rule with a horizon, and PI otherwise; bounded at 1000x either side."""
+    coef, target, horizon, unit = settings.kl_coef, settings.kl_target, settings.kl_horizon, settings.kl_unit
+    low, high = settings.kl_min_coef, settings.kl_max_coef
+    if target is None:
+        if (horizon, low, high) != (None, None, None):
+            raise ValueError(
+                "kl_horizon, kl_min_coef and kl_max_coef only act on an adaptive coefficient: set kl_target"
+            )
+        return FixedKLController(coef, unit=unit, group=group)
+    coef = check_number("an adaptive kl_coef", coef)
+    low, high = coef / _DEFAULT_RANGE if low is None else low, coef * _DEFAULT_RANGE if high is None else high
+    if horizon is None:
+        return PIKLController(coef, target, min_coef=low, max_coef=high, unit=unit, group=group)
+    return AdaptiveKLController(coef, target, horizon, min_coef=low, max_coef=high, unit=unit, group=group)

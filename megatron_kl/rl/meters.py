@@ -1,0 +1,64 @@
+"""Sums that stay on the device during a batch, and are reduced over the ranks once at its end."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from megatron_kl.ops import groups
+from megatron_kl.ops.estimators import kl_estimate
+
+
+class Totals:
+    """Named fp64 sums. The names are fixed, so that a rank which added nothing makes the same collective."""
+
+    def __init__(self, names: Sequence[str], group: groups.Group) -> None:
+        self._names, self._group = list(names), group
+        self._sums = torch.zeros(len(names), dtype=torch.float64, device=groups.device_for(group))
+
+    def add(self, **values: Tensor) -> None:
+        for name, value in values.items():
+            self._sums[self._names.index(name)] += value.detach().double().sum().to(self._sums.device)
+
+    def reduce(self) -> dict[str, float]:
+        """The sums over all ranks. It starts again from 0."""
+        totals = dict(zip(self._names, groups.all_reduce(self._sums, self._group).tolist(), strict=True))
+        self._sums.zero_()
+        return totals
+
+
+class Mismatch:
+    """How far the sampler's logprobs are from the trainer's on the same weights."""
+
+    def __init__(self, group: groups.Group) -> None:
+        self._group = group
+        self._totals = Totals(["tokens", "difference", "kl", "clipped", "weight", "squared_weight"], group)
+        self._largest = torch.zeros((), device=groups.device_for(group))
+
+    def observe(self, trainer: Tensor, sampler: Tensor, mask: Tensor, weights: Tensor, clipped: Tensor) -> None:
+        difference = torch.where(mask, trainer - sampler, 0).abs()
+        self._largest = torch.maximum(self._largest, difference.max().to(self._largest))
+        self._totals.add(
+            tokens=mask,
+            difference=difference,
+            kl=kl_estimate(sampler, trainer, "k3", mask=mask),
+            clipped=clipped,
+            weight=weights,
+            squared_weight=weights.double() ** 2,
+        )
+
+    def reduce(self) -> dict[str, float]:
+        """Means over tokens, the largest difference, and the effective sample size as a share of the tokens."""
+        sums = self._totals.reduce()
+        largest = groups.all_reduce(self._largest, self._group, dist.ReduceOp.MAX).item()
+        self._largest.zero_()
+        if not (tokens := sums["tokens"]):
+            return {}
+        return {
+            "mismatch/mean_abs_diff": sums["difference"] / tokens,
+            "mismatch/max_abs_diff": largest,
+            "mismatch/kl": sums["kl"] / tokens,
+            "mismatch/clipped": sums["clipped"] / tokens,
+            "mismatch/ess": sums["weight"] ** 2 / (tokens * sums["squared_weight"]) if sums["squared_weight"] else 0.0,
+        }

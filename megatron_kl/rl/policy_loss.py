@@ -1,0 +1,53 @@
+"""The clipped policy-gradient loss, and the correction for a sampler that differs from the trainer."""
+
+import dataclasses
+
+import torch
+from torch import Tensor
+
+from megatron_kl._support import check_choice, check_number
+from megatron_kl.ops.estimators import MAX_EXPONENT
+from megatron_kl.rl.sequences import Sequences
+
+CORRECTIONS = ("token-truncate", "token-mask", "sequence-truncate", "sequence-mask")
+
+
+def clipped_policy_loss(
+    logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, clip_low: float = 0.2, clip_high: float = 0.2
+) -> Tensor:
+    """PPO's per-token loss: max(-A r, -A clip(r, 1 - clip_low, 1 + clip_high)), with r = e^(logprobs - old_logprobs).
+
+    All tensors have one shape. Gradient flows to `logprobs` alone.
+    """
+    ratio = (logprobs - old_logprobs.detach()).clamp(max=MAX_EXPONENT).exp()
+    gain = advantages.detach()
+    return torch.maximum(-gain * ratio, -gain * ratio.clamp(1 - clip_low, 1 + clip_high))
+
+
+@dataclasses.dataclass(frozen=True)
+class ImportanceSampling:
+    """Weights w = trainer's probability / sampler's, of each token or of its whole sequence.
+
+    "truncate" caps w at `threshold`. "mask" sets it to 0 outside [1 / threshold, threshold].
+    """
+
+    mode: str
+    threshold: float = 2.0
+
+    def __post_init__(self) -> None:
+        check_choice("importance_sampling", self.mode, CORRECTIONS)
+        if check_number("the importance threshold", self.threshold) < 1:
+            raise ValueError(f"the importance threshold must be at least 1, got {self.threshold}")
+
+    def weights(self, log_ratio: Tensor, mask: Tensor, sequences: Sequences) -> tuple[Tensor, Tensor]:
+        """The detached weights [b, s], 0 where masked, and which of them the threshold changed."""
+        log_ratio = torch.where(mask, log_ratio.detach(), 0)
+        if self.mode.startswith("sequence"):
+            log_ratio = sequences.spread(sequences.sum(log_ratio))
+        ratio = log_ratio.clamp(max=MAX_EXPONENT).exp()
+        if self.mode.endswith("truncate"):
+            clipped, weights = ratio > self.threshold, ratio.clamp(max=self.threshold)
+        else:
+            clipped = (ratio > self.threshold) | (ratio < 1 / self.threshold)
+            weights = ratio.masked_fill(clipped, 0)
+        return torch.where(mask, weights, 0), clipped & mask

@@ -1,0 +1,190 @@
+"""A reference policy that borrows the policy's own tensors: frozen, lagged, reset or averaged."""
+
+import contextlib
+import logging
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from megatron_kl._support import check_format
+from megatron_kl.ops import groups
+from megatron_kl.rl import host_memory
+from megatron_kl.rl.schedules import ReferenceSchedule
+from megatron_kl.rl.snapshots import Replicated, Snapshot, SplitWeights
+
+logger = logging.getLogger(__name__)
+_FORMAT_VERSION = 1
+_RESTORE_TIMEOUT = 20.0
+
+
+class RollingReference:
+    """Keeps the snapshots that a schedule needs on the host, and swaps them into the model once a step.
+
+        with reference.swapped():      # before the step's first optimizer update
+            ...                        # forward passes on the reference's weights
+        ...                            # optimizer steps
+        reference.advance()
+
+    The policy's own copy, taken for the swap, becomes the newest snapshot. So a lag of L costs L + 1 copies of
+    the model over all ranks together. All of it is allocated, or refused, here.
+
+    Args:
+        weights: A module that is equal on all of `group`; or tensors by name, each with its own group.
+        schedule: How the reference moves. By default it stays at step 0.
+        group: Every rank of the job.
+        folder: Keep the snapshots in memory-mapped files there, rather than in pinned memory.
+        keep_initial: Also keep step 0, for `show_initial`.
+        external: The reference isn't one of the policy's steps: the caller fills `snapshots()["0"]`.
+    """
+
+    @groups.warns_if_omitted("group")
+    def __init__(
+        self,
+        weights: torch.nn.Module | Mapping[str, Replicated],
+        schedule: ReferenceSchedule | None = None,
+        *,
+        group: groups.Group = None,
+        folder: str | os.PathLike[str] | None = None,
+        keep_initial: bool = False,
+        external: bool = False,
+    ) -> None:
+        if isinstance(weights, torch.nn.Module):
+            state = weights.state_dict(keep_vars=True)
+            unique = {id(t): (name, t) for name, t in state.items() if isinstance(t, torch.Tensor)}
+            weights = {name: Replicated(tensor, group) for name, tensor in unique.values()}
+        self.schedule, self.step = schedule or ReferenceSchedule(), 0
+        if external and self.schedule.chosen():
+            raise ValueError("an external reference can't follow a schedule")
+        self._weights, self._keep_initial, self._external = SplitWeights(weights), keep_initial, external
+
+        # Slots are labelled with the step that they hold. An external reference is step -1.
+        self._slots, self._backup, self._average = self._allocate(None if folder is None else Path(folder), group)
+        self._labels: list[int | None] = [-1 if external and i == 0 else None for i in range(len(self._slots))]
+        self._last_change = -1  # the latest step whose optimizer moved the policy
+        self._swapped = self._averaged = False
+
+    def _allocate(self, folder: Path | None, group: groups.Group) -> tuple[list[Snapshot], Snapshot, Snapshot | None]:
+        weights, averaged = self._weights, self.schedule.ema_decay is not None
+        count = self.schedule.depth + self._keep_initial
+        size = (count + 1) * weights.snapshot_bytes() + averaged * weights.snapshot_bytes(widen=True)
+        total, per_node = host_memory.check_room(size, folder, group)
+        self.cost = (
+            f"The reference keeps {count + 1 + averaged} copies of the weights in {folder or 'host memory'}: "
+            f"{host_memory.format_bytes(total)} in all, at most {host_memory.format_bytes(per_node)} on a node."
+        )
+        if groups.rank(group) == 0:
+            logger.warning(self.cost)  # at a level that shows without any set-up of logging
+        with groups.failing_together(group):
+            slots = [weights.allocate(folder) for _ in range(count + 1)]
+            average = weights.allocate(folder, widen=True) if averaged else None
+        return slots[1:], slots[0], average
+
+    @property
+    def source_step(self) -> int | None:
+        """The step whose weights are the reference now. An EMA and an external reference have none."""
+        return None if self._external else self.schedule.source(self.step)
+
+    @property
+    def equals_policy(self) -> bool:
+        """Whether the policy hasn't moved since the reference was taken from it."""
+        return not self._external and self._last_change < (self.source_step or 0)
+
+    @contextlib.contextmanager
+    def swapped(self) -> Iterator[None]:
+        """Hold the reference's weights in the model. The policy comes back bit for bit, also after an exception."""
+        if self._swapped:
+            raise RuntimeError("the reference was already swapped in during this step: advance to the next one first")
+        self._weights.capture(self._backup)
+        if self._average is not None and not self._averaged:
+            self._fold_policy_into(self._average)
+        self._displaced = False
+        try:
+            self._show(
+                self._average if self._average is not None else self._find(-1 if self._external else self.source_step)
+            )
+            yield
+        except BaseException as error:
+            try:
+                # The other ranks may be stuck in a collective that this one has left.
+                self._show(self._backup, _RESTORE_TIMEOUT)
+            except RuntimeError:
+                error.add_note("The policy's weights couldn't be restored, because other ranks didn't join in.")
+            raise
+        self._show(self._backup)
+        self._swapped = True
+
+    def show_initial(self) -> None:
+        """Inside `swapped`, hold step 0's weights instead."""
+        self._show(self._find(0))
+
+    def _find(self, step: int | None) -> Snapshot:
+        return self._backup if step == self.step else self._slots[self._labels.index(step)]
+
+    def _show(self, snapshot: Snapshot, timeout: float | None = None) -> None:
+        if snapshot is not self._backup or self._displaced:
+            self._displaced = True
+            self._weights.install(snapshot, timeout)
+            self._displaced = snapshot is not self._backup
+
+    def _fold_policy_into(self, average: Snapshot) -> None:
+        for name, policy in self._backup.items():
+            if self.step == 0 or not policy.is_floating_point():
+                average[name].copy_(policy)
+            elif self._last_change == self.step - 1:
+                average[name].lerp_(policy.to(average[name].dtype), 1 - (self.schedule.ema_decay or 0))
+        self._averaged = True
+
+    def advance(self, updated: bool = True) -> None:
+        """End the step. `updated` is False if all its optimizer steps were skipped, which leaves an EMA alone."""
+        if not self._swapped:
+            raise RuntimeError("each step has to swap the reference in once, because that is what takes its snapshot")
+        needed = {-1} if self._external else self.schedule.needed(self.step + 1)
+        needed |= {0} if self._keep_initial else set()
+        self._labels = [label if label in needed else None for label in self._labels]
+        if self.step in needed:
+            free = self._labels.index(None)
+            self._slots[free], self._backup, self._labels[free] = self._backup, self._slots[free], self.step
+        if updated:
+            self._last_change = self.step
+        self.step += 1
+        self._swapped = self._averaged = False
+
+    def snapshots(self) -> dict[str, Snapshot]:
+        """This rank's part of what a checkpoint has to hold, as live tensors. Its keys are the same at every step."""
+        kept = {str(index): slot for index, slot in enumerate(self._slots)}
+        return kept if self._average is None else {**kept, "ema": self._average}
+
+    def _settings(self) -> dict[str, Any]:
+        flags = {"keep_initial": self._keep_initial, "external": self._external}
+        return {**self.schedule.chosen(), **{name: True for name, value in flags.items() if value}}
+
+    def state_dict(self, *, snapshots: bool = True) -> dict[str, Any]:
+        """The state between two steps. With `snapshots`, it holds this rank's tensors, and loads only on this rank."""
+        if self._swapped:
+            raise RuntimeError("the reference can only be saved between two steps: advance to the next one first")
+        return {
+            "format_version": _FORMAT_VERSION,
+            "settings": self._settings(),
+            "step": self.step,
+            "labels": list(self._labels),
+            "last_change": self._last_change,
+            **({"snapshots": self.snapshots()} if snapshots else {}),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        check_format("reference state", state, _FORMAT_VERSION)
+        if state["settings"] != self._settings():
+            raise ValueError(
+                f"the reference was saved with {state['settings'] or 'no schedule'}, but now has "
+                f"{self._settings() or 'no schedule'}. The snapshots for that don't exist: keep the saved settings."
+            )
+        for key, snapshot in self.snapshots().items():
+            if state["snapshots"][key].keys() != snapshot.keys():
+                raise ValueError("the saved snapshots belong to another model, rank or number of ranks")
+            for name, tensor in snapshot.items():
+                tensor.copy_(state["snapshots"][key][name])
+        self.step, self._labels, self._last_change = state["step"], list(state["labels"]), state["last_change"]
+        self._swapped = self._averaged = False

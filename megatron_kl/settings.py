@@ -1,0 +1,63 @@
+"""Every KL setting, declared once. A field `kl_coef` is the keyword kl_coef=, the flag --kl-coef and a YAML key.
+
+This module imports no torch, so that --help answers at once. Whatever uses a setting checks it.
+"""
+
+import dataclasses
+from typing import Any, Literal
+
+
+def option(default: Any, text: str) -> Any:
+    """A dataclass field with the help text of its flag."""
+    return dataclasses.field(default=default, metadata={"help": text})
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class KLSettings:
+    """The coefficient, the estimator, the reference and the head: what every host offers."""
+
+    kl_coef: float = option(0.04, "the KL coefficient, or its starting value")
+    kl_target: float | None = option(None, "adapt the coefficient, so that the mean KL reaches this")
+    kl_horizon: float | None = option(None, "adapt by the 2019 rule with this horizon in sequences, not by PI control")
+    kl_unit: Literal["token", "sequence_mean", "sequence_sum"] = option("token", "how the mean KL is taken")
+    kl_min_coef: float | None = option(None, "the adaptive coefficient's floor; by default its start / 1000")
+    kl_max_coef: float | None = option(None, "the adaptive coefficient's ceiling; by default its start * 1000")
+    kl_estimator: str | None = option(None, "k1, k2, k3, low_var_kl or abs, each with an optional +; or full")
+    kl_penalty_step_lag: int | None = option(None, "the reference is the policy of this many steps ago")
+    kl_ref_step: int | None = option(None, "the reference is the policy of this step, and step 0's until then")
+    kl_ref_reset_interval: int | None = option(None, "reset the reference to the policy every so many steps")
+    kl_ref_ema_decay: float | None = option(None, "the reference is a moving average of the policy, with this decay")
+    kl_snapshot_dir: str | None = option(None, "keep the reference's snapshots in files here, not in host memory")
+    kl_fused_head: bool = option(True, "score from hidden states, so that masked tokens skip the head")
+    kl_recompute_logits: bool = option(False, "hold one chunk of logits at a time, for a fourth GEMM")
+    kl_fp32_logits: bool = option(False, "keep the head's fp32 result, rather than round it to the weights' dtype")
+    kl_backend: Literal["auto", "triton", "torch"] = option("auto", "the kernels; auto is Triton on a GPU")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RegularizerSettings(KLSettings):
+    """What `KLRegularizer` adds for a loop whose loss it has a hand in."""
+
+    kl_placement: Literal["loss", "reward", "advantage"] = option("loss", "where the KL acts")
+    kl_reward_level: Literal["token", "sequence"] = option(
+        "token", "in the reward: each token's KL to the end of its sequence, or the whole sequence's"
+    )
+    kl_source: Literal["learner", "sampler"] = option("learner", "whose logprobs a reward or advantage penalty uses")
+    kl_off_policy_ratio: bool = option(True, "weight the KL in the loss by the ratio to the old logprobs")
+    kl_log_always: bool = option(False, "measure the KL even with coefficient 0")
+    kl_log_initial: bool = option(False, "also measure k3 to step 0, for one more pass and snapshot")
+    recompute_old_logprobs: bool = option(False, "old logprobs come from the step's starting weights, not the sampler")
+    importance_sampling: Literal["token-truncate", "token-mask", "sequence-truncate", "sequence-mask"] | None = option(
+        None, "correct for the sampler's mismatch; needs recomputed old logprobs"
+    )
+    importance_threshold: float = option(2.0, "the largest importance weight")
+    aggregation: Literal["token-mean", "seq-mean-token-mean", "seq-mean-token-sum", "seq-mean-token-sum-norm"] = option(
+        "token-mean", "how per-token losses become one"
+    )
+    norm_length: float | None = option(None, "the constant that seq-mean-token-sum-norm divides by")
+    temperature: float = option(1.0, "the temperature at which tokens are sampled and scored")
+
+
+def values_of(settings: object, kind: type) -> dict[str, Any]:
+    """The attributes of `settings` that are fields of the dataclass `kind`."""
+    return {field.name: getattr(settings, field.name) for field in dataclasses.fields(kind)}
