@@ -1,0 +1,159 @@
+"""CPU mode: run unmodified Megatron-Core on gloo, to debug any parallel layout without a GPU.
+
+    import megatron_kl.cpu
+    megatron_kl.cpu.enable()    # before Megatron is imported; does nothing where there is a GPU
+
+Megatron addresses CUDA by name. This module points those few entry points of torch at the CPU. Megatron's code,
+its schedules and every collective stay real. Nothing else in the package imports it, except the commands.
+"""
+
+import contextlib
+import functools
+import logging
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.utils._device
+
+_FACTORIES = (
+    "arange", "as_tensor", "empty", "empty_like", "eye", "full", "full_like", "linspace", "ones", "ones_like",
+    "rand", "randint", "randn", "randperm", "tensor", "zeros", "zeros_like",
+)  # fmt: skip
+_active = False
+
+
+def is_active() -> bool:
+    return _active
+
+
+def enable() -> bool:
+    """Switch CPU mode on for this process, unless it has a GPU. Returns whether it is on."""
+    global _active
+    if _active or torch.cuda.is_available():
+        return _active
+    if "megatron.core" in sys.modules:
+        raise RuntimeError("megatron_kl.cpu.enable() has to run before megatron.core is imported")
+    # Megatron compiles its small fusions, which takes longer on a CPU than it saves, and needs a C++ compiler.
+    os.environ["TORCHDYNAMO_DISABLE"] = "1"
+    _redirect_tensors()
+    _redirect_random()
+    _redirect_runtime()
+    _redirect_collectives()
+    _active = True
+    return True
+
+
+def _on_cpu(device: Any) -> Any:
+    named_cuda = isinstance(device, str | torch.device) and str(device).startswith("cuda")
+    return "cpu" if named_cuda or type(device) is int else device
+
+
+def _placed(function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if "device" in kwargs:
+            kwargs["device"] = _on_cpu(kwargs["device"])
+        kwargs.pop("pin_memory", None)
+        return function(*args, **kwargs)
+
+    return wrapper
+
+
+def _assign(target: object, **attributes: object) -> None:
+    for name, value in attributes.items():
+        setattr(target, name, value)
+
+
+def _redirect_tensors() -> None:
+    # torch caches the factories by identity. Without the originals in there, `with torch.device("meta")` stops working.
+    torch.utils._device._device_constructors()
+    _assign(torch, **{name: _placed(getattr(torch, name)) for name in _FACTORIES})
+    type_of = torch.Tensor.type
+
+    def moving(to: Callable[..., Any]) -> Callable[..., Any]:
+        return _placed(lambda self, *args, **kwargs: to(self, *map(_on_cpu, args[:1]), *args[1:], **kwargs))
+
+    def type_name(self: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        result = type_of(self, *args, **kwargs)
+        # Megatron's optimizers tell precisions apart by CUDA's type names.
+        if isinstance(result, str) and sys._getframe(1).f_globals.get("__name__", "").startswith("megatron."):
+            return result.replace("torch.", "torch.cuda.")
+        return result
+
+    def itself(self: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+        return self
+
+    _assign(
+        torch.Tensor, to=moving(torch.Tensor.to), type=type_name, cuda=itself, pin_memory=itself, record_stream=_nothing
+    )
+    _assign(torch.Tensor, new_empty=_placed(torch.Tensor.new_empty))
+    _assign(torch.nn.Module, to=moving(torch.nn.Module.to))
+
+
+def _redirect_random() -> None:
+    """The CPU's generator plays CUDA's, so Megatron's RNG tracker works, dropout included."""
+    for module in (torch.cuda, torch.cuda.random):
+        _assign(
+            module,
+            get_rng_state=lambda *_, **__: torch.get_rng_state(),
+            set_rng_state=lambda state, *_, **__: torch.set_rng_state(state),
+            manual_seed=torch.default_generator.manual_seed,
+            manual_seed_all=_nothing,
+        )
+    _assign(torch.cuda, default_generators=(torch.default_generator,), _lazy_call=lambda call, **_: call())
+    # With one generator in both roles, the tracker would complain at every fork.
+    logging.getLogger("megatron.core.tensor_parallel.random").setLevel(logging.ERROR)
+
+
+def _nothing(*_: Any, **__: Any) -> None:
+    return None
+
+
+class _Idle:
+    """A stream or event. A CPU has finished its work by the time a call returns."""
+
+    __init__ = record = synchronize = wait = wait_event = wait_stream = _nothing
+
+    def record_event(self, *_: Any) -> "_Idle":
+        return self
+
+    def query(self) -> bool:
+        return True
+
+
+def _redirect_runtime() -> None:
+    _assign(
+        torch.cuda,
+        current_device=lambda: 0,
+        set_device=_nothing,
+        synchronize=_nothing,
+        is_current_stream_capturing=lambda: False,
+        Stream=_Idle,
+        Event=_Idle,
+        current_stream=_Idle,
+        default_stream=_Idle,
+        stream=lambda *_: contextlib.nullcontext(),
+    )
+    _assign(torch.cuda.nvtx, range_push=_nothing, range_pop=_nothing)
+
+
+def _redirect_collectives() -> None:
+    init, all_to_all = dist.init_process_group, dist.all_to_all_single
+
+    @functools.wraps(init)
+    def init_on_gloo(backend: str | None = None, *args: Any, **kwargs: Any) -> None:
+        kwargs.pop("device_id", None)
+        init("gloo", *args, **kwargs)
+
+    @functools.wraps(all_to_all)
+    def all_to_all_with_lists(*args: Any, **kwargs: Any) -> Any:
+        for name in ("output_split_sizes", "input_split_sizes"):
+            if kwargs.get(name) is not None:
+                kwargs[name] = [int(size) for size in kwargs[name]]
+        return all_to_all(*args, **kwargs)
+
+    _assign(dist, init_process_group=init_on_gloo, all_to_all_single=all_to_all_with_lists)

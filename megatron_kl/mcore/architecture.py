@@ -1,0 +1,96 @@
+"""The Llama-family architectures, read from a Hugging Face config.json."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+MODEL_TYPES = ("llama", "qwen2", "qwen3", "qwen3_moe")
+# Options that change the computation, with the only values that the Megatron model reproduces.
+_REQUIRED: dict[str, tuple[Any, ...]] = {
+    "hidden_act": ("silu",),
+    "attention_bias": (False,),
+    "mlp_bias": (False,),
+    "attention_dropout": (0,),
+    "use_sliding_window": (False,),
+    "partial_rotary_factor": (1,),
+    "rope_interleaved": (False,),
+    "is_causal": (True,),
+    "quantization_config": (),
+    "auto_map": (),
+    "mlp_only_layers": ([],),
+    "decoder_sparse_step": (1,),
+    "output_router_logits": (False,),
+}
+_LLAMA3_ROPE = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
+
+
+@dataclasses.dataclass(frozen=True)
+class Architecture:
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    layers: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    norm_eps: float
+    tied: bool
+    qkv_bias: bool
+    qk_norm: bool
+    rope_base: float
+    rope_linear_factor: float | None
+    rope_llama3: tuple[float, ...] | None
+    experts: int | None
+    experts_per_token: int
+    normalize_top_k: bool
+    max_length: int = dataclasses.field(compare=False)
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any]) -> "Architecture":
+        """Refuses, by name, whatever would make the Megatron model compute something else."""
+        kind = config.get("model_type")
+        if kind not in MODEL_TYPES or not all(
+            name.endswith("ForCausalLM") for name in config.get("architectures") or []
+        ):
+            raise ValueError(
+                f"the architecture {config.get('architectures') or ''} of model_type {kind!r} isn't supported. Use a "
+                f"causal model of type {', '.join(MODEL_TYPES)}, or build the model yourself and use KLRegularizer."
+            )
+        rope = {**(config.get("rope_parameters") or {}), **(config.get("rope_scaling") or {})}
+        rope_type = rope.get("rope_type", rope.get("type", "default"))
+        options = {**config, **rope, "rope_type": rope_type}
+        for name, allowed in {**_REQUIRED, "rope_type": ("default", "linear", "llama3")}.items():
+            if options.get(name) is not None and options[name] not in allowed:
+                supported = f"only {' or '.join(map(repr, allowed))} is" if allowed else "use a model without it"
+                raise ValueError(f"the model's config option {name}={options[name]!r} isn't supported: {supported}")
+        if set(config.get("layer_types") or []) - {"full_attention"}:
+            raise ValueError("the model's config option layer_types isn't supported: only 'full_attention' is")
+        try:
+            heads, moe = config["num_attention_heads"], kind == "qwen3_moe"
+            return cls(
+                vocab_size=config["vocab_size"],
+                hidden_size=config["hidden_size"],
+                intermediate_size=config["moe_intermediate_size" if moe else "intermediate_size"],
+                layers=config["num_hidden_layers"],
+                heads=heads,
+                kv_heads=config.get("num_key_value_heads") or heads,
+                head_dim=config.get("head_dim") or (128 if kind == "qwen3" else config["hidden_size"] // heads),
+                norm_eps=config.get("rms_norm_eps", 1e-6),
+                tied=config.get("tie_word_embeddings", False),
+                qkv_bias=kind == "qwen2",
+                qk_norm=kind.startswith("qwen3"),
+                rope_base=options.get("rope_theta", 10000.0),
+                rope_linear_factor=rope["factor"] if rope_type == "linear" else None,
+                rope_llama3=tuple(rope[name] for name in _LLAMA3_ROPE) if rope_type == "llama3" else None,
+                experts=(config.get("num_local_experts") or config["num_experts"]) if moe else None,
+                experts_per_token=config["num_experts_per_tok"] if moe else 2,
+                normalize_top_k=config.get("norm_topk_prob", False) if moe else True,
+                max_length=config.get("max_position_embeddings", 2048),
+            )
+        except KeyError as error:
+            raise ValueError(f"the model's config.json has no {error.args[0]}") from None
+
+    def differences(self, other: "Architecture") -> list[str]:
+        fields = (field.name for field in dataclasses.fields(self) if field.compare)
+        values = ((name, getattr(self, name), getattr(other, name)) for name in fields)
+        return [f"{name} {mine} against {theirs}" for name, mine, theirs in values if mine != theirs]

@@ -1,0 +1,100 @@
+"""This rank's part of a Megatron model: its chunks, with their wrappers, groups and weights."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from megatron_kl._support import patched
+from megatron_kl.mcore import core
+from megatron_kl.ops import groups
+
+Model = torch.nn.Module | Sequence[torch.nn.Module]
+
+
+def _unwrap(chunk: Any) -> Any:
+    model = chunk
+    while not hasattr(model, "compute_language_model_loss"):
+        if not hasattr(model, "module"):
+            raise ValueError(f"expected a GPTModel or HybridModel, bare or wrapped, but got a {type(model).__name__}")
+        model = model.module
+    return model
+
+
+class Chunks:
+    """`wrapped` is what the schedules take, and `models` is what is inside DDP and Float16Module."""
+
+    def __init__(self, model: Model) -> None:
+        self.wrapped: list[Any] = list(model) if isinstance(model, Sequence | torch.nn.ModuleList) else [model]
+        self.models: list[Any] = [_unwrap(chunk) for chunk in self.wrapped]
+        self.config = self.models[0].config
+        self.last = self.models[-1] if self.models[-1].post_process else None
+        self.device = next(self.models[0].parameters()).device
+        if getattr(self.config, "overlap_moe_expert_parallel_comm", False):
+            raise ValueError("overlap_moe_expert_parallel_comm bypasses the model's forward, where the KL is taken")
+        if (
+            "full_iteration"
+            in f"{getattr(self.config, 'cuda_graph_scope', '')}{getattr(self.config, 'cuda_graph_impl', '')}"
+        ):
+            raise ValueError("a CUDA graph of the full iteration can't hold the reference's pass: capture layers only")
+
+    def _group(self, name: str) -> groups.Group:
+        # Looked up each time, because some hosts rebuild their groups.
+        group = getattr(self.models[0].pg_collection, name, None)
+        if group is None:
+            group = getattr(core("process_groups_config").ProcessGroupCollection.use_mpu_process_groups([name]), name)
+        return group
+
+    tp = property(lambda self: self._group("tp"))
+    cp = property(lambda self: self._group("cp"))
+    pp = property(lambda self: self._group("pp"))
+    dp_cp = property(lambda self: self._group("dp_cp"))
+
+    @property
+    def reports(self) -> bool:
+        """Whether this rank adds to sums over the whole job: each token is on exactly one such rank."""
+        return self.last is not None and groups.rank(self.tp) == 0
+
+    @property
+    def world(self) -> groups.Group:
+        return dist.group.WORLD
+
+    def ddp_option(self, name: str) -> bool:
+        return bool(getattr(getattr(self.wrapped[0], "ddp_config", None), name, False))
+
+    def replica_group(self, name: str, tensor: Tensor) -> groups.Group:
+        """The ranks that hold this same tensor."""
+        return self._group("expt_dp") if ".experts." in name or not getattr(tensor, "allreduce", True) else self.dp_cp
+
+    def finish_param_gather(self) -> None:
+        """With overlapped gathers, most of a rank's weights are stale from the optimizer step until their next use."""
+        if self.ddp_option("overlap_param_gather"):
+            with torch.no_grad():
+                for chunk in self.wrapped:
+                    chunk.start_param_sync(force_sync=True)
+
+    def safe_p2p(self) -> contextlib.AbstractContextManager[None]:
+        """Keep virtual stages from sending activations and gradients in one exchange, as Megatron-LM's default does.
+
+        At PP=2 both neighbours are one peer, and 0.16.1 then swaps the two tensors with no error. With variable
+        lengths the exchange can also deadlock.
+        """
+        if len(self.models) > 1 and (groups.size(self.pp) == 2 or self.config.variable_seq_lengths):
+            return patched(self.config, batch_p2p_comm=False, overlap_p2p_comm=True)
+        return contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def scoring(self) -> Iterator[None]:
+        """No dropout and no gradient. Afterwards each module's mode and the random streams are as they were."""
+        modes = {module: module.training for chunk in self.wrapped for module in chunk.modules()}
+        try:
+            for chunk in self.wrapped:
+                chunk.eval()
+            with torch.no_grad(), torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
+                yield
+        finally:
+            for module, mode in modes.items():
+                module.training = mode

@@ -1,0 +1,96 @@
+"""A rolling reference in a Megatron model's own tensors, and its snapshots as a sharded checkpoint."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from megatron_kl.mcore import core
+from megatron_kl.mcore.chunks import Chunks
+from megatron_kl.rl.reference import RollingReference
+from megatron_kl.rl.schedules import make_schedule
+from megatron_kl.rl.snapshots import Replicated, Snapshot
+from megatron_kl.settings import KLSettings
+
+
+def _weights(chunks: Chunks, *, frozen_too: bool) -> dict[str, Replicated]:
+    if any(chunks.ddp_option(name) for name in ("use_megatron_fsdp", "use_custom_fsdp", "fp8_param_gather")):
+        raise ValueError(
+            "FSDP and FP8 parameters can't be swapped: use a separate reference model or precomputed logprobs"
+        )
+    weights = {}
+    for index, model in enumerate(chunks.models):
+        for module in model.modules():
+            # Float16Module halves a router's bias, and the router widens it again only in its first forward.
+            getattr(module, "_maintain_float32_expert_bias", lambda: None)()
+        saved = model.state_dict(keep_vars=True)
+        parameters = [(name, p) for name, p in model.named_parameters() if frozen_too or p.requires_grad]
+        for name, tensor in parameters + [(name, buffer) for name, buffer in model.named_buffers() if name in saved]:
+            weights[f"{index}.{name}"] = Replicated(tensor, chunks.replica_group(name, tensor))
+    return weights
+
+
+class ModelReference(RollingReference):
+    """Rolls by `settings`, or holds the weights of `checkpoint`: a Megatron or Hugging Face folder."""
+
+    def __init__(
+        self, chunks: Chunks, settings: KLSettings, *, checkpoint: str | Path | None = None, keep_initial: bool = False
+    ) -> None:
+        # Frozen parameters are the same at every step, so only another checkpoint needs copies of them.
+        self._chunks, self._tensors = chunks, _weights(chunks, frozen_too=checkpoint is not None)
+        super().__init__(
+            self._tensors,
+            make_schedule(settings),
+            group=chunks.world,
+            folder=settings.kl_snapshot_dir,
+            keep_initial=keep_initial,
+            external=checkpoint is not None,
+        )
+        if checkpoint is not None:
+            self._read(Path(checkpoint), self.snapshots()["0"])
+
+    @contextlib.contextmanager
+    def swapped(self) -> Iterator[None]:
+        self._chunks.finish_param_gather()
+        with super().swapped():
+            yield
+
+    def _read(self, folder: Path, snapshot: Snapshot) -> None:
+        checkpointing = core("dist_checkpointing")
+        if checkpointing.check_is_distributed_checkpoint(str(folder)):
+            metadata = checkpointing.load_content_metadata(str(folder))
+            loaded = checkpointing.load({"model": self._sharded(snapshot, "", self._templates(metadata))}, str(folder))
+            for name, tensor in snapshot.items():
+                tensor.copy_(loaded["model"][name])
+        else:
+            from megatron_kl.mcore import hf_weights
+
+            hf_weights.fill_checked(self._sharded(snapshot, "", self._templates(None)), folder, self._chunks)
+
+    def _templates(self, metadata: Mapping[str, Any] | None) -> dict[int, Any]:
+        """The model's own description of how each tensor is sharded, by the tensor's identity."""
+        metadata = {"dp_cp_group": self._chunks.dp_cp, **(metadata or {})}
+        entries = [e for model in self._chunks.models for e in model.sharded_state_dict(metadata=metadata).values()]
+        return {id(entry.data): entry for entry in entries if isinstance(getattr(entry, "data", None), torch.Tensor)}
+
+    def _sharded(self, snapshot: Snapshot, prefix: str, templates: dict[int, Any]) -> dict[str, Any]:
+        sharded = {}
+        for name, data in snapshot.items():
+            template = templates.get(id(self._tensors[name].tensor))
+            if template is None:
+                raise ValueError(
+                    f"the model's sharded_state_dict doesn't hold {name} itself, so its snapshot can't be saved"
+                )
+            # The last of a replica's coordinates is its data-parallel rank. Among those, the owner has the only copy.
+            replica = template.replica_id
+            changes = {"replica_id": (*replica[:-1], 0) if isinstance(replica, tuple) else 0}
+            changes.update({"dtype": data.dtype} if hasattr(template, "dtype") else {})
+            sharded[name] = dataclasses.replace(template, key=prefix + template.key, data=data, **changes)
+        return sharded
+
+    def sharded_snapshots(self, prefix: str, metadata: Mapping[str, Any] | None) -> dict[str, Any]:
+        templates = self._templates(metadata)
+        return {key: self._sharded(part, f"{prefix}{key}.", templates) for key, part in self.snapshots().items()}
