@@ -1,0 +1,117 @@
+"""The options of `train`, `score` and `bench`. This imports no torch."""
+
+import dataclasses
+from typing import Literal
+
+from megatron_kl._support import check_integer, check_number
+from megatron_kl.flags import flag
+from megatron_kl.layout import Layout
+from megatron_kl.settings import RegularizerSettings, option
+
+
+def _require(options: object, *names: str) -> None:
+    if missing := [flag(name) for name in names if getattr(options, name) is None]:
+        raise ValueError(f"{' and '.join(missing)} must be given")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class JobOptions(Layout):
+    """What `train` and `score` share."""
+
+    model: str | None = option(None, "a Hugging Face name or folder, or 'builtin'")
+    ref_model: str | None = option(None, "the reference's name or folder")
+    rollouts: str | None = option(None, "a file of rollouts")
+    output: str | None = option(None, "where to write: train's folder, or score's file")
+    batch_size: int = option(32, "sequences in a step, over all ranks")
+    micro_batch_size: int | None = option(None, "sequences in a micro-batch; by default 8")
+    max_tokens: int | None = option(None, "with --packed, tokens in a micro-batch, in place of --micro-batch-size")
+    vllm_logprobs: Literal["raw", "processed"] | None = option(None, "the logprobs_mode that made a vLLM file")
+    reward_key: str | None = option(None, "which entry of a slime dump's rewards to use")
+    timeout: float = option(600, "seconds that a rank waits for the others")
+
+    def check(self) -> None:
+        _require(self, "model", "output")
+        for name in ("batch_size", "micro_batch_size", "max_tokens"):
+            if getattr(self, name) is not None:
+                check_integer(flag(name), getattr(self, name))
+        check_number("--timeout", self.timeout)
+        if self.max_tokens is not None and (self.micro_batch_size is not None or not self.packed):
+            raise ValueError("--max-tokens needs --packed, and takes the place of --micro-batch-size")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ScoreOptions(JobOptions):
+    temperature: float = option(1.0, "the temperature at which tokens are scored")
+    retokenize: bool = option(False, "accept dumps that hold only text, such as verl's and TRL's")
+
+    def check(self) -> None:
+        super().check()
+        _require(self, "ref_model", "rollouts")
+        check_number("--temperature", self.temperature)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PromptOptions:
+    """What only applies when the trainer samples."""
+
+    prompts: str | None = option(None, "a file of prompts, or 'builtin'")
+    reward: str | None = option(None, "exact, contains, f1, math, count-up, module:function or file.py:function")
+    group_size: int = option(4, "responses to each prompt")
+    max_new_tokens: int = option(64, "the longest response")
+    max_prompt_tokens: int | None = option(None, "the longest prompt; by default what the model's context leaves")
+    long_prompts: Literal["error", "skip", "keep-start", "keep-end"] = option("error", "what to do with longer ones")
+    prompt_column: str | None = option(None, "the prompts' column, if it isn't recognised")
+    answer_column: str | None = option(None, "the answers' column, if it isn't recognised")
+    chat: bool = option(False, "put text prompts through the chat template too, as a user's message")
+    sample_batch_size: int = option(64, "sequences that a rank samples at once")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TrainOptions(RegularizerSettings, PromptOptions, JobOptions):
+    steps: int = option(100, "rollout batches in total, also when resuming")
+    optimizer_steps: int = option(1, "optimizer steps in each rollout batch")
+    lr: float = option(1e-6, "Adam's learning rate")
+    weight_decay: float = option(0.0, "decoupled weight decay")
+    clip_grad: float = option(1.0, "the largest gradient norm; 0 for no clipping")
+    clip_low: float = option(0.2, "PPO's ratio is clipped at 1 minus this")
+    clip_high: float = option(0.2, "PPO's ratio is clipped at 1 plus this")
+    normalize_advantages: bool = option(True, "divide advantages by their group's standard deviation")
+    precomputed_reference: bool = option(True, "use the ref_logprobs of a rollouts file that has them")
+    seed: int = option(0, "seeds the order of prompts, sampling and the built-in model")
+    distributed_optimizer: bool = option(False, "split the optimizer's state over data-parallel ranks")
+    overlap: bool = option(False, "overlap gradient reduction and parameter gathers with compute")
+    recompute_activations: bool = option(False, "compute each layer again in backward")
+    calculate_per_token_loss: bool = option(False, "Megatron's setting; it doesn't change the result")
+    initial_loss_scale: float = option(65536.0, "fp16's starting loss scale")
+    save_interval: int | None = option(None, "save every so many steps, besides at the end; 0 never saves")
+    keep_checkpoints: int = option(2, "how many checkpoints to keep")
+    resume: bool = option(False, "go on from the output folder's newest checkpoint, or start if it has none")
+    overwrite: bool = option(False, "delete the run that the output folder holds")
+    export: bool = option(True, "write the final weights to OUTPUT/hf, for transformers")
+    tensorboard: bool = option(False, "log to OUTPUT/tensorboard")
+    wandb_project: str | None = option(None, "log to this Weights & Biases project")
+
+    def check(self) -> None:
+        super().check()
+        if (self.prompts is None) == (self.rollouts is None):
+            raise ValueError("give either --prompts with --reward, or --rollouts")
+        for name in ("steps", "optimizer_steps", "keep_checkpoints", "max_new_tokens", "sample_batch_size"):
+            check_integer(flag(name), getattr(self, name))
+        for name in ("lr", "weight_decay", "clip_grad", "clip_low", "clip_high"):
+            check_number(flag(name), getattr(self, name), allow_zero=True)
+        check_number("--temperature", self.temperature)
+        check_number("--initial-loss-scale", self.initial_loss_scale)
+        check_integer("--seed", self.seed, 0)
+        check_integer("--save-interval", self.save_interval or 0, 0)
+        if self.resume and self.overwrite:
+            raise ValueError("--resume and --overwrite conflict: choose one")
+        if self.batch_size < self.optimizer_steps:
+            raise ValueError(f"--batch-size {self.batch_size} can't fill {self.optimizer_steps} optimizer steps")
+        if self.prompts is None:
+            unused = [f.name for f in dataclasses.fields(PromptOptions) if getattr(self, f.name) != f.default]
+            if unused:
+                raise ValueError(f"{flag(unused[0])} applies to --prompts, and would do nothing with --rollouts")
+            return
+        _require(self, "reward")
+        if self.batch_size % check_integer("--group-size", self.group_size, 2):
+            raise ValueError(f"--batch-size {self.batch_size} would split a group: use a multiple of {self.group_size}")

@@ -1,0 +1,99 @@
+"""Save a training run, and go on from it."""
+
+import dataclasses
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from megatron_kl.app.options import TrainOptions
+from megatron_kl.app.run_folder import CHECKPOINTS, saved_options
+from megatron_kl.app.trainer import Trainer
+from megatron_kl.flags import flag
+from megatron_kl.layout import Layout
+from megatron_kl.mcore import checkpoints
+from megatron_kl.mcore.architecture import Architecture
+from megatron_kl.mcore.build import dtype_name
+
+# These decide which tensors a checkpoint holds.
+_STRUCTURAL = (
+    "kl_penalty_step_lag", "kl_ref_step", "kl_ref_reset_interval", "kl_ref_ema_decay", "kl_log_initial",
+    "distributed_optimizer",
+)  # fmt: skip
+# These don't change what is computed.
+_INCIDENTAL = {
+    *(field.name for field in dataclasses.fields(Layout)), "steps", "output", "micro_batch_size", "max_tokens",
+    "sample_batch_size", "overlap", "recompute_activations", "save_interval", "keep_checkpoints", "export", "timeout",
+    "tensorboard", "wandb_project", "kl_snapshot_dir",
+}  # fmt: skip
+
+
+def _structure(options: TrainOptions, architecture: Architecture, precomputed: bool) -> dict[str, Any]:
+    uses_kl = options.kl_coef > 0 or options.kl_log_always or options.kl_log_initial
+    reference = (
+        "none"
+        if not uses_kl
+        else "precomputed"
+        if precomputed
+        else "--ref-model"
+        if options.ref_model
+        else "the policy"
+    )
+    return {
+        **{flag(name): getattr(options, name) for name in _STRUCTURAL},
+        "--dtype": dtype_name(options),
+        "expert parallelism": options.ep > 1,
+        "the reference": reference,
+        "the data": "--prompts" if options.prompts else "--rollouts",
+        **{
+            f"the model's {name}": getattr(architecture, name)
+            for name in ("vocab_size", "hidden_size", "layers", "heads")
+        },
+    }
+
+
+class Saver:
+    def __init__(self, options: TrainOptions, architecture: Architecture, *, precomputed: bool) -> None:
+        self._options, self._folder = options, Path(str(options.output)) / CHECKPOINTS
+        self._structure = _structure(options, architecture, precomputed)
+
+    def newest(self) -> dict[str, Any] | None:
+        """The manifest of the checkpoint to resume from. Says which settings changed, and refuses those that can't."""
+        if not (found := checkpoints.complete(self._folder)):
+            warnings.warn(f"{self._folder} holds no checkpoint, so the run starts at step 0.", stacklevel=1)
+            return None
+        manifest = checkpoints.read_manifest(found[-1])
+        if fixed := _changes(manifest["structure"], self._structure):
+            raise ValueError(
+                f"{found[-1]} can't be resumed with these changes: {fixed}. Keep its settings, or start anew."
+            )
+        before, now = (
+            {flag(name): value for name, value in values.items() if name not in _INCIDENTAL}
+            for values in (manifest["options"], saved_options(self._options))
+        )
+        if changed := _changes(before, now):
+            adaptive = " The adaptive coefficient goes on from its saved value." * (self._options.kl_target is not None)
+            warnings.warn(f"Resuming with changed settings: {changed}.{adaptive}", stacklevel=1)
+        return {**manifest, "path": found[-1]}
+
+    def save(self, trainer: Trainer, position: int) -> None:
+        # Each step seeds its random streams from the seed and its own number, so those two are the whole RNG state.
+        details = {"data_position": position, "structure": self._structure, "options": saved_options(self._options)}
+        keep = self._options.keep_checkpoints
+        checkpoints.save(self._folder, trainer.kl.steps_done, _sharded(trainer, loading=False), details, keep=keep)
+
+
+def _changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:
+    return "; ".join(
+        f"{name} was {before[name]}, is {now[name]}" for name in now if before.get(name, now[name]) != now[name]
+    )
+
+
+def _sharded(trainer: Trainer, *, loading: bool) -> dict[str, Any]:
+    return {**trainer.optimizer.sharded_state_dict(loading=loading), "kl": trainer.kl.sharded_state_dict()}
+
+
+def restore(trainer: Trainer, path: Path) -> None:
+    state = checkpoints.load(path, _sharded(trainer, loading=True))
+    trainer.optimizer.load_state_dict(state)
+    trainer.kl.load_state_dict(state["kl"])

@@ -1,0 +1,110 @@
+"""Rollouts in this package's format, which `foreign` turns other trainers' dumps into."""
+
+import dataclasses
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from megatron_kl.data import foreign, tables
+from megatron_kl.data.records import Record, as_number
+
+_COLUMNS = ("prompt_ids", "response_ids", "completion")
+_PLACEHOLDER = -9999.0
+_ROUNDING = 1e-3  # a certain token's logprob may come out a little above 0
+
+
+@dataclasses.dataclass(frozen=True)
+class Rollout:
+    """Per-token lists are as long as the response. `fields` is the row, with what its translation added."""
+
+    where: str
+    prompt_ids: list[int]
+    response_ids: list[int]
+    loss_mask: list[int]
+    reward: float | None = None
+    group: str | None = None
+    logprobs: list[float] | None = None
+    logprobs_fault: str | None = None  # why the row's own sampler logprobs can't be used
+    ref_logprobs: list[float] | None = None
+    temperature: float | None = None
+    fields: dict[str, Any] = dataclasses.field(default_factory=dict, compare=False)
+
+
+def _per_token(record: Record, name: str, length: int) -> list[Any]:
+    values = record.items(name)
+    if len(values) != length:
+        raise record.error(f"{name} has length {len(values)}, but the response has {length} tokens")
+    return values
+
+
+def _mask(record: Record, length: int) -> list[int]:
+    if "loss_mask" not in record:
+        return [1] * length
+    values = _per_token(record, "loss_mask", length)
+    numbers = [as_number({"true": 1, "false": 0}.get(v.lower(), v) if isinstance(v, str) else v) for v in values]
+    if None in numbers:
+        raise record.error(f"loss_mask holds {values[numbers.index(None)]!r:.60}, where it needs 0 or 1")
+    return [int(number != 0) for number in numbers]
+
+
+def _logprobs(record: Record, name: str, mask: list[int]) -> tuple[list[float] | None, str | None]:
+    """The values, or why they are unusable. A token that isn't scored needs none."""
+    if name not in record:
+        return None, None
+    values = _per_token(record, name, len(mask))
+    numbers = [as_number(value) if scored else 0.0 for value, scored in zip(values, mask, strict=True)]
+    for index, number in enumerate(numbers):
+        if number is None or not _PLACEHOLDER < number <= _ROUNDING:
+            shown = "null" if values[index] is None else f"{values[index]!r:.60}"
+            return None, f"{name} holds {shown} at response token {index}, which is no logprob"
+    return [number or 0.0 for number in numbers], None
+
+
+def _group(record: Record) -> str | None:
+    value = record.get("group")
+    if isinstance(value, list | dict):
+        raise record.error(f"group must be a number or a string, got {value!r:.60}")
+    # 1, 1.0 and "1" are one group.
+    return None if value is None else str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+def _rollout(record: Record, vocab_size: int | None) -> Rollout:
+    prompt, response = record.token_ids("prompt_ids"), record.token_ids("response_ids")
+    if not prompt:
+        raise record.error("prompt_ids is empty, so nothing predicts the first response token")
+    if vocab_size is not None:
+        record.check_vocabulary("prompt_ids", prompt, vocab_size)
+        record.check_vocabulary("response_ids", response, vocab_size)
+    mask = _mask(record, len(response))
+    logprobs, fault = _logprobs(record, "logprobs", mask)
+    ref_logprobs, ref_fault = _logprobs(record, "ref_logprobs", mask)
+    if ref_fault:
+        raise record.error(ref_fault)
+    reward, temperature = (record.number(name) if name in record else None for name in ("reward", "temperature"))
+    fault = fault or record.get("logprobs_fault")
+    return Rollout(
+        record.where,
+        prompt,
+        response,
+        mask,
+        reward,
+        _group(record),
+        logprobs,
+        fault,
+        ref_logprobs,
+        temperature,
+        record.raw,
+    )
+
+
+def read_rollouts(
+    path: Path, *, vocab_size: int | None = None, options: foreign.Options | None = None
+) -> Iterator[Rollout]:
+    """Yield every rollout in the file's order. JSON Lines, CSV and Parquet stream."""
+    empty = True
+    for where, row in tables.rows(path, _COLUMNS):
+        for record in foreign.translate(Record(where, row), options or foreign.Options()):
+            empty = False
+            yield _rollout(record, vocab_size)
+    if empty:
+        raise ValueError(f"{path} holds no rollouts")

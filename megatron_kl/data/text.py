@@ -1,0 +1,116 @@
+"""Lines of text and JSON values, from files as people save them: gzipped, UTF-16, with any line ending."""
+
+import codecs
+import gzip
+import io
+import itertools
+import json
+import re
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+MAX_LINE = 64 << 20  # characters; a million tokens with their logprobs take about 30 million
+MAX_DEPTH = 100
+_STRING = re.compile(r'"[^"\\]*+(?:\\.[^"\\]*+)*+"?', re.DOTALL)
+_UNDECODED = re.compile("[\udc80-\udcff\x00]")
+_DAMAGED = (EOFError, gzip.BadGzipFile, zlib.error, UnicodeError)
+
+
+def check_file(path: Path) -> None:
+    if not path.exists():
+        raise ValueError(f"{path} doesn't exist: check the path")
+    if not path.is_file():
+        raise ValueError(f"{path} isn't a regular file. Several ranks read it, so a folder or a pipe won't do.")
+
+
+def open_bytes(path: Path) -> IO[bytes]:
+    check_file(path)
+    with path.open("rb") as file:
+        zipped = file.read(2) == b"\x1f\x8b"
+    return gzip.open(path) if zipped else path.open("rb")  # type: ignore[return-value]
+
+
+def first_bytes(path: Path) -> bytes:
+    try:
+        with open_bytes(path) as file:
+            return file.read(256)
+    except _DAMAGED as error:
+        raise ValueError(f"{path} is a damaged gzip file: {error}") from None
+
+
+def _encoding(head: bytes) -> str:
+    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return "utf-32"
+    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    # Without a mark, UTF-16 shows as zeros in every other byte.
+    odd, even = head[1::2].count(0), head[::2].count(0)
+    if max(odd, even) > len(head) / 4:
+        return "utf-16-le" if odd > even else "utf-16-be"
+    return "utf-8"
+
+
+def lines(path: Path) -> Iterator[tuple[int, str]]:
+    """Numbered lines, each with "\\n" for its ending."""
+    encoding, number = _encoding(first_bytes(path)), 0
+    errors = "surrogateescape" if encoding == "utf-8" else "strict"
+    with io.TextIOWrapper(open_bytes(path), encoding, errors) as file:
+        try:
+            while line := file.readline(MAX_LINE + 1):
+                number += 1
+                if len(line) > MAX_LINE:
+                    raise ValueError(f"{path}, line {number}: longer than the limit of {MAX_LINE:,} characters")
+                if ("\x00" in line or not line.isascii()) and _UNDECODED.search(line):
+                    raise ValueError(f"{path}, line {number}: this isn't UTF-8 or UTF-16 text. Save the file as UTF-8.")
+                # Files that were joined together have a byte-order mark at each seam.
+                yield number, line.lstrip("\ufeff")
+        except _DAMAGED as error:
+            raise ValueError(f"{path}, after line {number}: the file is damaged or cut short ({error})") from None
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    result = dict(pairs)
+    if len(result) < len(pairs):
+        keys = [key for key, _ in pairs]
+        seen: set[str] = set()
+        raise ValueError(f"the key {next(key for key in keys if key in seen or seen.add(key))!r} appears twice")  # type: ignore[func-returns-value]
+    return result
+
+
+def parse_json(text: str, path: Path, line: int) -> Any:
+    """Parse `text`, which starts on that line of the file."""
+    try:
+        if text.count("[") + text.count("{") > MAX_DEPTH:
+            brackets = (1 if match[0] in "[{" else -1 for match in re.finditer(r"[\[\]{}]", _STRING.sub("", text)))
+            if any(depth > MAX_DEPTH for depth in itertools.accumulate(brackets)):
+                raise ValueError(f"nested deeper than the limit of {MAX_DEPTH} levels")
+        return json.loads(text.rstrip(), object_pairs_hook=_unique)
+    except json.JSONDecodeError as error:
+        raise ValueError(
+            f"{path}, line {line + error.lineno - 1}: invalid JSON: {error.msg}, column {error.colno}"
+        ) from None
+    except ValueError as error:
+        raise ValueError(f"{path}, line {line}: {error}") from None
+
+
+def json_values(path: Path) -> Iterator[tuple[str, Any]]:
+    """(where, value) for each line of JSON Lines, which streams, or each item of one JSON document, which doesn't."""
+    numbered = lines(path)
+    filled = ((number, line) for number, line in numbered if line.strip())
+    if (first := next(filled, None)) is None:
+        return
+    number, line = first
+    bare = _STRING.sub("", line)
+    if bare.count("[") + bare.count("{") > bare.count("]") + bare.count("}") and not re.match(r"\s*\{\s*\S", line):
+        rest = []
+        document = parse_json(line + "".join(text for _, text in numbered), path, number)
+    else:
+        document, rest = parse_json(line, path, number), list(itertools.islice(filled, 1))
+    if isinstance(document, list) and not rest:
+        yield from ((f"{path}, item {index}", item) for index, item in enumerate(document, 1))
+        return
+    yield f"{path}, line {number}", document
+    for number, line in itertools.chain(rest, filled):
+        yield f"{path}, line {number}", parse_json(line, path, number)

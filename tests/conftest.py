@@ -1,0 +1,28 @@
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+
+from megatron_kl import _support
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _warnings_are_new_in_each_test():
+    _support._warned.clear()
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """tiny(kind, ...) is the folder of a small random model that transformers made."""
+    from tests.support.models import TinyModels
+
+    return TinyModels(tmp_path_factory.mktemp("models"))

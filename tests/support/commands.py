@@ -1,0 +1,71 @@
+"""Run the commands on forked ranks, through the real argument parser."""
+
+import importlib
+import warnings
+
+import pytest
+import safetensors.torch
+import torch
+
+from megatron_kl.app import cli
+from tests.support.models import read_jsonl
+from tests.support.ranks import on_ranks
+
+
+def arguments(command, **options):
+    words = [command]
+    for name, value in options.items():
+        flag = name.replace("_", "-")
+        if value is not None:
+            words += (
+                [f"--{flag}"] if value is True else [f"--no-{flag}"] if value is False else [f"--{flag}", str(value)]
+            )
+    return words
+
+
+def execute(command, **options):
+    """In this rank's process. Returns the warnings."""
+    command, chosen = cli.parse(arguments(command, **options))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        try:
+            importlib.import_module(f"megatron_kl.app.{command}").main(chosen)
+        finally:
+            importlib.import_module("megatron.core.parallel_state").destroy_model_parallel()
+    return [str(warning.message) for warning in caught]
+
+
+def train(ranks, output, **options):
+    """The run's metrics. It saves no checkpoint unless asked to."""
+    on_ranks(ranks, execute, "train", output=output, **{"save_interval": 0, **options})
+    return read_jsonl(output / "metrics.jsonl")
+
+
+def _refusal(command, options):
+    with pytest.raises((ValueError, OSError)) as caught:
+        execute(command, **options)
+    assert cli._is_users(caught.value), "this would show a traceback"
+    return str(caught.value)
+
+
+def refusal(ranks, command, **options):
+    """The one message with which every rank stops."""
+    messages = on_ranks(ranks, _refusal, command, options, timeout=90)
+    assert len(set(messages)) == 1, messages
+    return messages[0]
+
+
+def exported(output):
+    return safetensors.torch.load_file(output / "hf" / "model.safetensors")
+
+
+def assert_same_metrics(got, expected, rel=1e-4, keys=("loss", "grad_norm", "kl/mean", "kl/coef", "kl/ref_step")):
+    assert [row["step"] for row in got] == [row["step"] for row in expected]
+    for mine, theirs in zip(got, expected, strict=True):
+        for key in keys:
+            wanted = None if theirs[key] is None else pytest.approx(theirs[key], rel=rel, abs=rel * 1e-3)
+            assert mine[key] == wanted, f"step {mine['step']}: {key} is {mine[key]}, not {theirs[key]}"
+
+
+def assert_identical_weights(first, second):
+    torch.testing.assert_close(exported(first), exported(second), rtol=0, atol=0)

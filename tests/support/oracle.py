@@ -1,0 +1,130 @@
+"""GRPO with a KL penalty, one sequence at a time in float64 on transformers. It shares no code with the package."""
+
+import copy
+import math
+import statistics
+
+import torch
+
+from tests.support.models import distributions, load
+
+
+def _aggregate(values, mode, norm_length):
+    values = [value for value in values if len(value)]
+    if mode == "token-mean":
+        return torch.cat(values).mean()
+    means = mode == "seq-mean-token-mean"
+    return torch.stack([value.mean() if means else value.sum() for value in values]).mean() / (norm_length or 1)
+
+
+def _advantages(rows, rewards):
+    result = []
+    for row, reward in zip(rows, rewards, strict=True):
+        peers = [other for peer, other in zip(rows, rewards, strict=True) if peer["group"] == row["group"]]
+        result.append((reward - statistics.fmean(peers)) / (statistics.stdev(peers) + 1e-6))
+    return result
+
+
+def _scored(row, values):
+    return torch.as_tensor(values, dtype=torch.float64)[torch.tensor(row["loss_mask"]).bool()]
+
+
+class Oracle:
+    """Takes `train`'s options, and returns its metrics."""
+
+    def __init__(self, model, rows, **options):
+        self.rows, self.option, self.policy = rows, options.get, load(model)
+        self.adam = torch.optim.AdamW(self.policy.parameters(), options["lr"], weight_decay=0)
+        self.coef, self.history = options["kl_coef"], []
+        self.fixed = load(options["ref_model"]) if options.get("ref_model") else None
+        self.average = copy.deepcopy(self.policy)
+        self.placement = options.get("kl_placement", "loss")
+        self.estimator = options.get("kl_estimator", "k3+" if self.placement == "loss" else "k1")
+
+    def run(self):
+        return [self._step(step) for step in range(self.option("steps"))]
+
+    def _reference(self, step):
+        self.history.append(copy.deepcopy(self.policy))
+        if decay := self.option("kl_ref_ema_decay"):
+            for mean, now in zip(self.average.parameters(), self.policy.parameters(), strict=True):
+                mean.data = decay * mean.data + (1 - decay) * now.data
+            return self.average, None
+        if self.fixed is not None:
+            return self.fixed, None
+        source = max(0, step - self.option("kl_penalty_step_lag", math.inf))
+        if interval := self.option("kl_ref_reset_interval"):
+            source = step // interval * interval
+        if step >= self.option("kl_ref_step", math.inf):
+            source = self.option("kl_ref_step")
+        return self.history[source], source
+
+    def _score(self, model, row):
+        """(log p over the vocabulary, the token's logprob), at the scored tokens."""
+        everything = distributions(model, row, self.option("temperature", 1.0))
+        chosen = everything.gather(1, torch.tensor(row["response_ids"])[:, None])[:, 0]
+        return _scored(row, everything), _scored(row, chosen)
+
+    def _kl(self, policy, reference):
+        if self.estimator == "full":
+            return (policy[0].exp() * (policy[0] - reference[0])).sum(-1)
+        d = policy[1] - reference[1]
+        value = {"k1": d, "k2": d * d / 2, "k3": (-d).exp() - 1 + d}[self.estimator.rstrip("+")]
+        return value.detach() + d * d / 2 - (d * d / 2).detach() if self.estimator.endswith("+") else value
+
+    def _step(self, step):
+        size = self.option("batch_size")
+        rows = [self.rows[i % len(self.rows)] for i in range(step * size, (step + 1) * size)]
+        reference, source = self._reference(step)
+        with torch.no_grad():
+            refs, starts = ([self._score(model, row) for row in rows] for model in (reference, self.policy))
+        kls = [self._kl(start, ref) for start, ref in zip(starts, refs, strict=True)]
+        items = list(zip(rows, refs, starts, self._penalised(rows, refs, kls), strict=True))
+        parts, losses, norms = self.option("optimizer_steps", 1), [], []
+        for part in range(parts):
+            terms = [self._token_losses(*item) for item in items[size * part // parts : size * (part + 1) // parts]]
+            loss = _aggregate(terms, self.option("aggregation", "token-mean"), self.option("norm_length"))
+            self.adam.zero_grad()
+            loss.backward()
+            for parameter in self.policy.parameters():
+                parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+            norms.append(torch.nn.utils.clip_grad_norm_(self.policy.parameters(), 1.0).item())
+            losses.append(loss.item())
+            self.adam.step()
+        unit = {"token": "token-mean", "sequence_mean": "seq-mean-token-mean"}.get(
+            self.option("kl_unit", "token"), "sum"
+        )
+        mean, coef = _aggregate(kls, unit, None).item(), self.coef
+        if self.option("kl_target") and (self.fixed is not None or (source if source is not None else 0) != step):
+            error = min(max(mean / self.option("kl_target") - 1, -0.2), 0.2)
+            self.coef *= 1 + error * sum(len(kl) > 0 for kl in kls) / self.option("kl_horizon")
+        metrics = {"loss": statistics.fmean(losses), "grad_norm": statistics.fmean(norms), "kl/mean": mean}
+        return {"step": step, **metrics, "kl/coef": coef, "kl/ref_step": source}
+
+    def _penalised(self, rows, refs, kls):
+        if self.option("kl_source") == "sampler":
+            kls = [self._kl((None, _scored(row, row["logprobs"])), ref) for row, ref in zip(rows, refs, strict=True)]
+        per_sequence = self.option("kl_reward_level") == "sequence"
+        rewards = [
+            row["reward"] - per_sequence * self.coef * kl.sum().item() for row, kl in zip(rows, kls, strict=True)
+        ]
+        pairs = list(zip(_advantages(rows, rewards), kls, strict=True))
+        if self.placement == "advantage":
+            return [gain + self.coef * (torch.cat(kls).mean() - kl) for gain, kl in pairs]
+        if self.placement == "reward" and not per_sequence:
+            return [gain - self.coef * kl.flip(0).cumsum(0).flip(0) for gain, kl in pairs]
+        return [gain for gain, _ in pairs]
+
+    def _token_losses(self, row, ref, start, gain):
+        now, sampler = self._score(self.policy, row), _scored(row, row["logprobs"]) if "logprobs" in row else None
+        ratio = (now[1] - (start[1] if sampler is None or self.option("recompute_old_logprobs") else sampler)).exp()
+        loss = torch.maximum(-gain * ratio, -gain * ratio.clamp(0.8, 1.2))
+        if mode := self.option("importance_sampling"):
+            weight, most = start[1] - sampler, self.option("importance_threshold")
+            weight = (weight.sum() if mode.startswith("sequence") else weight).exp()
+            loss = loss * (
+                weight.clamp(max=most) if "truncate" in mode else weight * (weight <= most) * (weight >= 1 / most)
+            )
+        if self.placement != "loss":
+            return loss
+        return loss + self.coef * self._kl(now, ref) * (1 if self.estimator == "full" else ratio.detach())

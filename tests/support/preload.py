@@ -1,0 +1,22 @@
+"""Imported once by the server that ranks are forked from, so that a launch costs no imports. Always CPU mode."""
+
+import contextlib
+import gc
+import os
+
+os.environ.update(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
+
+import hypothesis  # noqa: F401
+import pytest  # noqa: F401
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaForCausalLM  # noqa: F401
+
+from megatron_kl.app import job
+
+job.import_megatron()
+
+import megatron_kl.app.train_loop
+import megatron_kl.ops.kernels.triton_backend  # noqa: F401
+
+with contextlib.suppress(ImportError):
+    import megatron.core.dist_checkpointing.strategies.torch  # noqa: F401
+gc.freeze()

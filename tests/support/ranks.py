@@ -1,0 +1,94 @@
+"""Run a function on several real ranks, joined by gloo over the loopback interface."""
+
+import contextlib
+import datetime
+import multiprocessing
+import multiprocessing.connection
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import traceback
+from pathlib import Path
+
+import torch.distributed as dist
+
+ROOT = Path(__file__).parents[2]
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(["tests.support.preload"])
+
+
+def _rank_main(folder, rank, size, timeout, payload):
+    os.setsid()
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
+    try:
+        limit = datetime.timedelta(seconds=timeout)
+        dist.init_process_group("gloo", f"file://{folder}/store", limit, size, rank)
+        function, args, kwargs = pickle.loads(payload)
+        (folder / f"{rank}.result").write_bytes(pickle.dumps(function(*args, **kwargs)))
+        if dist.is_initialized():
+            dist.barrier()
+    except BaseException:
+        (folder / f"{rank}.error").write_text(traceback.format_exc())
+        os._exit(1)
+    sys.stdout.flush()
+    os._exit(0)
+
+
+def _end(pid):
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(pid, signal.SIGKILL)
+
+
+def on_ranks(size, function, /, *args, timeout=int(os.environ.get("TMO", 150)), **kwargs):
+    """Each rank's result. Fails with the first rank's traceback, or when the time is up."""
+    with tempfile.TemporaryDirectory() as name:
+        folder, payload = Path(name), pickle.dumps((function, args, kwargs))
+        ranks = [_CONTEXT.Process(target=_rank_main, args=(folder, r, size, timeout, payload)) for r in range(size)]
+        for process in ranks:
+            process.start()
+        deadline = time.monotonic() + timeout
+        try:
+            while (alive := [p.sentinel for p in ranks if p.exitcode is None]) and not any(p.exitcode for p in ranks):
+                assert multiprocessing.connection.wait(alive, deadline - time.monotonic()), f"hung for {timeout} s"
+        finally:
+            for process in ranks:
+                _end(process.pid)
+                process.join()
+        errors = sorted(folder.glob("*.error"), key=lambda path: path.stat().st_mtime_ns)
+        assert not errors, f"rank {errors[0].stem}:\n{errors[0].read_text()[-2500:]}"
+        assert not any(codes := [process.exitcode for process in ranks]), f"the ranks ended with {codes}"
+        return [pickle.loads((folder / f"{rank}.result").read_bytes()) for rank in range(size)]
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def torchrun_command(size, *arguments):
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", size]
+    return list(map(str, [*launcher, "--master-addr", "127.0.0.1", "--master-port", free_port(), *arguments]))
+
+
+def run(command, *, timeout=240, check=True, env=None, cwd=ROOT):
+    """A finished process, with its standard error in its `stdout`."""
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "start_new_session": True}
+    environment = {name: value for name, value in {**os.environ, **(env or {})}.items() if value is not None}
+    with subprocess.Popen(list(map(str, command)), env=environment, cwd=cwd, **options) as process:
+        try:
+            output = process.communicate(timeout=timeout)[0]
+        finally:
+            if process.poll() is None:
+                process.terminate()  # torchrun passes this on to its ranks, which have sessions of their own
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    process.wait(40)
+                _end(process.pid)
+    assert not check or process.returncode == 0, output[-6000:]
+    return subprocess.CompletedProcess(command, process.returncode, output)
