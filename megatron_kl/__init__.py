@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 _HOMES = {
     "AdaptiveKLController": "rl.controllers",
     "FixedKLController": "rl.controllers",
+    "FlowSchedule": "rl.flow",
     "KLRegularizer": "mcore.regularizer",
     "PIKLController": "rl.controllers",
     "ReferenceSchedule": "rl.schedules",
@@ -17,9 +18,11 @@ _HOMES = {
     "aggregation_weights": "rl.aggregation",
     "clipped_policy_loss": "rl.policy_loss",
     "dispatch": "rl.dispatch",
+    "flatten_trajectories": "rl.flow",
     "kl_estimate": "ops.estimators",
     "kl_penalized_advantages": "rl.advantages",
     "reference_step": "rl.schedules",
+    "scaled_step": "rl.grad_scaler",
     "score_hidden": "ops.hidden",
     "score_logits": "ops.logits",
     "vocab_parallel_cross_entropy": "mcore.cross_entropy",
@@ -40,6 +43,9 @@ if TYPE_CHECKING:
     from megatron_kl.rl.controllers import FixedKLController as FixedKLController
     from megatron_kl.rl.controllers import PIKLController as PIKLController
     from megatron_kl.rl.dispatch import dispatch as dispatch
+    from megatron_kl.rl.flow import FlowSchedule as FlowSchedule
+    from megatron_kl.rl.flow import flatten_trajectories as flatten_trajectories
+    from megatron_kl.rl.grad_scaler import scaled_step as scaled_step
     from megatron_kl.rl.policy_loss import clipped_policy_loss as clipped_policy_loss
     from megatron_kl.rl.reference import RollingReference as RollingReference
     from megatron_kl.rl.schedules import ReferenceSchedule as ReferenceSchedule

@@ -9,6 +9,7 @@ its schedules and every collective stay real. Nothing else in the package import
 
 import contextlib
 import functools
+import inspect
 import logging
 import os
 import sys
@@ -65,7 +66,9 @@ def _placed(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _assign(target: object, **attributes: object) -> None:
     for name, value in attributes.items():
-        setattr(target, name, value)
+        # Dynamo tables torch's functions by identity, and fails to import if two names share one.
+        shared = inspect.isfunction(value) and inspect.ismodule(target) and not hasattr(value, "__wrapped__")
+        setattr(target, name, functools.partial(value) if shared else value)
 
 
 def _redirect_tensors() -> None:
@@ -133,16 +136,16 @@ def _redirect_runtime() -> None:
         synchronize=_nothing,
         is_current_stream_capturing=lambda: False,
         Stream=_Idle,
-        Event=_Idle,
-        current_stream=_Idle,
-        default_stream=_Idle,
+        Event=type("Event", (_Idle,), {}),
+        current_stream=lambda *_, **__: _Idle(),
+        default_stream=lambda *_, **__: _Idle(),
         stream=lambda *_: contextlib.nullcontext(),
     )
     _assign(torch.cuda.nvtx, range_push=_nothing, range_pop=_nothing)
 
 
 def _redirect_collectives() -> None:
-    init, all_to_all = dist.init_process_group, dist.all_to_all_single
+    init, all_to_all, all_gather = dist.init_process_group, dist.all_to_all_single, dist.all_gather
 
     @functools.wraps(init)
     def init_on_gloo(backend: str | None = None, *args: Any, **kwargs: Any) -> None:
@@ -156,4 +159,15 @@ def _redirect_collectives() -> None:
                 kwargs[name] = [int(size) for size in kwargs[name]]
         return all_to_all(*args, **kwargs)
 
+    @functools.wraps(all_gather)
+    def all_gather_any_sizes(tensor_list: list[Any], tensor: Any, group: Any = None, async_op: bool = False) -> Any:
+        if async_op or len({part.shape for part in tensor_list}) == 1:
+            return all_gather(tensor_list, tensor, group, async_op)
+        # Experts under tensor parallelism gather unequal parts. NCCL does that by broadcasts too, and gloo not at all.
+        tensor_list[dist.get_rank(group)].copy_(tensor)
+        for source, part in enumerate(tensor_list):
+            dist.broadcast(part, group=group, group_src=source)
+        return None
+
     _assign(dist, init_process_group=init_on_gloo, all_to_all_single=all_to_all_with_lists)
+    _assign(dist, all_gather=all_gather_any_sizes)

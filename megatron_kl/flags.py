@@ -49,11 +49,9 @@ def converter(annotation: Any) -> Callable[[str], Any]:
     return convert
 
 
-def add_flags(parser: Any, kind: type, *, skip: Iterable[str] = ()) -> None:
+def add_flags(parser: Any, kind: type) -> None:
     """Add a flag for each field. One that isn't given stays out of the namespace."""
     for field in dataclasses.fields(kind):
-        if field.name in skip:
-            continue
         plain, _ = _kind(field.type)
         default = "" if field.default is None or field.default is False else f" (default: {field.default})"
         options: dict[str, Any] = {

@@ -4,6 +4,7 @@ This module imports no torch, so that --help answers at once. Whatever uses a se
 """
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any, Literal
 
 
@@ -56,6 +57,22 @@ class RegularizerSettings(KLSettings):
     )
     norm_length: float | None = option(None, "the constant that seq-mean-token-sum-norm divides by")
     temperature: float = option(1.0, "the temperature at which tokens are sampled and scored")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class HostSettings(KLSettings):
+    """For the adapters. What isn't set stays as the host has it."""
+
+    kl_coef: float | None = option(None, "the KL coefficient, or its starting value; by default the host's own")  # type: ignore[assignment]
+    kl_vocab_size: int | None = option(None, "the true vocabulary size, to keep padding out of the softmax")
+    kl_ref_checkpoint: str | None = option(None, "for pre-training and SFT: the reference is this checkpoint folder")
+
+
+def describe_changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:
+    """What differs among the names that both have, or an empty string."""
+    return "; ".join(
+        f"{name} was {before[name]}, is {now[name]}" for name in now if before.get(name, now[name]) != now[name]
+    )
 
 
 def values_of(settings: object, kind: type) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from megatron_kl.app import options
 _WITH_OPTIONS = {
     "train": (options.TrainOptions, "GRPO with KL regularisation, on Megatron-Core"),
     "score": (options.ScoreOptions, "per-token logprobs, entropy and KL of two checkpoints on a file of rollouts"),
+    "bench": (options.BenchOptions, "time, memory and error of the ops, beside their installed peers"),
 }
 
 
@@ -38,6 +39,14 @@ def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
         command = add(name, text)
         command.add_argument("--config", metavar="FILE", help="a YAML file of these options, which flags override")
         flags.add_flags(command, kind)
+    report = add("report", "one HTML page for training runs and score files")
+    report.add_argument("runs", nargs="+", metavar="RUN", help="a folder of train's, or a file of score's")
+    report.add_argument("--output", default="report.html", metavar="FILE", help="(default: %(default)s)")
+    report.add_argument("--worst", type=int, default=20, metavar="N", help="sequences to show (default: %(default)s)")
+    run = add("run", "run an unmodified Megatron-LM script, with the --kl-* flags added to its own")
+    run.add_argument("script", help="such as pretrain_gpt.py or train_rl.py")
+    run.add_argument("arguments", nargs=argparse.REMAINDER, help="the script's; see SCRIPT --help")
+    add("doctor", "versions, devices, hosts and a numerical self-check")
     return parser, commands.choices
 
 

@@ -58,6 +58,15 @@ def import_megatron() -> None:
     warnings.filterwarnings("ignore", module=r"(megatron|torch)\.")
 
 
+@contextlib.contextmanager
+def megatron_job(options: JobOptions) -> Iterator[None]:
+    """Inside, Megatron is imported, and so the modules that need it can be."""
+    with process_group(options.timeout):
+        options.data_parallel_size(dist.get_world_size())
+        import_megatron()
+        yield
+
+
 def plan(costs: Sequence[int], options: JobOptions, optimizer_steps: int = 1) -> Dispatch:
     return dispatch(
         costs,

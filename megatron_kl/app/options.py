@@ -1,9 +1,10 @@
 """The options of `train`, `score` and `bench`. This imports no torch."""
 
 import dataclasses
+import re
 from typing import Literal
 
-from megatron_kl._support import check_integer, check_number
+from megatron_kl._support import check_choice, check_integer, check_number
 from megatron_kl.flags import flag
 from megatron_kl.layout import Layout
 from megatron_kl.settings import RegularizerSettings, option
@@ -71,6 +72,7 @@ class TrainOptions(RegularizerSettings, PromptOptions, JobOptions):
     steps: int = option(100, "rollout batches in total, also when resuming")
     optimizer_steps: int = option(1, "optimizer steps in each rollout batch")
     lr: float = option(1e-6, "Adam's learning rate")
+    adam_eps: float = option(1e-8, "Adam's epsilon")
     weight_decay: float = option(0.0, "decoupled weight decay")
     clip_grad: float = option(1.0, "the largest gradient norm; 0 for no clipping")
     clip_low: float = option(0.2, "PPO's ratio is clipped at 1 minus this")
@@ -100,6 +102,7 @@ class TrainOptions(RegularizerSettings, PromptOptions, JobOptions):
         for name in ("lr", "weight_decay", "clip_grad", "clip_low", "clip_high"):
             check_number(flag(name), getattr(self, name), allow_zero=True)
         check_number("--temperature", self.temperature)
+        check_number("--adam-eps", self.adam_eps)
         check_number("--initial-loss-scale", self.initial_loss_scale)
         check_integer("--seed", self.seed, 0)
         check_integer("--save-interval", self.save_interval or 0, 0)
@@ -115,3 +118,30 @@ class TrainOptions(RegularizerSettings, PromptOptions, JobOptions):
         _require(self, "reward")
         if self.batch_size % check_integer("--group-size", self.group_size, 2):
             raise ValueError(f"--batch-size {self.batch_size} would split a group: use a multiple of {self.group_size}")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class BenchOptions:
+    op: Literal["logits", "hidden"] = option("logits", "time score_logits or score_hidden")
+    tokens: int = option(1024, "rows")
+    vocab: int = option(151936, "the whole vocabulary; under torchrun each rank holds a shard")
+    hidden: int = option(4096, "the hidden size, for --op hidden")
+    dtypes: str = option("bf16", "any of bf16, fp16 and fp32, with commas between")
+    passes: Literal["train", "forward", "both"] = option("train", "train is forward and backward")
+    masked: float = option(0.0, "the share of rows that are masked")
+    only: str | None = option(None, "a regular expression for the peers to run")
+    rounds: int = option(5, "timed rounds, after one to warm up")
+    cuda_graph: bool = option(False, "also replay score_logits as a CUDA graph")
+    output: str | None = option(None, "write OUTPUT.json and OUTPUT.png")
+
+    def check(self) -> None:
+        for name in ("tokens", "vocab", "hidden", "rounds"):
+            check_integer(flag(name), getattr(self, name))
+        for name in self.dtypes.split(","):
+            check_choice("--dtypes", name, ("bf16", "fp16", "fp32"))
+        if not 0 <= self.masked < 1:
+            raise ValueError(f"--masked must be at least 0 and below 1, got {self.masked}")
+        try:
+            re.compile(self.only or "")
+        except re.error as error:
+            raise ValueError(f"--only is no regular expression: {error}") from None

@@ -2,7 +2,6 @@
 
 import dataclasses
 import warnings
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,7 @@ from megatron_kl.layout import Layout
 from megatron_kl.mcore import checkpoints
 from megatron_kl.mcore.architecture import Architecture
 from megatron_kl.mcore.build import dtype_name
+from megatron_kl.settings import describe_changes
 
 # These decide which tensors a checkpoint holds.
 _STRUCTURAL = (
@@ -63,7 +63,7 @@ class Saver:
             warnings.warn(f"{self._folder} holds no checkpoint, so the run starts at step 0.", stacklevel=1)
             return None
         manifest = checkpoints.read_manifest(found[-1])
-        if fixed := _changes(manifest["structure"], self._structure):
+        if fixed := describe_changes(manifest["structure"], self._structure):
             raise ValueError(
                 f"{found[-1]} can't be resumed with these changes: {fixed}. Keep its settings, or start anew."
             )
@@ -71,7 +71,7 @@ class Saver:
             {flag(name): value for name, value in values.items() if name not in _INCIDENTAL}
             for values in (manifest["options"], saved_options(self._options))
         )
-        if changed := _changes(before, now):
+        if changed := describe_changes(before, now):
             adaptive = " The adaptive coefficient goes on from its saved value." * (self._options.kl_target is not None)
             warnings.warn(f"Resuming with changed settings: {changed}.{adaptive}", stacklevel=1)
         return {**manifest, "path": found[-1]}
@@ -81,12 +81,6 @@ class Saver:
         details = {"data_position": position, "structure": self._structure, "options": saved_options(self._options)}
         keep = self._options.keep_checkpoints
         checkpoints.save(self._folder, trainer.kl.steps_done, _sharded(trainer, loading=False), details, keep=keep)
-
-
-def _changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:
-    return "; ".join(
-        f"{name} was {before[name]}, is {now[name]}" for name in now if before.get(name, now[name]) != now[name]
-    )
 
 
 def _sharded(trainer: Trainer, *, loading: bool) -> dict[str, Any]:

@@ -48,6 +48,7 @@ class Trainer:
             distributed=options.distributed_optimizer,
             overlap=options.overlap,
             lr=options.lr,
+            adam_eps=options.adam_eps,
             weight_decay=options.weight_decay,
             clip_grad=options.clip_grad,
             initial_loss_scale=options.initial_loss_scale,

@@ -30,17 +30,17 @@ class Rollout:
     fields: dict[str, Any] = dataclasses.field(default_factory=dict, compare=False)
 
 
-def _per_token(record: Record, name: str, length: int) -> list[Any]:
+def per_token(record: Record, name: str, length: int) -> list[Any]:
     values = record.items(name)
     if len(values) != length:
         raise record.error(f"{name} has length {len(values)}, but the response has {length} tokens")
     return values
 
 
-def _mask(record: Record, length: int) -> list[int]:
+def loss_mask(record: Record, length: int) -> list[int]:
     if "loss_mask" not in record:
         return [1] * length
-    values = _per_token(record, "loss_mask", length)
+    values = per_token(record, "loss_mask", length)
     numbers = [as_number({"true": 1, "false": 0}.get(v.lower(), v) if isinstance(v, str) else v) for v in values]
     if None in numbers:
         raise record.error(f"loss_mask holds {values[numbers.index(None)]!r:.60}, where it needs 0 or 1")
@@ -51,7 +51,7 @@ def _logprobs(record: Record, name: str, mask: list[int]) -> tuple[list[float] |
     """The values, or why they are unusable. A token that isn't scored needs none."""
     if name not in record:
         return None, None
-    values = _per_token(record, name, len(mask))
+    values = per_token(record, name, len(mask))
     numbers = [as_number(value) if scored else 0.0 for value, scored in zip(values, mask, strict=True)]
     for index, number in enumerate(numbers):
         if number is None or not _PLACEHOLDER < number <= _ROUNDING:
@@ -75,7 +75,7 @@ def _rollout(record: Record, vocab_size: int | None) -> Rollout:
     if vocab_size is not None:
         record.check_vocabulary("prompt_ids", prompt, vocab_size)
         record.check_vocabulary("response_ids", response, vocab_size)
-    mask = _mask(record, len(response))
+    mask = loss_mask(record, len(response))
     logprobs, fault = _logprobs(record, "logprobs", mask)
     ref_logprobs, ref_fault = _logprobs(record, "ref_logprobs", mask)
     if ref_fault:

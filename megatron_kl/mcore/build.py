@@ -16,8 +16,8 @@ from megatron_kl._support import require
 from megatron_kl.layout import Layout
 from megatron_kl.mcore import hf_weights, layers
 from megatron_kl.mcore.architecture import Architecture
+from megatron_kl.mcore.chunks import DTYPES
 
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _SHARD_MULTIPLE = 64  # keeps the head's GEMMs and the kernels' loads aligned
 
 
@@ -67,7 +67,7 @@ def uses_transformer_engine(layout: Layout) -> bool:
 
 
 def transformer_config(arch: Architecture, layout: Layout, **overrides: Any) -> Any:
-    dtype = _DTYPES[dtype_name(layout)]
+    dtype = DTYPES[dtype_name(layout)]
     fields: dict[str, Any] = {
         "num_layers": arch.layers,
         "hidden_size": arch.hidden_size,

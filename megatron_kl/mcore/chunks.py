@@ -12,6 +12,7 @@ from megatron_kl._support import patched
 from megatron_kl.mcore import core
 from megatron_kl.ops import groups
 
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 Model = torch.nn.Module | Sequence[torch.nn.Module]
 
 

@@ -162,7 +162,7 @@ class Head:
                 labels.T,
                 sequence_parallel=layer.sequence_parallel,
                 recompute=settings.kl_recompute_logits,
-                fp32_logits=settings.kl_fp32_logits,
+                fp32_logits=settings.kl_fp32_logits or getattr(layer, "output_dtype", None) == torch.float32,
                 **options,
             )
         fields = (scores.logprobs, scores.entropy, scores.kl, scores.mask)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_kl._support import check_choice, check_format, check_integer, check_number
+from megatron_kl._support import check_choice, check_integer, check_number
 from megatron_kl.mcore import core
 from megatron_kl.mcore.chunks import Chunks, Model
 from megatron_kl.mcore.head import Head, HeadInput
@@ -17,6 +17,7 @@ from megatron_kl.mcore.microbatch import MicroBatch, MiniBatch
 from megatron_kl.mcore.placement import place_penalties
 from megatron_kl.mcore.references import Context, Reference, forward_pass
 from megatron_kl.mcore.replay import LossFunc, Replay
+from megatron_kl.mcore.state import load_state, sharded_state
 from megatron_kl.mcore.survey import Survey, survey
 from megatron_kl.ops import groups
 from megatron_kl.ops.estimators import FULL
@@ -25,8 +26,6 @@ from megatron_kl.rl.advantages import estimator_for
 from megatron_kl.rl.aggregation import check_aggregation, weighted_sum
 from megatron_kl.rl.meters import Totals
 from megatron_kl.settings import RegularizerSettings
-
-_FORMAT_VERSION = 1
 
 
 def check_settings(settings: RegularizerSettings) -> str:
@@ -281,36 +280,23 @@ class KLRegularizer:
         self._batch, self.steps_done = None, self.steps_done + 1
         return metrics
 
+    def discard(self) -> None:
+        """Forget a rollout batch that hasn't reached the optimizer, such as one that failed or is to be run again."""
+        if self._batch is not None:
+            self._measurements.finish(update=False, mismatch=self._batch.has_sampler_logprobs)
+            self._totals.reduce()
+        if self._reference.rolling is not None:
+            self._reference.rolling.restart_step()
+        self._batch = None
+
     def sharded_state_dict(
         self, prefix: str = "kl.", sharded_offsets: tuple[Any, ...] = (), metadata: Mapping[str, Any] | None = None
     ) -> dict[str, Any]:
         """All state between two rollout batches, for `dist_checkpointing.save` and `load`, in any layout."""
         if self._batch is not None or sharded_offsets:
             raise RuntimeError("KLRegularizer is saved between rollout batches, after step(), and with no offsets")
-        rolling = self._reference.rolling
-        state = {
-            "format_version": _FORMAT_VERSION,
-            "step": self.steps_done,
-            "controller": self.controller.state_dict(),
-            "reference": rolling and rolling.state_dict(snapshots=False),
-        }
-        shared = core("dist_checkpointing.mapping").ShardedObject(
-            f"{prefix or 'kl.'}state", state, (1,), (0,), replica_id=groups.rank(self._chunks.world)
-        )
-        snapshots = rolling.sharded_snapshots(f"{prefix or 'kl.'}reference.", metadata) if rolling else {}
-        return {"state": shared, "snapshots": snapshots}
+        return sharded_state(self.steps_done, self.controller, self._reference.rolling, prefix, metadata)
 
     def load_state_dict(self, loaded: Mapping[str, Any]) -> None:
         """Take what `dist_checkpointing.load` made of `sharded_state_dict`. A fixed coefficient keeps its setting."""
-        state, rolling = loaded["state"], self._reference.rolling
-        check_format("KLRegularizer state", state, _FORMAT_VERSION)
-        if rolling is not None:
-            if state["reference"] is None:
-                raise ValueError("the checkpoint holds no reference, because its run kept none")
-            saved = loaded.get("snapshots", {})  # a rank that owns no tensor gets none back
-            rolling.load_state_dict(
-                {**state["reference"], "snapshots": {k: saved.get(k, {}) for k in rolling.snapshots()}}
-            )
-        if self.settings.kl_target is not None:
-            self.controller.load_state_dict(state["controller"])
-        self._batch, self.steps_done = None, state["step"]
+        self._batch, self.steps_done = None, load_state(loaded, self.controller, self._reference.rolling)

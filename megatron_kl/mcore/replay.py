@@ -46,7 +46,7 @@ class _Recording:
 
 
 @contextlib.contextmanager
-def _intercepted(chunks: Chunks, call: Callable[[Any, Callable[..., Any], Arguments], Any]) -> Iterator[None]:
+def intercepted(chunks: Chunks, call: Callable[[Any, Callable[..., Any], Arguments], Any]) -> Iterator[None]:
     """Route each model's forward to `call(model, its forward, the arguments by name)`."""
 
     def route(model: Any, forward: Callable[..., Any], names: list[str], *args: Any, **kwargs: Any) -> Any:
@@ -92,7 +92,7 @@ class Replay:
             calls.append(arguments)
             return torch.zeros_like(labels, dtype=torch.float32)
 
-        with torch.no_grad(), _intercepted(chunks, note):
+        with torch.no_grad(), intercepted(chunks, note):
             for _, (recording, chunk) in itertools.product(
                 range(self.num_microbatches), zip(self._recordings, chunks.wrapped, strict=True)
             ):
@@ -141,7 +141,7 @@ class Replay:
             config.pipeline_model_parallel_size, config.virtual_pipeline_model_parallel_size
         )
         mode = chunks.scoring() if wrap_loss is None else contextlib.nullcontext()
-        with _intercepted(chunks, call), chunks.safe_p2p(), mode:
+        with intercepted(chunks, call), chunks.safe_p2p(), mode:
             return schedule(
                 forward_step_func=forward_step,
                 data_iterator=self._recordings,

@@ -63,7 +63,7 @@ class RollingReference:
         # Slots are labelled with the step that they hold. An external reference is step -1.
         self._slots, self._backup, self._average = self._allocate(None if folder is None else Path(folder), group)
         self._labels: list[int | None] = [-1 if external and i == 0 else None for i in range(len(self._slots))]
-        self._last_change = -1  # the latest step whose optimizer moved the policy
+        self._last_change = self._change_before = -1  # the latest step whose optimizer moved the policy
         self._swapped = self._averaged = False
 
     def _allocate(self, folder: Path | None, group: groups.Group) -> tuple[list[Snapshot], Snapshot, Snapshot | None]:
@@ -147,10 +147,19 @@ class RollingReference:
         if self.step in needed:
             free = self._labels.index(None)
             self._slots[free], self._backup, self._labels[free] = self._backup, self._slots[free], self.step
+        self._change_before = self._last_change
         if updated:
             self._last_change = self.step
         self.step += 1
         self._swapped = self._averaged = False
+
+    def mark_skipped(self) -> None:
+        """For a loop that has to advance early: the step that it ended didn't update the policy after all."""
+        self._last_change = self._change_before
+
+    def restart_step(self) -> None:
+        """Allow another swap in this step. The optimizer must not have run since the first."""
+        self._swapped = False
 
     def snapshots(self) -> dict[str, Snapshot]:
         """This rank's part of what a checkpoint has to hold, as live tensors. Its keys are the same at every step."""

@@ -34,7 +34,7 @@ class Oracle:
 
     def __init__(self, model, rows, **options):
         self.rows, self.option, self.policy = rows, options.get, load(model)
-        self.adam = torch.optim.AdamW(self.policy.parameters(), options["lr"], weight_decay=0)
+        self.adam = torch.optim.AdamW(self.policy.parameters(), options["lr"], eps=options["adam_eps"], weight_decay=0)
         self.coef, self.history = options["kl_coef"], []
         self.fixed = load(options["ref_model"]) if options.get("ref_model") else None
         self.average = copy.deepcopy(self.policy)

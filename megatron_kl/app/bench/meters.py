@@ -1,0 +1,66 @@
+"""Time and peak memory of a piece of work, on a GPU or a CPU."""
+
+import contextlib
+import ctypes
+import gc
+import re
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from megatron_kl.ops import groups
+
+
+def milliseconds(work: Callable[[], object]) -> float:
+    """The slowest rank's time."""
+    device = groups.device_for(dist.group.WORLD)
+    groups.all_reduce(torch.zeros((), device=device), dist.group.WORLD)
+    if device.type == "cuda":
+        begin, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        torch.cuda.synchronize()
+        torch.cuda._sleep(2_000_000)  # as in training, the host queues work while the device is still busy
+        begin.record()
+        work()
+        end.record()
+        end.synchronize()
+        elapsed = begin.elapsed_time(end)
+    else:
+        start = time.perf_counter()
+        work()
+        elapsed = 1000 * (time.perf_counter() - start)
+    return groups.all_reduce(torch.tensor(elapsed, device=device), dist.group.WORLD, dist.ReduceOp.MAX).item()
+
+
+def _resident(field: str) -> int:
+    return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+
+def peak_bytes(work: Callable[[], object]) -> int | None:
+    """How far memory rises above its level at the start: the allocator's on a GPU, the resident set on Linux."""
+    gc.collect()
+    if torch.cuda.is_available():
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        work()
+        return torch.cuda.max_memory_allocated() - before
+    before = None
+    with contextlib.suppress(OSError, AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)  # or the work would reuse freed pages, and seem to need none
+        Path("/proc/self/clear_refs").write_text("5")
+        before = _resident("VmRSS")
+    work()
+    return None if before is None else _resident("VmHWM") - before
+
+
+def count_operations(work: Callable[[], object]) -> tuple[int, int | None]:
+    """Collectives, and kernel launches on a GPU."""
+    with torch.profiler.profile() as profile:
+        work()
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+    events = profile.events() or []
+    launches = sum(event.device_type == torch.autograd.DeviceType.CUDA and "nccl" not in event.name for event in events)
+    return sum(event.name.startswith("c10d::") for event in events), launches if torch.cuda.is_available() else None

@@ -1,0 +1,99 @@
+"""`megatron-kl doctor`: what is installed, what would run, and whether it computes the right numbers."""
+
+import argparse
+import importlib
+import importlib.util
+import platform
+import warnings
+from collections.abc import Callable
+
+import torch
+
+import megatron_kl
+from megatron_kl import cpu
+from megatron_kl.hosts.seams import Adapter
+
+# Each host's adapter, and the module that shows the host to be there.
+_HOSTS = {"megatron_lm": "megatron.training", "megatron_rl": "megatron.rl", "verl": "verl", "slime": "slime"}
+
+
+def _is_there(module: str) -> bool:
+    try:
+        return importlib.util.find_spec(module) is not None
+    except ImportError:
+        return False
+
+
+def _attempt(action: Callable[[], str]) -> str:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return action()
+    except Exception as error:  # a broken library raises anything, and reporting that is this command's job
+        return f"not usable: {type(error).__name__}: {(str(error).splitlines() or [''])[0]}"
+
+
+def _package(module: str, needs: str = "") -> str:
+    if not _is_there(module):
+        return "not installed"
+
+    def load() -> str:
+        importlib.import_module(needs or module)
+        return str(getattr(importlib.import_module(module), "__version__", "usable"))
+
+    return _attempt(load)
+
+
+def _host(name: str) -> str:
+    adapter: Adapter = importlib.import_module(f"megatron_kl.hosts.{name}").ADAPTER
+    missing = adapter.check()
+    unchecked = f"; unchecked, because they don't import here: {', '.join(missing)}" if missing else ""
+    return f"found, and its seams fit (tested with {', '.join(adapter.tested)}){unchecked}"
+
+
+def _largest_error(device: str) -> float:
+    """Of both ops' values and gradients, against float64 autograd."""
+    torch.manual_seed(0)
+    hidden, weight = torch.randn(16, 32, device=device, requires_grad=True), torch.randn(5008, 32, device=device) / 3
+    labels, ref = torch.randint(5003, (16,), device=device), torch.full((16,), -10.0, device=device)
+    everything = (hidden.double() @ weight.double().T / 0.7)[:, :5003].log_softmax(1)
+    chosen = everything.gather(1, labels[:, None])[:, 0]
+    totals = [chosen - (everything.exp() * everything).sum(1) + (chosen - ref) ** 2 / 200]
+    options = {"ref_logprobs": ref, "estimator": "k2", "entropy": True, "temperature": 0.7, "vocab_size": 5003}
+    for scores in (
+        megatron_kl.score_logits(hidden @ weight.T, labels, **options),  # type: ignore[arg-type]
+        megatron_kl.score_hidden(hidden, weight, labels, **options),  # type: ignore[arg-type]
+    ):
+        totals.append(scores.logprobs + torch.as_tensor(scores.entropy) + torch.as_tensor(scores.kl) / 100)
+    right, *others = (torch.cat([total[:, None], torch.autograd.grad(total.sum(), hidden)[0]], 1) for total in totals)
+    return (torch.stack(others) - right).abs().max().item()
+
+
+def main(_: argparse.Namespace) -> None:
+    on_gpu = not cpu.enable()
+    torch.backends.cuda.matmul.allow_tf32 = False  # some containers turn it on, and it would fail the check
+    check = _attempt(
+        lambda: (
+            f"{'passed' if (e := _largest_error('cuda' if on_gpu else 'cpu')) < 1e-4 else 'FAILED'}, largest error {e:.1e}"
+        )
+    )
+    rows = {
+        "megatron-kl": megatron_kl.__version__,
+        "Python": platform.python_version(),
+        "torch": torch.__version__,
+        "Device": f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}"
+        if on_gpu
+        else "CPU (Megatron runs in CPU mode)",
+        "Back end": "triton" if on_gpu else "torch",
+        "Triton": _package("triton"),
+        "megatron-core": _package("megatron.core"),
+        "Transformer Engine": _package("transformer_engine", "transformer_engine.pytorch"),
+        "Apex": _package("apex", "amp_C"),  # PyPI's apex is an unrelated package, and has no such kernels
+        **{
+            f"Host {name}": _attempt(lambda name=name: _host(name)) if _is_there(module) else "not found"
+            for name, module in _HOSTS.items()
+        },  # type: ignore[misc]
+        "Self-check": check,
+    }
+    print("\n".join(f"{name:<20}{value}" for name, value in rows.items()))
+    if not check.startswith("passed"):
+        raise SystemExit(1)

@@ -1,0 +1,75 @@
+"""Means over a stream of rollouts, with standard errors that allow for a sequence's tokens being correlated."""
+
+import collections
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron_kl.data.rollouts import Rollout
+from megatron_kl.ops.estimators import kl_estimate
+
+
+class _TokenMean:
+    """sum(x) / sum(n) over sequences with sum x and n tokens. Its variance is that of x - mean * n."""
+
+    def __init__(self) -> None:
+        self._count, self._sums, self._products = 0, torch.zeros(2).double(), torch.zeros(2, 2).double()
+
+    def add(self, values: Tensor) -> None:
+        pair = values.new_tensor([values.sum(), len(values)])
+        self._count += 1
+        self._sums += pair
+        self._products += pair.outer(pair)
+
+    def result(self) -> dict[str, float | None]:
+        total, tokens = self._sums.tolist()
+        direction = self._sums.new_tensor([1, -total / tokens])
+        spread = max((direction @ self._products @ direction).item(), 0)
+        error = math.sqrt(spread * self._count / (self._count - 1)) / tokens if self._count > 1 else None
+        return {"mean": total / tokens, "standard_error": error}
+
+
+class Summary:
+    """Over the tokens that a rollout's loss mask keeps."""
+
+    def __init__(self) -> None:
+        self._means: dict[str, _TokenMean] = collections.defaultdict(_TokenMean)
+        self._counts = dict.fromkeys(["rollouts", "tokens", "rollouts_with_sampler_logprobs"], 0)
+        self._largest_mismatch: float | None = None
+
+    def add(self, rollout: Rollout, scores: Mapping[str, list[float]]) -> None:
+        self._counts["rollouts"] += 1
+        self._counts["tokens"] += sum(rollout.loss_mask)
+        if not any(rollout.loss_mask):
+            return
+        mask = torch.tensor(rollout.loss_mask).bool()
+        kept = {name: torch.tensor(values, dtype=torch.float64)[mask] for name, values in scores.items()}
+        policy = kept["policy_logprobs"]
+        values = {name: kl_estimate(policy, kept["ref_logprobs"], name) for name in ("k1", "k2", "k3")}
+        values.update(exact=kept["kl"], entropy=kept["entropy"])
+        if rollout.logprobs is not None:
+            sampler = torch.tensor(rollout.logprobs, dtype=torch.float64)[mask]
+            values.update(mismatch_abs_diff=(policy - sampler).abs(), mismatch_kl=kl_estimate(sampler, policy, "k3"))
+            self._largest_mismatch = max(self._largest_mismatch or 0, values["mismatch_abs_diff"].max().item())
+            self._counts["rollouts_with_sampler_logprobs"] += 1
+        for name, value in values.items():
+            self._means[name].add(value)
+
+    def result(self) -> dict[str, Any]:
+        means = {name: mean.result() for name, mean in self._means.items()}
+        return {**self._counts, "per_token": means, "mismatch_max_abs_diff": self._largest_mismatch}
+
+    def text(self) -> str:
+        lines = [f"{self._counts['rollouts']} rollouts, {self._counts['tokens']} scored tokens. Means per token:"]
+        for name, mean in self.result()["per_token"].items():
+            error = "" if mean["standard_error"] is None else f" +- {mean['standard_error']:.2g}"
+            lines.append(f"  {name:<18} {mean['mean']:>11.5g}{error}")
+        if self._largest_mismatch is not None:
+            count = self._counts["rollouts_with_sampler_logprobs"]
+            lines.append(
+                f"The largest mismatch is {self._largest_mismatch:.3g}, in {count} rollouts with sampler logprobs."
+            )
+        return "\n".join(lines)

@@ -1,0 +1,118 @@
+"""Compile the kernels for real GPU targets, with no GPU, and check the machine code.
+
+    python tools/inspect_kernels.py [80 90 100]
+
+The launches are the package's own, on CPU tensors, so Triton specialises the very arguments that it would get.
+It fails on a register spill, a narrow access to the logits, a barrier in the forward loop, or a lost assertion.
+"""
+
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+os.environ.pop("TRITON_INTERPRET", None)
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from megatron_kl.ops.kernels import triton_backend
+from megatron_kl.ops.kernels.contract import Targets
+
+# Name, dtype, shard width, true vocabulary, estimator.
+CASES = [
+    ("V=131072", torch.bfloat16, 131072, 131072, "k3"),
+    ("V=151669 in 151936", torch.bfloat16, 151936, 151669, "k3"),
+    ("tp=8 shard, 18992", torch.bfloat16, 18992, 18725, "k3+"),
+    ("tp=16 shard, 9496", torch.float16, 9496, 9496, "low_var_kl"),
+    ("V=151669 in 151936, fp32", torch.float32, 151936, 151669, "k1"),
+    ("V=151669 in 151936, exact", torch.bfloat16, 151936, 151669, "full"),
+]
+TOOLS = Path(triton.__file__).parent / "backends" / "nvidia" / "bin"
+
+
+class NoDevice:
+    """Just enough of a driver for Triton to compile."""
+
+    def __init__(self, capability: int) -> None:
+        self.get_current_target = lambda: GPUTarget("cuda", capability, 32)
+        self.get_current_device = lambda: capability  # compiled kernels are cached by device
+        self.get_current_stream = lambda device: 0
+
+
+def compile_case(dtype: torch.dtype, width: int, vocab: int, estimator: str) -> list:
+    compiled = []
+
+    def launch(kernel, programs, *args, **options):
+        compiled.append(kernel.warmup(*args, grid=(programs,), enable_fp_fusion=True, **options))
+
+    triton_backend._launch = launch
+    logits, per_token = torch.empty(1, 4, width, dtype=dtype), torch.ones(4)
+    ref, ref_logprobs = (logits, None) if estimator == "full" else (None, per_token)
+    targets = Targets(per_token.long(), per_token.bool(), None, 0.7, 0, vocab, estimator, True, "triton")
+    stats = triton_backend.shard_stats(targets, logits, ref)
+    saved = triton_backend.merge(targets, stats.expand(8, -1, -1), ref_logprobs, ref_logprobs)[-1]
+    triton_backend.shard_grad(targets, logits, logits, ref, saved, per_token, per_token, per_token)
+    return compiled
+
+
+def disassemble(kernel) -> tuple[int, int, list[str]]:
+    """Registers, stack bytes, and the lines of SASS."""
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        usage = subprocess.check_output([TOOLS / "cuobjdump", "-res-usage", file.name], text=True)
+        sass = subprocess.check_output([TOOLS / "nvdisasm", "-c", file.name], text=True)
+    registers, stack = (int(re.search(rf"{name}:(\d+)", usage)[1]) for name in ("REG", "STACK"))
+    return registers, stack, [line for line in sass.splitlines() if re.match(r"\s*(/\*[0-9a-f]+\*/|\.L_\w+:)", line)]
+
+
+def main_loop(lines: list[str]) -> list[str]:
+    """The longest run from a label to a branch back to it. A short row has none."""
+    labels = {line.strip(" :"): index for index, line in enumerate(lines) if line.strip().endswith(":")}
+    jumps = [(labels[m[1]], end) for end, line in enumerate(lines) if (m := re.search(r"BRA.*\((\.L_\w+)\)", line))]
+    loops = [lines[begin : end + 1] for begin, end in jumps if begin < end]
+    return max((loop for loop in loops if any("LDG" in line for line in loop)), key=len, default=lines)
+
+
+def inspect(name: str, kernel, dtype: torch.dtype, inputs: int) -> tuple[str, list[str]]:
+    registers, stack, lines = disassemble(kernel)
+    faults = [f"spills {stack} bytes"] if stack else []
+    if name == "merge":
+        return f"{registers} | {stack} | | ", faults + ["has no assertion"] * ("__assertfail" not in kernel.asm["ptx"])
+    body = main_loop(lines) if name == "stats" else lines
+    wide = {kind: sum(bool(re.search(rf"{kind}\.\S*128", line)) for line in body) for kind in ("LDG", "STG")}
+    per_thread = triton_backend.STATS_TILING.per_thread
+    needed = per_thread * dtype.itemsize // 16
+    # The forward kernel fetches the label's logit on its own.
+    narrow = sum(bool(re.search(r"(LDG|STG)\.\S*16\b", line)) for line in lines) > (name == "stats")
+    if narrow or wide["LDG"] < needed * inputs or (name == "grad" and wide["STG"] < needed):
+        faults.append("accesses the logits in less than 128 bits")
+    if name == "stats" and body is not lines and any("BAR." in line for line in body):
+        faults.append("has a barrier in its loop")
+    count = sum("/*" in line and "NOP" not in line for line in body)
+    per_logit = count * inputs / max(wide["LDG"] * 16 // dtype.itemsize, 1)
+    return f"{registers} | {stack} | {'narrow' if faults else '128-bit'} | {per_logit:.1f}", faults
+
+
+def main() -> None:
+    print(f"Triton {triton.__version__}\n")
+    print("| Target | Case | Kernel | Registers | Spills | Accesses | Instructions per logit |\n|-|-|-|-|-|-|-|")
+    failures = []
+    for capability in map(int, sys.argv[1:] or (80, 90, 100)):
+        triton.runtime.driver.set_active(NoDevice(capability))
+        for case, dtype, width, vocab, estimator in CASES:
+            for name, kernel in zip(
+                ("stats", "merge", "grad"), compile_case(dtype, width, vocab, estimator), strict=True
+            ):
+                row, faults = inspect(name, kernel, dtype, 1 + (estimator == "full"))
+                print(f"| sm_{capability} | {case} | {name} | {row} |")
+                failures += [f"sm_{capability}, {case}: the {name} kernel {fault}" for fault in faults]
+    sys.exit("\n".join(failures) or 0)
+
+
+if __name__ == "__main__":
+    main()
