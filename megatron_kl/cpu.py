@@ -7,12 +7,15 @@ Megatron addresses CUDA by name. This module points those few entry points of to
 its schedules and every collective stay real. Nothing else in the package imports it, except the commands.
 """
 
+import collections
 import contextlib
 import functools
+import importlib.util
 import inspect
 import logging
 import os
 import sys
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -48,6 +51,32 @@ def enable() -> bool:
     return True
 
 
+def enable_megatron_lm() -> None:
+    """After `enable`, also let Megatron-LM's training loop run, which asks for a GPU by name and builds kernels."""
+    properties = types.SimpleNamespace(major=0, minor=0, name="CPU", total_memory=1)
+    _assign(
+        torch.cuda, get_device_properties=lambda *_: properties, memory_stats=lambda *_: collections.defaultdict(int)
+    )
+    _assign(torch.cuda, device_memory_used=lambda *_: 0, set_stream=_nothing)
+    # Megatron RL keeps its reference as tensor.cpu(), counting on a copy.
+    _assign(torch.Tensor, cpu=lambda self, *_, **__: self.clone())
+    initialize = importlib.import_module("megatron.training.initialize")
+
+    class OneGpu:
+        """torch, as that one module sees it."""
+
+        cuda = types.SimpleNamespace(**{**vars(torch.cuda), "is_available": lambda: True, "device_count": lambda: 1})
+
+        def __getattr__(self, name: str) -> Any:
+            return getattr(torch, name)
+
+    _assign(initialize, torch=OneGpu())
+    if hasattr(initialize, "fused_kernels"):
+        _assign(initialize.fused_kernels, load=_nothing)
+    if importlib.util.find_spec("megatron.core.datasets.helpers_cpp"):  # wheels have it built, and no Makefile
+        _assign(importlib.import_module("megatron.core.datasets.utils"), compile_helpers=_nothing)
+
+
 def _on_cpu(device: Any) -> Any:
     named_cuda = isinstance(device, str | torch.device) and str(device).startswith("cuda")
     return "cpu" if named_cuda or type(device) is int else device
@@ -75,10 +104,10 @@ def _redirect_tensors() -> None:
     # torch caches the factories by identity. Without the originals in there, `with torch.device("meta")` stops working.
     torch.utils._device._device_constructors()
     _assign(torch, **{name: _placed(getattr(torch, name)) for name in _FACTORIES})
-    type_of = torch.Tensor.type
+    to, type_of = torch.Tensor.to, torch.Tensor.type
 
-    def moving(to: Callable[..., Any]) -> Callable[..., Any]:
-        return _placed(lambda self, *args, **kwargs: to(self, *map(_on_cpu, args[:1]), *args[1:], **kwargs))
+    def move(self: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        return to(self, *map(_on_cpu, args[:1]), *args[1:], **kwargs)
 
     def type_name(self: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         result = type_of(self, *args, **kwargs)
@@ -90,11 +119,12 @@ def _redirect_tensors() -> None:
     def itself(self: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
         return self
 
-    _assign(
-        torch.Tensor, to=moving(torch.Tensor.to), type=type_name, cuda=itself, pin_memory=itself, record_stream=_nothing
-    )
+    _assign(torch.Tensor, to=_placed(move), type=type_name, cuda=itself, pin_memory=itself, record_stream=_nothing)
     _assign(torch.Tensor, new_empty=_placed(torch.Tensor.new_empty))
-    _assign(torch.nn.Module, to=moving(torch.nn.Module.to))
+    parse = torch._C._nn._parse_to  # behind Module.to, and tensordict's
+    _assign(
+        torch._C._nn, _parse_to=_placed(lambda *args, **kwargs: parse(*map(_on_cpu, args[:1]), *args[1:], **kwargs))
+    )
 
 
 def _redirect_random() -> None:

@@ -95,7 +95,7 @@ def test_a_target_out_of_reach_is_reported():
 
 
 def test_the_pi_rule():
-    controller = PIKLController(1.0, 0.1)
+    controller = PIKLController(1.0, 0.1, kp=2, ki=0.1)
     for updates in (1, 2):
         controller.update(0.1 * math.exp(0.2), 8)
         assert math.log(controller.value) == pytest.approx(2 * 0.2 + 0.1 * 0.2 * updates)

@@ -24,9 +24,9 @@ from megatron_kl.rl.controllers import make_controller
 from megatron_kl.rl.schedules import make_schedule
 from megatron_kl.settings import KLSettings
 
-TOKENS, WIDTH, BATCH, GROUP, LENGTH, LR = 16, 32, 64, 8, 8, 1e-3
-TARGETS, STARTS, SEEDS = (0.1, 0.4), (10, 0.1), range(101, 106)
-HORIZONS = (1, 2, 3, 5, 7, 10, 20, 40)  # in batches
+TOKENS, WIDTH, BATCH, GROUP, LENGTH, LR = 16, 32, 256, 8, 8, 3e-3
+TARGETS, STARTS, SEEDS = (0.1, 0.3), (10, 0.1), range(201, 206)
+HORIZONS = (5, 10, 15, 20, 30, 40)  # in batches
 STEPS = 900
 
 
@@ -53,7 +53,7 @@ def run(seed: int, **options: float) -> Iterator[dict[str, float]]:
     while True:
         with reference.swapped(), torch.no_grad():
             ref_table = policy()
-        table, tokens = policy(), [torch.randperm(TOKENS)[group_ids]]
+        table, tokens = policy(), [group_ids % TOKENS]
         cumulative = table.detach().exp().cumsum(-1)[:, :-1]
         for uniform in torch.rand(LENGTH, BATCH, 1):
             tokens.append((cumulative[tokens[-1]] < uniform).sum(-1))
@@ -126,7 +126,7 @@ def settle() -> None:
         options, cases = {"kl_coef": start * right_coefficient(target), "kl_target": target}, []
         for seed in SEEDS:
             best = (STEPS, 0)  # each seed gets its own best horizon, which favours the 2019 rule
-            for horizon in sorted(HORIZONS, key=lambda h: abs(h - 5)):
+            for horizon in sorted(HORIZONS, key=lambda h: abs(h - 20)):
                 step = settling_step(run(seed, kl_horizon=horizon * BATCH, **options), target, best[0])
                 best = best if step is None else (step, horizon)
             cases.append((settling_step(run(seed, **options), target, STEPS) or STEPS, *best))

@@ -85,8 +85,7 @@ def inspect(name: str, kernel, dtype: torch.dtype, inputs: int) -> tuple[str, li
         return f"{registers} | {stack} | | ", faults + ["has no assertion"] * ("__assertfail" not in kernel.asm["ptx"])
     body = main_loop(lines) if name == "stats" else lines
     wide = {kind: sum(bool(re.search(rf"{kind}\.\S*128", line)) for line in body) for kind in ("LDG", "STG")}
-    per_thread = triton_backend.STATS_TILING.per_thread
-    needed = per_thread * dtype.itemsize // 16
+    needed = triton_backend.STATS_TILING.thread_bytes // 16 // inputs
     # The forward kernel fetches the label's logit on its own.
     narrow = sum(bool(re.search(r"(LDG|STG)\.\S*16\b", line)) for line in lines) > (name == "stats")
     if narrow or wide["LDG"] < needed * inputs or (name == "grad" and wide["STG"] < needed):
@@ -95,7 +94,7 @@ def inspect(name: str, kernel, dtype: torch.dtype, inputs: int) -> tuple[str, li
         faults.append("has a barrier in its loop")
     count = sum("/*" in line and "NOP" not in line for line in body)
     per_logit = count * inputs / max(wide["LDG"] * 16 // dtype.itemsize, 1)
-    return f"{registers} | {stack} | {'narrow' if faults else '128-bit'} | {per_logit:.1f}", faults
+    return f"{registers} | {stack} | {'FAULT' if faults else '128-bit'} | {per_logit:.1f}", faults
 
 
 def main() -> None:

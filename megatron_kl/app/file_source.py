@@ -1,10 +1,12 @@
 """Rollout batches from a file, in order and wrapping around."""
 
+import collections
 import dataclasses
 import itertools
 import math
 from pathlib import Path
 
+from megatron_kl._support import warn_once
 from megatron_kl.app.models import ModelFiles
 from megatron_kl.app.options import TrainOptions
 from megatron_kl.data.foreign import Options
@@ -22,6 +24,9 @@ class FileSource:
         for rollout, name in itertools.product(self._rollouts, ("reward", "group")):
             if getattr(rollout, name) is None:
                 raise ValueError(f"{rollout.where}: the field {name} is missing, and training needs it")
+        sizes = collections.Counter(rollout.group for rollout in self._rollouts)
+        if alone := sum(size == 1 for size in sizes.values()):
+            warn_once(f"{alone} rollout(s) are alone in their group. They have no baseline, so their advantage is 0.")
         self.fields = [
             "loss_mask",
             *["sampler_logprobs"] * self._has_logprobs(),

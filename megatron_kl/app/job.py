@@ -27,6 +27,7 @@ def process_group(timeout: float) -> Iterator[None]:
     if sys.platform == "linux" and os.environ.get("LOCAL_WORLD_SIZE") == os.environ.get("WORLD_SIZE"):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # one node needs no outside address
     if torch.cuda.is_available():
+        os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")  # Megatron's overlap relies on one launch queue
         local_rank = int(os.environ.get("LOCAL_RANK", 0))
         if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > torch.cuda.device_count():
             raise ValueError(

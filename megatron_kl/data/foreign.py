@@ -147,4 +147,5 @@ def _text(record: Record, options: Options) -> Fields:
         raise record.error(f"{' and '.join(names)} must be text")
     warn_once("The text was tokenised again. Its ids may differ from the sampled ones, and lack special tokens.")
     prompt, response = (options.tokenize(record.get(name)) for name in names)
-    return {"prompt_ids": prompt, "response_ids": response, "reward": record.get("score"), "group": record.get("uid")}
+    reward = record.get("score" if "score" in record else "reward")
+    return {"prompt_ids": prompt, "response_ids": response, "reward": reward, "group": record.get("uid")}

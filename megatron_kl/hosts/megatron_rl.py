@@ -141,7 +141,7 @@ ADAPTER = Adapter(
     ("0.16.1", "0.19.1"),
     [
         Seam(_MODULE, "prepare_data_for_update", "model ref_state_dict", _method("prepare")),
-        Seam(_MODULE, "compute_logprobs_batch", "model dtype", _method("scoring_pass")),
+        Seam(_MODULE, "compute_logprobs_batch|_compute_logprobs_batch", "model dtype", _method("scoring_pass")),
         Seam(_MODULE, "get_logprobs", "model tokens no_grad", _method("logprobs")),
         Seam(
             _MODULE,

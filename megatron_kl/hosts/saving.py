@@ -52,7 +52,7 @@ class MegatronCheckpoints:
         self._resumed_from: str | None = None
         self.seams = [
             Seam(_MODULE, "generate_state_dict", "args iteration model_sd_kwargs", self._generate),
-            Seam(_MODULE, "load_checkpoint", "load_arg", self._load),
+            Seam(_MODULE, "load_checkpoint", "optimizer", self._load),
         ]
 
     def adopt(self, state: Any, args: Any) -> None:

@@ -21,7 +21,10 @@ class SeamError(ValueError):
 
 
 class Seam(NamedTuple):
-    """`wrapper(original, **arguments)` stands in for `module`'s function or Class.method, which has `parameters`."""
+    """`wrapper(original, **arguments)` stands in for `module`'s function or Class.method, which has `parameters`.
+
+    A function that the host has renamed is "new|old".
+    """
 
     module: str
     name: str
@@ -49,10 +52,10 @@ def _by_name(original: Callable[..., Any], wrapper: Callable[..., Any]) -> Calla
     return call
 
 
-def _rebind(name: str, old: object, new: object) -> None:
-    """In every module that has imported the function by name, the running script included."""
+def _rebind(old: object, new: object) -> None:
+    """In every module that has imported the function, under whatever name, the running script included."""
     for module in list(sys.modules.values()):
-        if getattr(module, "__dict__", {}).get(name) is old:
+        for name in [name for name, value in list(getattr(module, "__dict__", {}).items()) if value is old]:
             setattr(module, name, new)
 
 
@@ -67,6 +70,7 @@ class Adapter:
         owner, (*classes, name) = importlib.import_module(seam.module), seam.name.split(".")
         try:
             owner = functools.reduce(getattr, classes, owner)
+            name = next((each for each in name.split("|") if hasattr(owner, each)), name)
             function = getattr(owner, name)
             missing = set(seam.parameters.split()) - set(inspect.signature(function).parameters)
             fault = missing and f"takes no {', '.join(sorted(missing))}"
@@ -111,8 +115,8 @@ class Adapter:
                 )
                 setattr(owner, name, wrapped)
             else:
-                self._undo.callback(_rebind, name, wrapped, original)
-                _rebind(name, original, wrapped)
+                self._undo.callback(_rebind, wrapped, original)
+                _rebind(original, wrapped)
 
     def install_on_import(self) -> None:
         """Wrap each module's seams once something imports it, so that no process loads what it doesn't use."""

@@ -55,5 +55,5 @@ class DeferredHead:
 
     def score(self, labels: Tensor, **options: Any) -> Scores:
         """`Head.score` on what was held back."""
-        assert self.head is not None and self.given is not None  # noqa: PT018
+        assert self.head is not None and self.given is not None
         return self.head.score(self.given, labels, **options)

@@ -167,5 +167,5 @@ class Head:
             )
         fields = (scores.logprobs, scores.entropy, scores.kl, scores.mask)
         logprobs, entropy, kl, mask = (None if field is None else field.T.contiguous() for field in fields)
-        assert logprobs is not None and mask is not None  # noqa: PT018
+        assert logprobs is not None and mask is not None
         return Scores(logprobs, entropy, kl, mask)

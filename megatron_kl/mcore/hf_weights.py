@@ -97,6 +97,8 @@ def fill_checked(sharded: Mapping[str, Any], folder: Path, chunks: Chunks) -> No
 def load(model: torch.nn.Module, folder: Path) -> None:
     """Load one chunk, and check that none of its parameters was left out."""
     sharded = model.sharded_state_dict()  # type: ignore[operator]
+    parameters = set(map(id, model.parameters()))
+    sharded = {key: entry for key, entry in sharded.items() if id(entry.data) in parameters}
     written = {id(entry.data) for entry in sharded.values() if shards_of(entry)}
     if missing := [name for name, parameter in model.named_parameters() if id(parameter) not in written]:
         raise ValueError(f"the checkpoint has nothing for the parameters {', '.join(missing)}")

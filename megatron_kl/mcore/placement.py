@@ -18,7 +18,7 @@ def place_penalties(
 
     def measured(micro: MicroBatch) -> Tensor:
         if settings.kl_source == "sampler":
-            assert micro.sampler_logprobs is not None and micro.ref_logprobs is not None  # noqa: PT018
+            assert micro.sampler_logprobs is not None and micro.ref_logprobs is not None
             return kl_estimate(micro.sampler_logprobs, micro.ref_logprobs, estimator, mask=micro.mask)
         assert micro.start_kl is not None
         return micro.start_kl

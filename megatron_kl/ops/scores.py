@@ -82,8 +82,9 @@ def make_targets(
     if isinstance(temperature, Tensor):
         if temperature.requires_grad:
             raise ValueError("no gradient flows to temperature: detach it")
-        if temperature.dim() == 0 or (temperature.dim() == labels.dim() and temperature.shape[-1] == 1):
-            temperature = temperature.expand(*temperature.shape[:-1] or labels.shape[:-1], *labels.shape[-1:])
+        sizes = zip(temperature.shape, labels.shape, strict=False)
+        if temperature.dim() in (0, labels.dim()) and all(size in (1, wanted) for size, wanted in sizes):
+            temperature = temperature.expand(labels.shape)  # one for all, or one for each sequence
         check_like("temperature", temperature, "labels", labels)
         temperatures, temperature = flat(temperature), 1.0
     elif not 0 < temperature < float("inf"):

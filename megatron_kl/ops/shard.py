@@ -85,7 +85,9 @@ def check_values(targets: Targets) -> None:
 
 
 def empty_stats(targets: Targets, exact: bool) -> Tensor:
-    return targets.labels.new_empty(FULL_STATS if exact else SAMPLED_STATS, len(targets.labels), dtype=torch.float32)
+    return targets.labels.new_empty(
+        FULL_STATS if exact else SAMPLED_STATS, targets.labels.shape[0], dtype=torch.float32
+    )
 
 
 @operator("Tensor logits, Tensor? ref_logits", "Tensor", lambda targets, _, ref: empty_stats(targets, ref is not None))

@@ -68,6 +68,8 @@ def kl_penalized_advantages(
         advantages = advantages.expand(kl.shape)
     check_like("advantages", advantages, "kl", kl, floating=False)
     dtype = torch.float64 if torch.float64 in (advantages.dtype, kl.dtype) else torch.float32
-    totals = groups.all_reduce(masked_totals(kl, mask), group)
+    totals = masked_totals(kl, mask)
+    if groups.size(group) > 1:
+        totals = groups.all_reduce(totals.to(groups.device_for(group)), group).to(kl.device)
     # 0 * inf is NaN, and coefficient 0 has to mean no KL at all.
     return (advantages.detach().double() + (coef * centred_penalty(kl, mask, totals) if coef else 0)).to(dtype)

@@ -65,7 +65,7 @@ def allocate(size: int, folder: Path | None, *, pinned: bool) -> Tensor:
             if hasattr(os, "posix_fallocate"):
                 os.posix_fallocate(file.fileno(), 0, size)  # a full disk fails here, not as a SIGBUS later
             return torch.frombuffer(mmap.mmap(file.fileno(), size), dtype=torch.uint8)
-    pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    pages = mmap.mmap(-1, size)  # shared, because a fork copies private pages that are pinned
     buffer = torch.frombuffer(pages, dtype=torch.uint8).zero_()
     if pinned:
         # pin_memory=True would round the size up to a power of two.

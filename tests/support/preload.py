@@ -19,4 +19,6 @@ import megatron_kl.ops.kernels.triton_backend  # noqa: F401
 
 with contextlib.suppress(ImportError):
     import megatron.core.dist_checkpointing.strategies.torch  # noqa: F401
+with contextlib.suppress(ImportError):
+    import verl.workers.engine_workers  # noqa: F401
 gc.freeze()

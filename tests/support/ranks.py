@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import importlib.metadata
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -17,6 +18,7 @@ from pathlib import Path
 
 import torch.distributed as dist
 
+OLD_MEGATRON = importlib.metadata.version("megatron-core").startswith("0.16")
 ROOT = Path(__file__).parents[2]
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
 _CONTEXT = multiprocessing.get_context("forkserver")
@@ -61,7 +63,7 @@ def on_ranks(size, function, /, *args, timeout=int(os.environ.get("TMO", 150)), 
                 _end(process.pid)
                 process.join()
         errors = sorted(folder.glob("*.error"), key=lambda path: path.stat().st_mtime_ns)
-        assert not errors, f"rank {errors[0].stem}:\n{errors[0].read_text()[-2500:]}"
+        assert not errors, f"rank {errors[0].stem}:\n{errors[0].read_text()[-int(os.environ.get('TBN', 2500)) :]}"
         assert not any(codes := [process.exitcode for process in ranks]), f"the ranks ended with {codes}"
         return [pickle.loads((folder / f"{rank}.result").read_bytes()) for rank in range(size)]
 
@@ -90,5 +92,5 @@ def run(command, *, timeout=240, check=True, env=None, cwd=ROOT):
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     process.wait(40)
                 _end(process.pid)
-    assert not check or process.returncode == 0, output[-6000:]
+    assert not check or process.returncode == 0, output[-int(os.environ.get("OUTN", 6000)) :]
     return subprocess.CompletedProcess(command, process.returncode, output)

@@ -18,13 +18,15 @@ _MERGE_ROWS = 128
 
 @dataclasses.dataclass
 class Tiling:
-    """Threads in a program, and logits per thread and step. Set by rule: autotuning would rerun in-place writes."""
+    """Threads in a program, and the bytes that each reads in a step. Set by rule: autotuning would rerun in-place writes."""
 
     warps: int = 4
-    per_thread: int = 32
+    thread_bytes: int = 64
 
-    def block(self, width: int) -> int:
-        return max(256 * self.warps, min(32 * self.warps * self.per_thread, triton.next_power_of_2(width)))
+    def block(self, logits: Tensor, inputs: int) -> int:
+        """Columns in a step: at least 8 for each thread, and no more than a narrow shard has."""
+        per_thread = self.thread_bytes // (logits.element_size() * inputs)
+        return max(256 * self.warps, min(32 * self.warps * per_thread, triton.next_power_of_2(logits.shape[2])))
 
 
 STATS_TILING, GRAD_TILING = Tiling(), Tiling()
@@ -56,12 +58,13 @@ def shard_stats(targets: Targets, logits: Tensor, ref_logits: Tensor | None) -> 
     exact, ref = ref_logits is not None, logits if ref_logits is None else ref_logits
     stats = logits.new_empty(FULL_STATS if exact else SAMPLED_STATS, rows, dtype=torch.float32)
     align, lanes, vector = _alignment(logits, ref), 32 * STATS_TILING.warps, 16 // logits.element_size()
+    unroll = STATS_TILING.block(logits, 1 + exact) // (lanes * vector)
     _launch(
         kernels.stats_kernel, rows, stats, *_rows(logits, align), *_rows(ref, align), *_per_token(targets),
         rows, inner, targets.start,
         X_STRIDE=logits.stride(2), R_STRIDE=ref.stride(2), ALIGN=align, WIDTH=width, VALID=targets.columns(width),
         ENTROPY=targets.entropy, EXACT=exact,
-        LANES=lanes, VECTOR=vector, UNROLL=STATS_TILING.block(width) // (lanes * vector), num_warps=STATS_TILING.warps,
+        LANES=lanes, VECTOR=vector, UNROLL=unroll, num_warps=STATS_TILING.warps,
     )  # fmt: skip
     return stats
 
@@ -93,7 +96,7 @@ def shard_grad(
 ) -> None:
     _, inner, width = logits.shape
     ref = logits if ref_logits is None else ref_logits
-    align, block = _alignment(out, logits, ref), GRAD_TILING.block(width)
+    align, block = _alignment(out, logits, ref), GRAD_TILING.block(logits, 1 + (ref_logits is not None))
     # With their strides, because the gradient of a sum is one expanded number.
     upstream = [x for g in (grad_logprobs, grad_entropy, grad_kl) for x in (g, 0 if g is None else g.stride(0))]
     _launch(

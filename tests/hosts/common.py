@@ -1,0 +1,71 @@
+"""What the hosts' tests share. Checkouts are named by environment variables, and never belong to this repository."""
+
+import json
+import os
+import re
+import statistics
+import sys
+from pathlib import Path
+
+import pytest
+import torch.distributed as dist
+
+# (vocabulary, hidden size, what lengths are multiplied by). tools/bench_hosts.py asks for the large one.
+MEASURING = bool(os.environ.get("MEGATRON_KL_MEASURE"))
+VOCAB, HIDDEN, STRETCH = (49152, 64, 16) if MEASURING else (128, 32, 1)
+measuring = pytest.mark.skipif(not MEASURING, reason="run by tools/bench_hosts.py")
+ON_A_CPU = """--distributed-backend gloo --transformer-impl local --no-rope-fusion --no-persist-layer-norm --num-workers 0
+    --no-gradient-accumulation-fusion --no-masked-softmax-fusion --no-one-logger""".split()  # noqa: SIM905
+TINY_GPT = f"""--num-layers 2 --hidden-size {HIDDEN} --num-attention-heads 4 --seq-length {32 * STRETCH}
+    --max-position-embeddings {32 * STRETCH} --position-embedding-type rope --hidden-dropout 0 --attention-dropout 0
+    --tokenizer-type NullTokenizer --vocab-size {VOCAB - 1} --make-vocab-size-divisible-by 32 --lr 1e-2
+    --lr-decay-style constant --log-interval 1 --eval-iters 0 --eval-interval 1000 --init-method-std 0.1
+    --micro-batch-size 1 --global-batch-size 4""".split()
+
+
+def checkouts(variable):
+    """Parameters for each folder in `variable`, or one that is skipped by name."""
+    found = [
+        pytest.param(Path(name), id=Path(name).name) for name in os.environ.get(variable, "").split(os.pathsep) if name
+    ]
+    return found or [pytest.param(None, marks=pytest.mark.skip(reason=f"{variable} names no checkout"))]
+
+
+def environment(*trees):
+    """For a process that imports from `trees`. Megatron builds its dataset helper with the python3 on the path."""
+    return {
+        "PYTHONPATH": os.pathsep.join([*map(str, trees), os.environ["PYTHONPATH"]]),
+        "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
+        "CUDA_DEVICE_MAX_CONNECTIONS": "1",
+    }
+
+
+def logged(output):
+    """Megatron's iteration lines, as dictionaries of numbers."""
+    lines = [line for line in output.splitlines() if re.search(r"iteration +\d+/", line)]
+    return [
+        {name.strip(): float(value) for name, value in re.findall(r"\|([^:|]+): *([-+.\dE]+) (?=\|)", line)}
+        for line in lines
+    ]
+
+
+def column(rows, name):
+    return [row.get(name, 0.0) for row in rows]  # Megatron leaves out what isn't above 0
+
+
+def measure(host, variants):
+    """Print the time and peak memory of each of `variants`, which are functions that every rank calls."""
+    from megatron_kl.app.bench import meters
+
+    peaks = {name: (work(), meters.peak_bytes(work))[1] for name, work in variants.items()}
+    rounds = [{name: meters.milliseconds(work) for name, work in variants.items()} for _ in range(3)]
+    for name in variants:
+        row = {
+            "host": host,
+            "variant": name,
+            "ms": statistics.median(times[name] for times in rounds),
+            "bytes": peaks[name],
+        }
+        if dist.get_rank() == 0:
+            with open(os.environ["MEGATRON_KL_MEASURE"], "a") as file:
+                print(json.dumps(row), file=file)

@@ -1,0 +1,174 @@
+"""slime's real passes, loss, training step and checkpoints at TP2 x CP2, in the order that its actor calls them.
+
+slime_driver.py MODEL OTHER_MODEL FOLDER
+"""
+
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from megatron_kl import cpu
+
+cpu.enable()
+cpu.enable_megatron_lm()
+
+from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
+from megatron.training import arguments, get_args, initialize_megatron
+from slime.backends.megatron_utils import checkpoint, data, loss
+from slime.backends.megatron_utils import model as host
+from slime.utils import accelerator
+from slime.utils.misc import load_function
+
+from megatron_kl.hosts import slime as adapter
+from tests.hosts import common
+from tests.support.loops import Loop
+from tests.support.models import load, logprobs, make_rollouts
+
+OFF = """allgather_cp ci_test enable_mtp_training get_mismatch_metrics normalize_advantages recompute_loss_function
+    reset_optimizer_states use_dynamic_batch_size use_opd use_opsm use_rollout_entropy use_rollout_logprobs use_tensorboard
+    use_tis use_unbiased_kl use_wandb wandb_always_use_train_step"""
+UNSET = """custom_advantage_function_path custom_megatron_before_log_prob_hook_path custom_megatron_before_train_step_hook_path
+    custom_pg_loss_reducer_function_path eps_clip_c save_debug_train_data ci_save_grad_norm ci_load_grad_norm"""
+SETTINGS = {
+    "advantage_estimator": "grpo",
+    "loss_type": "policy_loss",
+    "use_kl_loss": True,
+    "kl_loss_type": "low_var_kl",
+}
+SETTINGS |= {"kl_coef": 0.0, "kl_loss_coef": 0.5, "entropy_coef": 0.01, "eps_clip": 0.2, "eps_clip_high": 0.2}
+SETTINGS |= {
+    "rollout_temperature": 0.7,
+    "rollout_top_p": 1.0,
+    "data_pad_size_multiplier": 4,
+    "log_probs_chunk_size": -1,
+}
+ROWS = [
+    {name: value * common.STRETCH if isinstance(value, list) else value for name, value in row.items()}
+    for row in make_rollouts(4)
+]
+LAYOUT = {"tp": 2, "cp": 2, "sequence_parallel": True}
+
+
+class InCpuMode(accelerator.cuda.CUDAAccelerator):
+    def is_available(self):
+        return True
+
+
+class Actor:
+    def __init__(self, folder, reference, settings=None, **changes):
+        adapter.uninstall()
+        self.args, self.loop, self.reference = get_args(), Loop(folder, [], LAYOUT), reference
+        vars(self.args).update(
+            {**dict.fromkeys(OFF.split(), False), **dict.fromkeys(UNSET.split()), **SETTINGS, **changes}
+        )
+        self.optimizer = self.loop.optimizer.megatron
+        self.schedule = OptimizerParamScheduler(
+            self.optimizer, 1e-3, 1e-3, 1e-3, 0, 100, "constant", 0, 0, 100, "constant"
+        )
+        if settings is not None:
+            self.args.megatron_kl = settings
+            load_function("megatron_kl.hosts.slime.install")(self.args)
+
+    def rollout(self, number):
+        masks = [torch.tensor(row["loss_mask"]) for row in ROWS]
+        batch = {"tokens": [torch.tensor(row["prompt_ids"] + row["response_ids"]) for row in ROWS], "loss_masks": masks}
+        batch |= {"total_lengths": list(map(len, batch["tokens"])), "response_lengths": list(map(len, masks))}
+        batch |= {"rewards": [row["reward"] - 0.5 for row in ROWS], "rollout_mask_sums": [mask.sum() for mask in masks]}
+        batch["micro_batch_indices"] = [[0, 1], [2, 3]]
+        iterators, model = data.get_data_iterator(batch), self.loop.model
+        policy = [parameter.data.clone() for parameter in model[0].parameters()]
+        self.loop.load(self.reference)
+        batch |= host.forward_only(
+            loss.get_log_probs_and_entropy, self.args, model, iterators, [2], store_prefix="ref_"
+        )
+        for parameter, value in zip(model[0].parameters(), policy, strict=True):
+            parameter.data.copy_(value)
+        batch |= host.forward_only(loss.get_log_probs_and_entropy, self.args, model, iterators, [2])
+        loss.compute_advantages_and_returns(self.args, batch)
+        host.train(number, model, self.optimizer, self.schedule, iterators, [2], [4])
+        mine = [
+            loss.slice_log_prob_with_cp(m, len(t), len(m)) != 0 for m, t in zip(masks, batch["tokens"], strict=True)
+        ]
+        scored = {name: torch.cat(batch[name])[torch.cat(mine)] for name in ("log_probs", "ref_log_probs")}
+        moments = [state["exp_avg"].clone() for state in self.optimizer.chained_optimizers[0].optimizer.state.values()]
+        return {**scored, "gradients": moments, "coef": self.args.kl_loss_coef}, torch.cat(batch["log_probs"])[
+            ~torch.cat(mine)
+        ]
+
+
+def check(folder, other, saved):
+    for changes in ({}, {"advantage_estimator": "reinforce_plus_plus_baseline", "use_kl_loss": False, "kl_coef": 0.1}):
+        (stock, masked), (ours, skipped) = (
+            Actor(folder, other, settings, **changes).rollout(0) for settings in (None, {})
+        )
+        torch.testing.assert_close(ours, stock, rtol=1e-4, atol=1e-6)
+        assert masked.all()
+        assert (
+            skipped.all() if changes else not skipped.any()
+        )  # tool tokens never reach the head, unless rewards need them
+    with pytest.warns(UserWarning, match="top-p replay"):
+        Actor(folder, other, {}, rollout_top_p=0.9)
+
+    Actor(folder, other, {"kl_target": 1e-9, "kl_horizon": 8, "kl_estimator": "k2", "kl_unit": "sequence_sum"}).rollout(
+        0
+    )
+    assert get_args().kl_loss_coef == pytest.approx(0.5 * (1 + 0.2 * 4 / 8))
+    gaps = [
+        (logprobs(load(folder), row, 0.7) - logprobs(load(other), row, 0.7))[torch.tensor(row["loss_mask"]).bool()]
+        for row in ROWS
+    ]
+    target = torch.stack([gap.square().mean() / 2 for gap in gaps]).mean().item() / 1.1
+    Actor(
+        folder, other, {"kl_target": target, "kl_horizon": 4, "kl_estimator": "k2", "kl_unit": "sequence_mean"}
+    ).rollout(0)
+    assert get_args().kl_loss_coef == pytest.approx(0.55, rel=1e-4)
+
+    settings = {"kl_target": 0.01, "kl_penalty_step_lag": 2}
+    actor, whole = Actor(folder, other, settings, save=str(saved), load=str(saved)), []
+    for number in range(5):
+        whole.append(actor.rollout(number)[0])
+        if number == 2:
+            host.save(number, actor.loop.model, actor.optimizer, actor.schedule)
+    for number, source in enumerate([0, 0, 0, 1, 2]):
+        torch.testing.assert_close(whole[number]["ref_log_probs"], whole[source]["log_probs"])
+    actor = Actor(folder, other, settings)
+    checkpoint.load_checkpoint(actor.loop.model, actor.optimizer, actor.schedule, {}, False)
+    torch.testing.assert_close([actor.rollout(number)[0] for number in (3, 4)], whole[3:], rtol=0, atol=0)
+
+
+def measure(folder, other):
+    actor = Actor(folder, other, {})
+
+    def variant(change, chunk_size=-1):
+        change()
+        actor.args.log_probs_chunk_size = chunk_size
+        actor.rollout(0)
+
+    variants = {
+        "stock": lambda: variant(adapter.ADAPTER.uninstall),
+        "adapter": lambda: variant(adapter.ADAPTER.install),
+    }
+    common.measure(
+        "slime", {**variants, "stock, --log-probs-chunk-size 32": lambda: variant(adapter.ADAPTER.uninstall, 32)}
+    )
+
+
+if __name__ == "__main__":
+    folder, other, saved = map(Path, sys.argv[1:])
+    sys.argv[1:] = [
+        *common.ON_A_CPU,
+        *common.TINY_GPT,
+        "--tensor-model-parallel-size",
+        "2",
+        "--context-parallel-size",
+        "2",
+    ]
+    accelerator.set_accelerator(InCpuMode())
+    arguments.parse_and_validate_args()
+    initialize_megatron()
+    measure(folder, other) if common.MEASURING else check(folder, other, saved)
+    dist.barrier()
+    print("slime's checks passed")

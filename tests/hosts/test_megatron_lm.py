@@ -1,0 +1,176 @@
+"""Megatron-LM's own training loop: from the megatron-core wheel, and from checkouts in MEGATRON_LM_CHECKOUTS."""
+
+import contextlib
+import functools
+import importlib.metadata
+import io
+import os
+import runpy
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+from megatron_kl import cpu
+from megatron_kl.app import cli
+from tests.hosts import common
+from tests.hosts.common import ON_A_CPU, TINY_GPT, checkouts, column, environment, logged
+from tests.support.ranks import OLD_MEGATRON, ROOT, on_ranks, run, torchrun_command
+
+SCRIPT = Path(__file__).with_name("pretrain_script.py")
+KL = ["--kl-coef", "0.5", "--kl-target", "0.01", "--kl-penalty-step-lag", "2"]
+TP2_PP2 = ["--tensor-model-parallel-size", "2", "--pipeline-model-parallel-size", "2"]
+TP2_CP2 = ["--tensor-model-parallel-size", "2", "--context-parallel-size", "2"]
+wheel = pytest.mark.skipif(OLD_MEGATRON, reason="this wheel has no megatron.training")
+
+
+def _pretrain(words, launcher):
+    os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        if launcher:
+            importlib.import_module("megatron_kl.app.run").main(cli.parse(["run", str(SCRIPT), *words])[1])
+        else:
+            cpu.enable_megatron_lm()
+            sys.argv = [str(SCRIPT), *words]
+            runpy.run_path(str(SCRIPT), run_name="__main__")
+    return logged(output.getvalue())
+
+
+def pretrain(*words, launcher=True, ranks=4):
+    return on_ranks(ranks, _pretrain, [*ON_A_CPU, *TINY_GPT, *map(str, words)], launcher)[-1]
+
+
+def check_resume(launch, folder):
+    """Six iterations, and the last three again from the checkpoint after the third."""
+    whole = launch("--train-iters", 6, *KL, "--save", folder, "--save-interval", 3)
+    assert column(whole, "kl/ref_step") == [0, 0, 0, 1, 2, 3]
+    assert min(column(whole, "kl/mean")[1:]) > 1e-3
+    assert len(set(column(whole, "kl/coef"))) >= 4
+    resumed = launch("--train-iters", 6, *KL, "--load", folder, "--ckpt-step", 3)
+    for name in ("lm loss", "grad norm", "kl/mean", "kl/coef", "kl/ref_step"):
+        assert column(resumed, name) == column(whole, name)[3:], name
+    return whole
+
+
+@wheel
+def test_train_save_and_resume_at_tp2_pp2(tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    whole = check_resume(
+        lambda *words: pretrain(*words, *TP2_PP2, "--tensorboard-dir", tmp_path / "board"), tmp_path / "saved"
+    )
+    events = EventAccumulator(str(tmp_path / "board")).Reload().Scalars("kl/mean")
+    assert [event.value for event in events[:6]] == pytest.approx(column(whole, "kl/mean"), rel=1e-5)
+
+
+@wheel
+def test_the_curve_is_the_stock_one_at_tp2_cp2_until_the_kl_acts():
+    words = ["--train-iters", 3, *TP2_CP2]
+    stock, off = pretrain(*words, launcher=False), pretrain(*words, "--kl-coef", 0)
+    # With the reference always equal to the policy, all of the adapter runs, and the KL's gradient is 0.
+    idle, anchored = pretrain(*words, "--kl-coef", 1, "--kl-ref-reset-interval", 1), pretrain(*words, "--kl-coef", 30)
+    assert len(stock) == 3
+    for name in ("lm loss", "grad norm"):
+        assert column(off, name) == column(stock, name)
+        assert column(idle, name) == pytest.approx(column(stock, name), rel=1e-4, abs=1e-3 * (name == "grad norm"))
+    assert anchored[1]["grad norm"] > 2 * stock[1]["grad norm"]
+
+
+def _install_and_uninstall():
+    cpu.enable_megatron_lm()
+    from megatron.training import training
+
+    from megatron_kl.hosts import megatron_lm
+
+    before = dict(vars(training))
+    megatron_lm.install()
+    wrapped = training.train_step
+    megatron_lm.install()
+    assert before["train_step"] is not training.train_step is wrapped
+    assert training.load_checkpoint is not before["load_checkpoint"]  # imported by name
+    megatron_lm.uninstall()
+    assert vars(training) == before
+    training.train_step = lambda step: step
+    with pytest.raises(ValueError, match=r"train_step takes no forward_backward_func.*tested with 0\.16\.1"):
+        megatron_lm.install()
+    assert training.train is before["train"]
+
+
+@wheel
+def test_the_adapter_is_idempotent_reversible_and_refuses_a_seam_that_moved():
+    on_ranks(1, _install_and_uninstall)
+
+
+@pytest.mark.parametrize("tree", checkouts("MEGATRON_LM_CHECKOUTS"))
+def test_an_unmodified_pretrain_gpt(tree, tmp_path):
+    def launch(*words):
+        words = [tree / "pretrain_gpt.py", *ON_A_CPU, *TINY_GPT, *TP2_PP2, "--mock-data", *words]
+        return logged(
+            run(torchrun_command(4, "-m", "megatron_kl", "run", *words), env=environment(tree), timeout=400).stdout
+        )
+
+    check_resume(launch, tmp_path)
+
+
+def patch_tool(action, tree, **options):
+    return run([sys.executable, ROOT / "tools" / "patch_megatron.py", action, tree], **options)
+
+
+def check_patch(source, tree):
+    shutil.copytree(source / "megatron" / "training", tree / "megatron" / "training")
+    target = tree / "megatron" / "training" / "__init__.py"
+    before = target.read_bytes()
+    assert "fits" in patch_tool("check", tree).stdout
+    for _ in range(2):
+        patch_tool("apply", tree)
+    assert target.read_bytes().startswith(before)
+    assert target.read_text().count("install()") == 1
+    code = "import megatron_kl.cpu as c; c.enable(); import megatron.training.arguments as a; a.parse_args()"
+    assert "--kl-penalty-step-lag" in run([sys.executable, "-c", code, "--help"], env=environment(tree, source)).stdout
+    patch_tool("revert", tree)
+    assert target.read_bytes() == before
+    with (tree / "megatron" / "training" / "training.py").open("a") as file:
+        file.write("\n")
+    refused = patch_tool("apply", tree, check=False)
+    assert (refused.returncode, target.read_bytes()) == (1, before)
+    assert "training.py" in refused.stdout
+
+
+@wheel
+def test_the_patch_for_the_wheel(tmp_path):
+    check_patch(Path(importlib.metadata.distribution("megatron-core").locate_file("")), tmp_path)
+
+
+@pytest.mark.parametrize("tree", checkouts("MEGATRON_LM_CHECKOUTS"))
+def test_the_patch_for_a_checkout(tree, tmp_path):
+    check_patch(tree, tmp_path)
+
+
+def _measure(words):
+    cpu.enable_megatron_lm()
+    from megatron.training import training
+
+    from megatron_kl.hosts import megatron_lm
+
+    megatron_lm.install()
+    adapted = training.train_step
+
+    def measuring(*args, **kwargs):
+        variants = {
+            "stock, with no KL": adapted.__wrapped__,
+            "adapter, with the exact KL and its reference pass": adapted,
+        }
+        common.measure(
+            "Megatron-LM", {name: functools.partial(step, *args, **kwargs) for name, step in variants.items()}
+        )
+        return adapted(*args, **kwargs)
+
+    training.train_step = measuring
+    return _pretrain(words, launcher=False)
+
+
+@wheel
+@common.measuring
+def test_measure():
+    assert on_ranks(4, _measure, [*ON_A_CPU, *TINY_GPT, *TP2_CP2, "--train-iters", "1", "--kl-coef", "1"])[-1]

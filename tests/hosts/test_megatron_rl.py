@@ -1,0 +1,62 @@
+"""Megatron RL's train_rl.py, from the checkouts in MEGATRON_LM_CHECKOUTS."""
+
+import tempfile
+from pathlib import Path
+
+import pytest
+import tokenizers
+from transformers import PreTrainedTokenizerFast
+
+from tests.hosts import common
+from tests.hosts.common import ON_A_CPU, TINY_GPT, checkouts, column, environment, logged
+from tests.hosts.test_megatron_lm import check_resume
+from tests.support.ranks import run, torchrun_command
+
+RL = """--perform-rl-step --grpo-prompts-per-step 2 --grpo-group-size 2 --grpo-iterations 1 --grpo-kl-beta 0.5 --rl-skip-bos-token
+    --tensor-model-parallel-size 2 --calculate-per-token-loss --inference-max-seq-length 32""".split()  # noqa: SIM905
+PACKED = "--rl-use-sequence-packing"
+trees = pytest.mark.parametrize("tree", checkouts("MEGATRON_LM_CHECKOUTS"))
+
+
+def launch(tree, mode, *words):
+    vocabulary = tokenizers.models.WordLevel({f"<{index}>": index for index in range(common.VOCAB)}, "<0>")
+    special = {"pad_token": "<62>", "eos_token": "<60>", "bos_token": "<61>"}
+    with tempfile.TemporaryDirectory() as folder:
+        PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(vocabulary), **special).save_pretrained(folder)
+        words = [
+            *ON_A_CPU,
+            *TINY_GPT,
+            *RL,
+            "--tokenizer-type",
+            "HuggingFaceTokenizer",
+            "--tokenizer-model",
+            folder,
+            *words,
+        ]
+        command = torchrun_command(2, Path(__file__).with_name("rl_driver.py"), tree, mode, *words)
+        return logged(run(command, env=environment(tree), timeout=400).stdout)
+
+
+@trees
+def test_the_same_values_and_gradients_packed_at_tp2(tree):
+    stock, ours = (launch(tree, mode, "--train-iters", 3, PACKED) for mode in ("stock", "adapter"))
+    assert stock[-1]["rl/kl_term"] > 1e-3
+    for name in ("lm loss", "rl/kl_term", "rl/entropy_term", "grad norm"):
+        assert column(ours, name) == pytest.approx(
+            column(stock, name), rel=2e-4, abs=1e-3 if name == "grad norm" else 1e-6
+        )
+    assert column(ours, "kl/mean") == pytest.approx(column(stock, "rl/kl_term"), rel=2e-4, abs=1e-6)
+
+
+@trees
+def test_the_exact_kl_a_temperature_and_a_resume(tree, tmp_path):
+    settings = ["--kl-estimator", "full", "--rl-default-temperature", 0.5]
+    whole = check_resume(lambda *words: launch(tree, "adapter", *words, *settings), tmp_path)
+    assert column(whole, "rl/kl_term") == pytest.approx(column(whole, "kl/mean"), rel=1e-4)
+    assert column(whole, "rl/pi_over_pi_old") == pytest.approx([1] * 6, abs=1e-5)  # one temperature in every pass
+
+
+@trees
+@common.measuring
+def test_measure(tree):
+    assert launch(tree, "adapter", "--train-iters", 1, PACKED)

@@ -1,0 +1,241 @@
+"""verl's real Megatron engine and trainer. The model is set by hand, because verl's loader needs Transformer Engine."""
+
+import copy
+import functools
+import importlib.metadata
+import importlib.util
+import sys
+import types
+
+import pytest
+import torch
+
+from tests.hosts import common
+from tests.support.loops import Loop
+from tests.support.models import load, logprobs, make_rollouts
+from tests.support.ranks import on_ranks, run
+
+pytestmark = pytest.mark.skipif(
+    not importlib.util.find_spec("verl") or importlib.metadata.version("megatron-core").startswith("0.2"),
+    reason="needs verl, whose engine doesn't import with megatron-core 0.21",
+)
+ROWS = [
+    {name: value * common.STRETCH if isinstance(value, list) else value for name, value in row.items()}
+    for row in make_rollouts(4)
+]
+SIZES = {"vocab_size": common.VOCAB, "hidden_size": common.HIDDEN, "num_hidden_layers": 2}
+
+
+def nested(rows, dtype=None):
+    return torch.nested.as_nested_tensor([torch.as_tensor(row, dtype=dtype) for row in rows], layout=torch.jagged)
+
+
+def make_engine(folder, *, forward_only=False, **options):
+    import transformers
+    from omegaconf import OmegaConf
+    from verl.trainer.config import CheckpointConfig
+    from verl.utils.checkpoint.megatron_checkpoint_manager import MegatronCheckpointManager
+    from verl.workers.config import HFModelConfig, McoreEngineConfig, McoreOptimizerConfig
+    from verl.workers.engine import EngineRegistry
+
+    model = HFModelConfig(path=str(folder), load_tokenizer=False)
+    model.tokenizer = transformers.AutoConfig.from_pretrained(folder)  # the engine reads only pad_token_id
+    layout = {"tensor_model_parallel_size": 2, "context_parallel_size": 2, "use_remove_padding": True}
+    configs = {
+        "model_config": model,
+        "optimizer_config": McoreOptimizerConfig(),
+        "checkpoint_config": CheckpointConfig(),
+    }
+    engine = EngineRegistry.new(
+        "language_model",
+        "megatron",
+        engine_config=McoreEngineConfig(forward_only=forward_only, **layout, **options),
+        **configs,
+    )
+    engine.loop = Loop(folder, [], {"tp": 2, "cp": 2, "sequence_parallel": True}, distributed=True)
+    engine.module, engine.tf_config, engine.optimizer = (
+        engine.loop.model,
+        engine.loop.chunks.config,
+        engine.loop.optimizer.megatron,
+    )
+    resharding = {"dist_ckpt_optim_fully_reshardable": False, "distrib_optim_fully_reshardable_mem_efficient": False}
+    nothing = CheckpointConfig(save_contents=[], load_contents=[])  # the test carries the weights over itself
+    engine.checkpoint_mananager = MegatronCheckpointManager(
+        config=OmegaConf.create({"model": {"path": str(folder)}, "megatron": resharding}), checkpoint_config=nothing, model_config=model.hf_config, transformer_config=engine.tf_config, role="actor",
+        model=engine.module, arch="LlamaForCausalLM", hf_config=model.hf_config, param_dtype=torch.float32,
+        share_embeddings_and_output_weights=False, processing_class=None, optimizer=engine.optimizer, optimizer_scheduler=None,
+        use_distributed_optimizer=True, use_dist_checkpointing=True,
+    )  # fmt: skip
+    return engine
+
+
+class Worker:
+    """One rollout batch, as verl's actor worker runs it."""
+
+    def __init__(self, folder, other, settings=None, **options):
+        from verl.workers.config import ActorConfig
+        from verl.workers.engine_workers import TrainingWorker
+        from verl.workers.utils.losses import ppo_loss
+
+        from megatron_kl.hosts import verl as adapter
+
+        adapter.uninstall()
+        if settings:
+            adapter.install(settings)
+        self.reference, self.actor = make_engine(other, forward_only=True, **options), make_engine(folder, **options)
+        self.adam = self.actor.optimizer.chained_optimizers[0].optimizer
+        kl = {"use_kl_loss": True, "kl_loss_coef": 0.5, "entropy_coeff": 0.01}
+        config = ActorConfig(strategy="megatron", rollout_n=1, ppo_micro_batch_size_per_gpu=2, **kl)
+        self.worker = TrainingWorker.__new__(TrainingWorker)  # its constructor joins a Ray cluster
+        self.worker.engine = self.actor
+        self.worker.set_loss_fn(functools.partial(ppo_loss, config=config))
+
+    def step(self, **flags):
+        from verl.utils import tensordict_utils
+        from verl.workers.utils.padding import no_padding_2_padding
+
+        columns = {name: [row[name] for row in ROWS] for name in ("prompt_ids", "response_ids", "loss_mask")}
+        tensors = {"prompts": nested(columns["prompt_ids"]), "responses": nested(columns["response_ids"])}
+        tensors |= {"loss_mask": nested(columns["loss_mask"]), "response_mask": nested(columns["loss_mask"])}
+        tensors["input_ids"] = nested([row["prompt_ids"] + row["response_ids"] for row in ROWS])
+        tensors["position_ids"] = nested([range(len(row)) for row in tensors["input_ids"]])
+        tensors["advantages"] = nested([[row["reward"] - 0.5] * len(row["loss_mask"]) for row in ROWS])
+        settings = {"temperature": 0.7, "use_dynamic_bsz": False, "micro_batch_size_per_gpu": 2, "global_batch_size": 4}
+        data = tensordict_utils.get_tensordict(
+            tensors, {**settings, "calculate_entropy": True, "update_lr_scheduler": True, **flags}
+        )
+        result = {}
+        for name, engine in (("old_log_probs", self.actor), ("ref_log_prob", self.reference)):
+            padded = no_padding_2_padding(engine.infer_batch(data)["model_output"]["log_probs"], data)
+            data[name] = nested([row[: len(mask)] for row, mask in zip(padded, columns["loss_mask"], strict=True)])
+            result[name] = padded
+        outputs = self.actor.train_batch(data, self.worker.loss_fn)
+        metrics = {
+            name: values for name, values in outputs["metrics"].items() if name.startswith("kl/") or name == "kl_coef"
+        }
+        return {**result, "loss": outputs["loss"], "gradients": self.actor.loop.grads()}, metrics
+
+
+def _engine(folder, other, saved):
+    import torch.distributed as dist
+
+    (stock, _), (ours, metrics) = (Worker(folder, other, settings).step() for settings in (None, "1"))
+    torch.testing.assert_close(ours, stock, rtol=1e-4, atol=2e-6)
+    with pytest.warns(UserWarning, match="calculate_sum_pi_squared"):
+        torch.testing.assert_close(Worker(folder, other, "1").step(calculate_sum_pi_squared=True)[0], stock)
+    gaps = [
+        (logprobs(load(folder), row, 0.7) - logprobs(load(other), row, 0.7))[torch.tensor(row["loss_mask"]).bool()]
+        for row in ROWS
+    ]
+    exact = torch.cat(gaps).square().mean().item() / 2
+    worker = Worker(folder, other, f"kl_estimator=k2,kl_target={exact / 1.1},kl_horizon=4")
+    (_, first), (_, second) = worker.step(), worker.step()
+    if dist.get_rank() == 0:
+        assert first["kl/mean"] == pytest.approx([exact], rel=1e-4)
+        assert second["kl_coef"] == pytest.approx([0.55] * 2, rel=1e-4)  # verl's own metric, from its frozen field
+
+    settings = "kl_target=0.01,kl_penalty_step_lag=2"
+    worker, whole = Worker(folder, other, settings), []
+    for step in range(5):
+        whole.append(worker.step())
+        if step == 2:
+            worker.actor.save_checkpoint(str(saved))
+            weights = copy.deepcopy((worker.actor.module[0].state_dict(), worker.adam.state_dict()))
+    for step, source in enumerate([0, 0, 0, 1, 2]):
+        torch.testing.assert_close(whole[step][0]["ref_log_prob"], whole[source][0]["old_log_probs"])
+    worker = Worker(folder, other, settings)
+    worker.actor.load_checkpoint(str(saved), del_local_after_load=False)
+    worker.actor.module[0].load_state_dict(weights[0])
+    worker.adam.load_state_dict(weights[1])
+    torch.testing.assert_close([worker.step() for _ in range(2)], whole[3:], rtol=0, atol=0)
+
+
+def test_the_engine_at_tp2_cp2_parity_controller_rolling_reference_and_resume(tiny, tmp_path):
+    on_ranks(4, _engine, tiny(**SIZES), tiny(drift=0.02, **SIZES), tmp_path)
+
+
+def _driver(folder):
+    from omegaconf import OmegaConf
+    from torchdata.stateful_dataloader import StatefulDataLoader
+    from verl import DataProto
+    from verl.trainer.config import KLControlConfig
+    from verl.trainer.ppo import core_algos, ray_trainer
+
+    from megatron_kl.hosts import verl as adapter
+
+    def make_trainer():
+        trainer = ray_trainer.RayPPOTrainer.__new__(
+            ray_trainer.RayPPOTrainer
+        )  # its constructor wants a cluster's resources
+        saving = {
+            "default_local_dir": str(folder),
+            "default_hdfs_dir": None,
+            "resume_mode": "auto",
+            "del_local_ckpt_after_load": False,
+        }
+        trainer.config = OmegaConf.create({"trainer": saving, "actor_rollout_ref": {"actor": {"checkpoint": {}}}})
+        trainer.kl_ctrl_in_reward = core_algos.get_kl_controller(
+            KLControlConfig(type="adaptive", kl_coef=0.1, horizon=100)
+        )
+        trainer.use_critic, trainer.global_steps, trainer.train_dataloader = False, 0, StatefulDataLoader(range(4))
+        # The workers' side of a checkpoint is the engine's test.
+        trainer.actor_rollout_wg = types.SimpleNamespace(
+            save_checkpoint=lambda *_, **__: None, load_checkpoint=lambda *_, **__: None
+        )
+        return trainer
+
+    ones = torch.ones(10, 3)
+    batch = {"old_log_probs": -ones, "ref_log_prob": -2 * ones, "response_mask": ones, "token_level_scores": ones}
+    stock = make_trainer()
+    adapter.install()
+    trainer = make_trainer()
+    for _ in range(10):
+        theirs, ours = (
+            ray_trainer.apply_kl_penalty(DataProto.from_dict(batch), t.kl_ctrl_in_reward)[1] for t in (stock, trainer)
+        )
+        assert ours == pytest.approx(theirs)
+    trainer.global_steps = 10
+    trainer._save_checkpoint()
+    resumed = make_trainer()
+    resumed._load_checkpoint()
+    assert resumed.kl_ctrl_in_reward.value == pytest.approx(0.12190, abs=1e-5)
+    adapter.uninstall()
+    assert not hasattr(core_algos.get_kl_controller, "__wrapped__")
+
+
+def test_the_reward_controller_keeps_verls_numbers_and_is_saved(tmp_path):
+    on_ranks(1, _driver, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("value", "status", "said"),
+    [(None, 0, "stock"), ("kl_target=0.1", 0, "is active"), ("kl_traget=0.1", 1, "Did you mean kl_target")],
+)
+def test_the_entry_point_is_inert_active_or_loud(value, status, said):
+    assert "megatron_kl" in importlib.metadata.entry_points(group="verl.plugins").names, "install the package"
+    code = "from verl.trainer.ppo.core_algos import kl_penalty as f; print('wrapped' if hasattr(f, '__wrapped__') else 'stock')"
+    done = run([sys.executable, "-c", code], env={"MEGATRON_KL": value}, check=False)
+    assert (done.returncode, said in done.stdout, "wrapped" in done.stdout) == (status, True, said == "is active")
+
+
+def _measure(folder, other):
+    from megatron_kl.hosts import verl as adapter
+
+    chunked, worker = (
+        Worker(folder, other, entropy_from_logits_with_chunking=True, entropy_from_logits_chunk_size=32),
+        Worker(folder, other, "1"),
+    )
+    variants = {
+        "stock": (worker, adapter.ADAPTER.uninstall),
+        "stock, entropy in chunks of 32": (chunked, adapter.ADAPTER.uninstall),
+    }
+    variants["adapter"] = worker, adapter.ADAPTER.install_on_import
+    common.measure(
+        "verl", {name: lambda w=w, change=change: (change(), w.step()) for name, (w, change) in variants.items()}
+    )
+    return True
+
+
+@common.measuring
+def test_measure(tiny):
+    assert all(on_ranks(4, _measure, tiny(**SIZES), tiny(drift=0.02, **SIZES)))

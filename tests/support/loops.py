@@ -1,0 +1,87 @@
+"""Pieces of a user's Megatron loop, for use on a rank."""
+
+import functools
+
+import torch
+
+from megatron_kl.layout import Layout
+
+
+class Loop:
+    """A model under DDP, and this rank's share of `rows` in micro-batches of two."""
+
+    def __init__(self, folder, rows, layout=None, *, edit=None, distributed=False, overlap=False, **config):
+        from megatron.core import parallel_state, tensor_parallel
+
+        from megatron_kl.mcore import build
+        from megatron_kl.mcore.optimizer import Optimizer
+
+        self.layout, self.folder = Layout(**(layout or {})), folder
+        if not parallel_state.model_parallel_is_initialized():
+            build.start_model_parallel(self.layout)
+        tensor_parallel.model_parallel_cuda_manual_seed(0)
+        model = build.build_model(folder, self.layout, **config)
+        if edit:
+            model = [edit(chunk) or chunk for chunk in model]
+        self.optimizer = Optimizer(model, lr=1e-3, distributed=distributed or overlap, overlap=overlap)
+        self.chunks, self.model = self.optimizer.chunks, self.optimizer.chunks.wrapped
+        self.rows = rows[parallel_state.get_data_parallel_rank() :: parallel_state.get_data_parallel_world_size()]
+
+    def examples(self):
+        from megatron_kl.mcore.batches import Example
+
+        examples = [Example(row["prompt_ids"], row["response_ids"], row) for row in self.rows]
+        return [examples[start : start + 2] for start in range(0, len(examples), 2)]
+
+    def arguments(self, loss_func=None, fields=("loss_mask",), change=None):
+        """The keywords for Megatron's schedule. The default loss is 0."""
+        from megatron_kl.mcore.batches import collate
+
+        def forward_step(data, model):
+            batch = next(data)
+            mask = batch.pop("loss_mask")  # a forward step may edit its batch
+            batch = {**batch, "loss_mask": mask, **(change(batch) if change else {})}
+            return model(**batch), functools.partial(loss_func or zero_loss, mask)
+
+        batches = [collate(examples, fields, self.layout, self.chunks) for examples in self.examples()]
+        sizes = {"num_microbatches": len(batches), "seq_length": 1, "micro_batch_size": 1}
+        self.optimizer.zero_grad()
+        return {"forward_step_func": forward_step, "data_iterator": [iter(batches) for _ in self.model], **sizes}
+
+    def stock(self, **arguments):
+        from megatron.core.pipeline_parallel import get_forward_backward_func
+
+        with self.chunks.safe_p2p():
+            return get_forward_backward_func()(model=self.model, **arguments)
+
+    def load(self, folder):
+        from megatron_kl.mcore import hf_weights
+
+        for model in self.chunks.models:
+            hf_weights.load(model, folder)
+
+    def grads(self):
+        return [p.main_grad.clone() for model in self.chunks.models for p in model.parameters() if p.requires_grad]
+
+    def check_grads(self, oracle):
+        """Each of this rank's gradients, against its part of the transformers model's."""
+        from megatron_kl.mcore import hf_names, hf_weights
+
+        expected, architecture = dict(oracle.named_parameters()), hf_weights.read_architecture(self.folder)
+        for entry in (entry for model in self.chunks.models for entry in model.sharded_state_dict().values()):
+            if hf_names.shards_of(entry):
+                entry.data = entry.data.main_grad
+            for piece in (p for shard in hf_names.shards_of(entry) for p in hf_names.pieces(shard, architecture)):
+                wanted = expected[piece.name].grad
+                torch.testing.assert_close(
+                    piece.local.double(), wanted[piece.index], rtol=0, atol=1e-4 * wanted.abs().max().item()
+                )
+
+
+def zero_loss(mask, output):
+    return 0 * output.sum(), mask.sum().int(), {}
+
+
+def lm_loss(mask, output):
+    total = (output * mask).sum()
+    return total.clone(), mask.sum().int(), {"loss": total.detach()}
