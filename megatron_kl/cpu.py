@@ -93,7 +93,7 @@ def _placed(function: Callable[..., Any]) -> Callable[..., Any]:
     return wrapper
 
 
-def _assign(target: object, **attributes: object) -> None:
+def _assign(target: object, **attributes: Any) -> None:
     for name, value in attributes.items():
         # Dynamo tables torch's functions by identity, and fails to import if two names share one.
         shared = inspect.isfunction(value) and inspect.ismodule(target) and not hasattr(value, "__wrapped__")

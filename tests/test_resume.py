@@ -1,5 +1,6 @@
 """Stopping, failing and going on."""
 
+import itertools
 import json
 import math
 import os
@@ -155,7 +156,7 @@ def _poisoned(options):
 
     Optimizer.step = poisoning
     warnings = execute("train", **options)
-    assert [torch.equal(before, after) for before, after in zip(weights, weights[1:], strict=False)] == [
+    assert [torch.equal(before, after) for before, after in itertools.pairwise(weights)] == [
         False,
         False,
         True,

@@ -211,3 +211,12 @@ def test_only_what_was_asked_for(backend):
 def test_bad_input_on_a_cpu(backend, change, message):
     with pytest.raises(ValueError, match=message):
         score_logits(**{"logits": torch.zeros(2, 4), "labels": torch.tensor([0, 1]), "backend": backend, **change})
+
+
+def test_three_triton_launches(monkeypatch):
+    from megatron_kl.ops.kernels import triton_backend
+
+    launch, launched = triton_backend._launch, []
+    monkeypatch.setattr(triton_backend, "_launch", lambda *a, **k: launched.append(a[0].fn.__name__) or launch(*a, **k))
+    compare(Case((4,), 30, temperature="tensor", old=True), 32, torch.float32, "triton")
+    assert launched == ["stats_kernel", "merge_kernel", "grad_kernel"]

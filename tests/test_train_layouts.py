@@ -1,5 +1,6 @@
 """The layout never changes the answer: every one is held against float64 on transformers, and against one rank."""
 
+import itertools
 import math
 
 import pytest
@@ -147,7 +148,7 @@ def test_an_fp16_overflow_advances_the_reference_but_not_the_coefficient(tiny, t
     skipped = [row for row in got if row["skipped"]]
     assert 2 < len(skipped) < 9
     assert [row["kl/ref_step"] for row in got] == [0, 0, *range(10)]
-    for row, after in zip(got, got[1:], strict=False):  # noqa: RUF007
+    for row, after in itertools.pairwise(got):
         assert (row["grad_norm"] is None) == bool(row["skipped"])
         assert (after["kl/coef"] == row["kl/coef"]) == (bool(row["skipped"]) or row["kl/mean"] == 0)
     assert got[-1]["loss_scale"] == 2 ** (22 - len(skipped))

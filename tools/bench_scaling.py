@@ -33,9 +33,7 @@ def head() -> None:
             torch.autograd.grad(score_hidden(hidden, weight, labels, recompute=True).logprobs.sum(), [hidden, weight])
 
         extra.append((peak_bytes(work) - hidden.nbytes - weight.nbytes) / 2**20)
-    print(
-        f"Beyond inputs and gradients: {extra[1]:.0f} MiB at T={first}, {extra[2]:.0f} MiB at 10 T: {extra[2] / extra[1]:.2f}x"
-    )
+    print(f"Beyond inputs and gradients: {extra[1]:.0f} MiB at T={first}, {extra[2]:.0f} MiB at 10 T")
 
 
 def dispatch() -> None:
@@ -50,9 +48,7 @@ def dispatch() -> None:
                 time.perf_counter() - start,
                 max(sum(items[i] for i in plan.indices(r)) for r in range(64)),
             )
-            print(
-                f"{len(items)} items, {limit}: {seconds:.2f} s, busiest rank {busiest * 64 / sum(items) - 1:.2%} above the mean"
-            )
+            print(f"{len(items)} items, {limit}: {seconds:.2f} s, busiest / mean {busiest * 64 / sum(items):.4f}")
 
 
 def score() -> None:

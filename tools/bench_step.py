@@ -92,9 +92,7 @@ def main(name: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
     for name in steps:
         print(f"{name}: {medians[name]:.0f} ms, {peaks[name] / 2**20:.0f} MiB above the resting level")
     own = statistics.median(bookkeeping[-3:])
-    print(
-        f"Outside Megatron's passes and Adam (survey, weight swap, controller): {own:.0f} ms, {own / medians['megatron-kl']:.1%}"
-    )
+    print(f"Survey, weight swap and controller: {own:.0f} ms, {own / medians['megatron-kl']:.1%}")
 
 
 if __name__ == "__main__":

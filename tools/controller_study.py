@@ -25,7 +25,7 @@ from megatron_kl.rl.schedules import make_schedule
 from megatron_kl.settings import KLSettings
 
 TOKENS, WIDTH, BATCH, GROUP, LENGTH, LR = 16, 32, 256, 8, 8, 3e-3
-TARGETS, STARTS, SEEDS = (0.1, 0.3), (10, 0.1), range(201, 206)
+TARGETS, STARTS, SEEDS = (0.1, 0.3), (10, 0.1), range(301, 306)
 HORIZONS = (5, 10, 15, 20, 30, 40)  # in batches
 STEPS = 900
 
@@ -106,7 +106,7 @@ def hold() -> None:
     right = right_coefficient(target)
     print(f"target {target}, right coefficient {right:.3g}, horizon 20 batches\n")
     print(
-        "| Seed | Start | Worst 10-step KL / target | Fixed: late KL / target | Reward, first and last 50 |\n|-|-|-|-|-|"
+        "| Seed | Start | Worst 10-step KL / target | Fixed: late KL / target | Reward, early and late |\n|-|-|-|-|-|"
     )
     for seed, start in itertools.product(SEEDS, STARTS):
         rows = list(itertools.islice(run(seed, kl_coef=start * right, kl_target=target, kl_horizon=20 * BATCH), STEPS))

@@ -7,6 +7,7 @@ python tools/fault_drill.py soak [STEPS]   memory, open files and time per step 
 """
 
 import contextlib
+import itertools
 import os
 import random
 import socket
@@ -139,7 +140,7 @@ def soak(output: Path, steps: int = 2000) -> None:
                 (time.monotonic(), sum(p.memory_info().rss for p in ranks) / 2**20, sum(p.num_fds() for p in ranks))
             )
         finish(agent, output)
-    rows = [(1000 * (b[0] - a[0]) / stride, *b[1:]) for a, b in zip(samples, samples[1:], strict=False)]  # noqa: RUF007
+    rows = [(1000 * (b[0] - a[0]) / stride, *b[1:]) for a, b in itertools.pairwise(samples)]
     for name, values, slack in zip(
         ("ms a step", "MiB", "open files"), zip(*rows, strict=True), (1.2, 1.02, 1.0), strict=True
     ):

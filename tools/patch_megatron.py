@@ -43,7 +43,7 @@ def main() -> None:
     patch = min(patches, key=lambda each: len(each.misfits(args.tree)))
     if misfits := patch.misfits(args.tree):
         sys.exit(
-            f"No patch fits {args.tree}. The nearest, {patch.name}, finds these changed or missing: {', '.join(misfits)}. "
+            f"No patch fits {args.tree}. The nearest, {patch.name}, differs in: {', '.join(misfits)}. "
             "`megatron-kl run` needs no patch."
         )
     target, original = args.tree / patch.target, patch.unpatched(args.tree, patch.target)

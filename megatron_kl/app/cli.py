@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import multiprocessing
 import os
 import sys
 import traceback
@@ -27,7 +28,7 @@ class _Parser(argparse.ArgumentParser):
         raise ValueError(f"{message}. See {self.prog} --help.")
 
 
-def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+def build_parser() -> tuple[_Parser, dict[str, _Parser]]:
     parser = _Parser(prog="megatron-kl", description="KL regularisation for Megatron-Core.", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=megatron_kl.__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
@@ -94,5 +95,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         sys.stdout.flush()
         sys.stderr.flush()
         if "WORLD_SIZE" in os.environ and command is not None:
+            for helper in multiprocessing.active_children():  # Megatron's checkpoint writer would outlive this rank
+                helper.kill()
             os._exit(1)  # an orderly exit could wait for ever on a collective that this rank has left
         raise SystemExit(1) from None

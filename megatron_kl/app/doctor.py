@@ -43,15 +43,19 @@ def _package(module: str, needs: str = "") -> str:
     return _attempt(load)
 
 
-def _host(name: str) -> str:
+def _seams(name: str) -> str:
     adapter: Adapter = importlib.import_module(f"megatron_kl.hosts.{name}").ADAPTER
     missing = adapter.check()
     unchecked = f"; unchecked, because they don't import here: {', '.join(missing)}" if missing else ""
     return f"found, and its seams fit (tested with {', '.join(adapter.tested)}){unchecked}"
 
 
-def _largest_error(device: str) -> float:
-    """Of both ops' values and gradients, against float64 autograd."""
+def _host(name: str) -> str:
+    return _attempt(lambda: _seams(name)) if _is_there(_HOSTS[name]) else "not found"
+
+
+def _self_check(device: str) -> str:
+    """Both ops' values and gradients, against float64 autograd."""
     torch.manual_seed(0)
     hidden, weight = torch.randn(16, 32, device=device, requires_grad=True), torch.randn(5008, 32, device=device) / 3
     labels, ref = torch.randint(5003, (16,), device=device), torch.full((16,), -10.0, device=device)
@@ -65,17 +69,14 @@ def _largest_error(device: str) -> float:
     ):
         totals.append(scores.logprobs + torch.as_tensor(scores.entropy) + torch.as_tensor(scores.kl) / 100)
     right, *others = (torch.cat([total[:, None], torch.autograd.grad(total.sum(), hidden)[0]], 1) for total in totals)
-    return (torch.stack(others) - right).abs().max().item()
+    error = (torch.stack(others) - right).abs().max().item()
+    return f"{'passed' if error < 1e-4 else 'FAILED'}, largest error {error:.1e}"
 
 
 def main(_: argparse.Namespace) -> None:
     on_gpu = not cpu.enable()
     torch.backends.cuda.matmul.allow_tf32 = False  # some containers turn it on, and it would fail the check
-    check = _attempt(
-        lambda: (
-            f"{'passed' if (e := _largest_error('cuda' if on_gpu else 'cpu')) < 1e-4 else 'FAILED'}, largest error {e:.1e}"
-        )
-    )
+    check = _attempt(lambda: _self_check("cuda" if on_gpu else "cpu"))
     rows = {
         "megatron-kl": megatron_kl.__version__,
         "Python": platform.python_version(),
@@ -88,10 +89,7 @@ def main(_: argparse.Namespace) -> None:
         "megatron-core": _package("megatron.core"),
         "Transformer Engine": _package("transformer_engine", "transformer_engine.pytorch"),
         "Apex": _package("apex", "amp_C"),  # PyPI's apex is an unrelated package, and has no such kernels
-        **{
-            f"Host {name}": _attempt(lambda name=name: _host(name)) if _is_there(module) else "not found"
-            for name, module in _HOSTS.items()
-        },  # type: ignore[misc]
+        **{f"Host {name}": _host(name) for name in _HOSTS},
         "Self-check": check,
     }
     print("\n".join(f"{name:<20}{value}" for name, value in rows.items()))

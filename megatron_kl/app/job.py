@@ -38,7 +38,7 @@ def process_group(timeout: float) -> Iterator[None]:
     limit = datetime.timedelta(seconds=timeout)
     store, rank, size = dist.HashStore(), 0, 1
     if "RANK" in os.environ:
-        store, rank, size = next(dist.rendezvous("env://", timeout=limit))  # type: ignore[assignment]
+        store, rank, size = next(dist.rendezvous("env://", timeout=limit))
     # torchrun's store outlives a restart, and still holds the addresses of the ranks that died.
     attempt = dist.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
     dist.init_process_group(

@@ -1,4 +1,4 @@
-"""Reward functions. Each takes, by name, what it needs of: prompt, response, prompt_ids, response_ids, and any column."""
+"""Reward functions. Each takes, by name, what it needs of `SAMPLE_FIELDS` and of its prompt's columns."""
 
 import collections
 import importlib

@@ -21,6 +21,7 @@ from megatron_kl.app.prompt_source import PromptSource
 from megatron_kl.app.run_folder import EXPORT, RunFolder
 from megatron_kl.app.trainer import Trainer
 from megatron_kl.mcore import build, hf_weights
+from megatron_kl.mcore.regularizer import check_settings
 from megatron_kl.ops import groups
 
 
@@ -61,6 +62,7 @@ def train(options: TrainOptions) -> None:
     with contextlib.ExitStack() as stack:
         with groups.failing_together(world):
             tqdm = require("tqdm", "train").tqdm
+            check_settings(options)  # before a download or a model's loading can take minutes
             model, reference = _models(options)
             source = PromptSource(options, model) if options.prompts else FileSource(options, model)
             saver = resume.Saver(options, model.architecture, precomputed="ref_logprobs" in source.fields)

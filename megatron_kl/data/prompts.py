@@ -25,7 +25,8 @@ class Prompt:
 
 
 def _prompt_column(record: Record) -> str:
-    present = [name for name in _PROMPT_COLUMNS if name in record]
+    named = [name for name in _PROMPT_COLUMNS if name in record.fields]
+    present = [name for name in named if name in record] or named[:1]  # a null one is then reported by its name
     if not present:
         raise record.error(
             f"found no prompt among {', '.join(map(str, record.raw))}. Name its column with --prompt-column."
@@ -72,8 +73,6 @@ def read_prompts(path: Path, *, prompt_column: str | None = None, answer_column:
     for where, row in tables.rows(path, [prompt_column] if prompt_column else _PROMPT_COLUMNS):
         empty, record = False, Record(where, {"prompt": row} if isinstance(row, str | list) else row)
         column = normal_key(prompt_column or _prompt_column(record))
-        if column in ("role", "content"):
-            raise record.error("this is one message, not a prompt")
         columns = {name: value for name, value in record.fields.items() if name != column}
         if (answer := record.need(answer_column) if answer_column else _answer(record)) is not None:
             columns["answer"] = answer

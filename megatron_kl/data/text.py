@@ -1,6 +1,7 @@
 """Lines of text and JSON values, from files as people save them: gzipped, UTF-16, with any line ending."""
 
 import codecs
+import collections
 import gzip
 import io
 import itertools
@@ -73,9 +74,8 @@ def lines(path: Path) -> Iterator[tuple[int, str]]:
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     result = dict(pairs)
     if len(result) < len(pairs):
-        keys = [key for key, _ in pairs]
-        seen: set[str] = set()
-        raise ValueError(f"the key {next(key for key in keys if key in seen or seen.add(key))!r} appears twice")  # type: ignore[func-returns-value]
+        twice, _ = collections.Counter(key for key, _ in pairs).most_common(1)[0]
+        raise ValueError(f"the key {twice!r} appears twice")
     return result
 
 

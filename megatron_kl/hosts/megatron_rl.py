@@ -1,4 +1,4 @@
-"""Megatron RL: sharded logprobs at the sampling temperature, any estimator, an adaptive coefficient, a rolling reference.
+"""Megatron RL: sharded logprobs at the sampling temperature, with our estimators, controllers and references.
 
 `megatron_lm` installs this when it finds --perform-rl-step.
 """
@@ -55,9 +55,7 @@ class Run(RunState):
             ].state_dict()  # the host's own swap then changes nothing
         result = original(**arguments)
         if self._passes != 2:
-            raise SeamError(
-                f"Megatron RL ran {self._passes} scoring passes, where the old policy's and the reference's were expected"
-            )
+            raise SeamError(f"Megatron RL ran {self._passes} scoring passes, not the old policy's and the reference's")
         return result
 
     def scoring_pass(self, original: Original, **arguments: Any) -> Any:

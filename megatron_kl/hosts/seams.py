@@ -140,7 +140,7 @@ class _AfterImport(importlib.abc.MetaPathFinder):
     def __init__(self, modules: set[str], callback: Callable[[str], None]) -> None:
         self._modules, self._callback = modules, callback
 
-    def find_spec(self, fullname: str, *_: Any) -> Any:  # type: ignore[override]
+    def find_spec(self, fullname: str, *_: Any) -> Any:
         if fullname not in self._modules:
             return None
         self._modules.remove(fullname)  # so that the other finders answer

@@ -73,8 +73,9 @@ class _Hooks:
         if getattr(model[0], "role", "actor") != "actor":
             return None
         if checkpoints.state is None:
-            checkpoints.adopt(RunState(model, self._settings, getattr(self._args, self._coefficient)), self._args)
-            setattr(self._args, self._coefficient, checkpoints.state.controller.value)
+            state = RunState(model, self._settings, getattr(self._args, self._coefficient))
+            checkpoints.adopt(state, self._args)
+            setattr(self._args, self._coefficient, state.controller.value)
         return checkpoints.state
 
     def _fused(self, state: RunState | None) -> contextlib.AbstractContextManager[None]:

@@ -76,7 +76,7 @@ def _state() -> RunState:
     return _process.state
 
 
-def _scored_positions(input_ids: Tensor, batch: Any) -> Tensor:
+def _scored_positions(input_ids: Any, batch: Any) -> Tensor:
     """1 where a position predicts a response token: all that verl reads of an RL batch."""
     offsets = input_ids.offsets()
     live = torch.ones_like(input_ids.values())
@@ -99,9 +99,7 @@ def _forward(original: Original, **arguments: Any) -> Any:
     ]
     needs += [name for name in ("vision_model", "mtp_enable_train") if arguments.get(name)]
     if needs or (chunks := Chunks(arguments["model"])).config.mtp_num_layers:
-        warn_once(
-            f"megatron-kl's fused head can't honour {needs[0] if needs else 'MTP'}, so verl computes the logprobs itself."
-        )
+        warn_once(f"megatron-kl's fused head can't honour {needs[0] if needs else 'MTP'}, so verl's own head runs.")
         return original(**arguments)
     deferred = DeferredHead(chunks, _process.settings, _process.settings.kl_vocab_size)
 
@@ -130,7 +128,8 @@ def _infer_batch(original: Original, self: Any, **arguments: Any) -> Any:
 def _train_batch(original: Original, self: Any, data: Any, loss_function: Any) -> Any:
     from verl.utils import tensordict_utils
 
-    state, config = _state(), getattr(loss_function, "keywords", {}).get("config")
+    state = _state()
+    config: Any = getattr(loss_function, "keywords", {}).get("config")
     if in_loss := getattr(config, "use_kl_loss", False):
         config = copy.copy(config)
         object.__setattr__(config, "kl_loss_coef", state.controller.value)  # the field is frozen

@@ -15,7 +15,7 @@ from megatron_kl.ops import groups
 from megatron_kl.rl.sequences import Sequences, zigzag_positions
 
 # The schedule requires these two, and ignores them when the stages exchange each micro-batch's shape.
-VARIABLE_SHAPES = {"seq_length": 1, "micro_batch_size": 1}
+VARIABLE_SHAPES: dict[str, Any] = {"seq_length": 1, "micro_batch_size": 1}
 
 
 @dataclasses.dataclass(frozen=True)

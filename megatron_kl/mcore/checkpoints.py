@@ -36,7 +36,7 @@ def _flush(path: Path) -> None:
 
 def _cause(error: BaseException) -> str:
     """The first rank's own reason, without the tracebacks that torch wraps around it."""
-    if isinstance(error, CheckpointException):
+    if isinstance(error, CheckpointException) and error.failures:
         error = next(iter(error.failures.values()))[0]
     while error.__cause__ is not None:
         error = error.__cause__

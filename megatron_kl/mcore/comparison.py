@@ -1,6 +1,7 @@
 """Score the same examples under two models, and take the exact KL between them."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -40,7 +41,7 @@ def compare(
         micro.exact_reference = HeadInput(given.values.to("cpu"), given.weight)
 
     def on_policy(head: Head, micro: MicroBatch, given: HeadInput) -> None:
-        exact = {"estimator": "full", "exact_reference": micro.exact_reference, "entropy": True}
+        exact: dict[str, Any] = {"estimator": "full", "exact_reference": micro.exact_reference, "entropy": True}
         scores = head.score(given, micro.labels, mask=micro.mask, temperature=temperature, **exact)
         columns.append([scores.logprobs, micro.ref_logprobs, scores.entropy, scores.kl])
 

@@ -78,10 +78,10 @@ def _stack(key: str, indices: tuple[int, ...], arch: Architecture, rows: int) ->
 
 
 class Piece(NamedTuple):
-    """`local` is a view of a Megatron shard, and equals the Hugging Face tensor `name` at `index`."""
+    """`local` is a view of a Megatron shard, and equals the Hugging Face tensor `name` at `place`."""
 
     name: str
-    index: tuple[slice, ...]
+    place: tuple[slice, ...]
     local: Tensor
 
 

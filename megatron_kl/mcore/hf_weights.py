@@ -74,7 +74,7 @@ def fill(sharded: Mapping[str, Any], folder: Path) -> None:
         for shard in shards_of(entry):
             shard.data.detach().zero_()
             for piece in pieces(shard, arch):
-                piece.local.copy_(tensors[piece.name][piece.index])
+                piece.local.copy_(tensors[piece.name][piece.place])
 
 
 def fill_checked(sharded: Mapping[str, Any], folder: Path, chunks: Chunks) -> None:
@@ -126,7 +126,7 @@ def export(chunks: Chunks, source: Path, destination: Path) -> None:
     is_main = core("dist_checkpointing.mapping").is_main_replica
     shards = [s for model in chunks.models for entry in model.sharded_state_dict().values() for s in shards_of(entry)]
     mine = [piece for shard in shards if is_main(shard.replica_id) for piece in pieces(shard, arch)]
-    listing = groups.gather_objects([(piece.name, piece.index, piece.local.shape) for piece in mine], world)
+    listing = groups.gather_objects([(piece.name, piece.place, piece.local.shape) for piece in mine], world)
 
     partial, files, index = destination.with_name(destination.name + ".partial"), _files(shapes, dtype.itemsize), {}
     with groups.failing_together(world):
@@ -152,7 +152,7 @@ def _collect(mine: list[Any], listing: list[list[Any]], tensors: dict[str, Tenso
     """Send this rank's pieces to rank 0, which puts everyone's into `tensors`."""
     for piece in mine:
         if tensors:
-            tensors[piece.name][piece.index] = piece.local.cpu()
+            tensors[piece.name][piece.place] = piece.local.cpu()
         else:
             dist.send(piece.local.to(chunks.config.params_dtype).contiguous(), 0)
     for rank, theirs in list(enumerate(listing))[1:]:

@@ -50,13 +50,16 @@ class CausalAttention(torch.nn.Module):
                 torch.cat([key, value], -1), group=self.cp_group
             )
             key, value = both.chunk(2, -1)
+        query, key, value = (x.permute(1, 2, 0, 3) for x in (query, key, value))
         dropout = self.config.attention_dropout if self.training else 0.0
         with tensor_parallel.get_cuda_rng_tracker().fork() if dropout else contextlib.nullcontext():
             context = F.scaled_dot_product_attention(
-                *(x.permute(1, 2, 0, 3) for x in (query, key, value)),
+                query,
+                key,
+                value,
                 attn_mask=mask,
                 dropout_p=dropout,
-                is_causal=mask is None and len(query) > 1,  # one query is a decoding step, and sees the whole cache
+                is_causal=mask is None and query.shape[2] > 1,  # one query is decoding, and sees the whole cache
                 scale=self.scale,
                 enable_gqa=True,
             )

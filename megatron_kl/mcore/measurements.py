@@ -8,7 +8,7 @@ from megatron_kl.mcore.chunks import Chunks
 from megatron_kl.mcore.microbatch import MicroBatch
 from megatron_kl.ops.estimators import MAX_EXPONENT, kl_estimate
 from megatron_kl.rl.controllers import FixedKLController, make_controller
-from megatron_kl.rl.meters import Mismatch
+from megatron_kl.rl.meters import Mismatch, Totals
 from megatron_kl.rl.policy_loss import ImportanceSampling
 from megatron_kl.settings import RegularizerSettings
 
@@ -19,12 +19,17 @@ class Measurements:
     def __init__(self, chunks: Chunks, settings: RegularizerSettings, estimator: str) -> None:
         self._chunks, self._settings, self._estimator = chunks, settings, estimator
         self.controller = make_controller(settings, chunks.world)
-        self._initial = FixedKLController(0, unit=settings.kl_unit, group=chunks.world)
-        self._mismatch = Mismatch(chunks.world)
+        self.clear()
         # Without a correction, the mismatch is described by the weights as they are.
         self._correction = ImportanceSampling("token-truncate", 2 * math.exp(MAX_EXPONENT))
         if settings.importance_sampling is not None:
             self._correction = ImportanceSampling(settings.importance_sampling, settings.importance_threshold)
+
+    def clear(self) -> None:
+        self.controller.clear()
+        self._initial = FixedKLController(0, unit=self._settings.kl_unit, group=self._chunks.world)
+        self._mismatch = Mismatch(self._chunks.world)
+        self.totals = Totals(["kl_loss"], self._chunks.world)
 
     def take(self, micro: MicroBatch, logprobs: Tensor, exact_kl: Tensor | None) -> None:
         """Note the policy's `logprobs` on the starting weights, and all that follows from them."""

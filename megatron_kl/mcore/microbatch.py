@@ -102,11 +102,6 @@ class MicroBatch:
         num_tokens = self.mask.sum().int()
         return weighted_sum(per_token, self.weights) * self.scale.factor(num_tokens), num_tokens
 
-    def release(self) -> None:
-        """Let go of the training pass's graph."""
-        self.logprobs = self.logprobs.detach()
-        self.entropy = self.kl = self.exact_reference = None
-
 
 @dataclasses.dataclass
 class MiniBatch:

@@ -52,9 +52,12 @@ class Optimizer:
     def _parts(self) -> list[Any]:
         return [part for part in self.megatron.chained_optimizers if not getattr(part, "is_stub_optimizer", False)]
 
+    def _torch_adams(self) -> list[torch.optim.Adam]:
+        return [part.optimizer for part in self._parts() if isinstance(part.optimizer, torch.optim.Adam)]
+
     def _give_each_parameter_its_state(self) -> None:
         """For torch's Adam, Megatron can't save or load before the first step, and loads one shared step counter."""
-        for adam in (part.optimizer for part in self._parts() if isinstance(part.optimizer, torch.optim.Adam)):
+        for adam in self._torch_adams():
             for parameter in (parameter for group in adam.param_groups for parameter in group["params"]):
                 state = adam.state[parameter]
                 for moment in {"exp_avg", "exp_avg_sq"} - state.keys():
@@ -95,9 +98,29 @@ class Optimizer:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for index, model in enumerate(self.chunks.models):
             model.load_state_dict(state[f"model{index}"])
-        with torch.no_grad(), self._keeping_hyperparameters():
+        with torch.no_grad(), self._keeping_hyperparameters(), self._setting_steps_aside():
             self.megatron.load_state_dict(state["optimizer"])
         self._give_each_parameter_its_state()
+
+    @contextlib.contextmanager
+    def _setting_steps_aside(self) -> Iterator[None]:
+        """Megatron 0.16 saves no step counter of 0, and fails on torch's counters as it loads distributed moments."""
+        steps: list[tuple[dict[str, Any], Any]] = []
+
+        def supply(_: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
+            for state in saved["state"].values():
+                state.setdefault("step", torch.tensor(0.0))
+
+        def take(adam: torch.optim.Optimizer) -> None:
+            steps.extend((state, state.pop("step")) for state in adam.state.values())
+
+        with contextlib.ExitStack() as hooks:
+            for adam in self._torch_adams():
+                hooks.enter_context(adam.register_load_state_dict_pre_hook(supply))
+                hooks.enter_context(adam.register_load_state_dict_post_hook(take))
+            yield
+        for state, step in steps:
+            state["step"] = step
 
     @contextlib.contextmanager
     def _keeping_hyperparameters(self) -> Iterator[None]:

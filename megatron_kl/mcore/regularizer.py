@@ -24,13 +24,16 @@ from megatron_kl.ops.estimators import FULL
 from megatron_kl.ops.scores import Scores
 from megatron_kl.rl.advantages import estimator_for
 from megatron_kl.rl.aggregation import check_aggregation, weighted_sum
-from megatron_kl.rl.meters import Totals
+from megatron_kl.rl.controllers import make_controller
+from megatron_kl.rl.schedules import make_schedule
 from megatron_kl.settings import RegularizerSettings
 
 
 def check_settings(settings: RegularizerSettings) -> str:
     """Refuse settings that conflict, or that would be ignored. Returns the estimator."""
     estimator = estimator_for(settings.kl_placement, settings.kl_estimator)
+    make_schedule(settings)
+    make_controller(settings, None)
     check_choice("kl_reward_level", settings.kl_reward_level, ("token", "sequence"))
     check_choice("kl_source", settings.kl_source, ("learner", "sampler"))
     check_number("temperature", settings.temperature)
@@ -110,7 +113,6 @@ class KLRegularizer:
             ref_precomputed=ref_precomputed,
         )
         self.steps_done = 0
-        self._totals = Totals(["kl_loss"], chunks.world)
         self._batch: Survey | None = None
         self._trained = 0
         self._current: MicroBatch | None = None
@@ -257,9 +259,10 @@ class KLRegularizer:
             reported[1] += 1
         if self._in_loss and micro.kl is not None:
             term = self.controller.value * weighted_sum(micro.kl, micro.weights)
-            self._totals.add(kl_loss=term * self._chunks.reports)
+            self._measurements.totals.add(kl_loss=term * self._chunks.reports)
             loss = loss + term * micro.scale.factor(num_tokens)
-        micro.release()
+        micro.logprobs = micro.logprobs.detach()  # lets go of the graph
+        micro.entropy = micro.kl = micro.exact_reference = None
         return loss, *rest
 
     def step(self, updated: bool = True) -> dict[str, float | None]:
@@ -274,7 +277,7 @@ class KLRegularizer:
         informative = updated and not (rolling is not None and rolling.equals_policy)
         metrics = self._measurements.finish(update=informative, mismatch=self._batch.has_sampler_logprobs)
         metrics["kl/ref_step"] = None if reference.external else reference.schedule.source(self.steps_done)
-        metrics["kl/loss"] = self._totals.reduce()["kl_loss"] / self._trained
+        metrics["kl/loss"] = self._measurements.totals.reduce()["kl_loss"] / self._trained
         if rolling is not None:
             rolling.advance(updated)
         self._batch, self.steps_done = None, self.steps_done + 1
@@ -282,9 +285,7 @@ class KLRegularizer:
 
     def discard(self) -> None:
         """Forget a rollout batch that hasn't reached the optimizer, such as one that failed or is to be run again."""
-        if self._batch is not None:
-            self._measurements.finish(update=False, mismatch=self._batch.has_sampler_logprobs)
-            self._totals.reduce()
+        self._measurements.clear()
         if self._reference.rolling is not None:
             self._reference.rolling.restart_step()
         self._batch = None

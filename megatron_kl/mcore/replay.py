@@ -54,7 +54,9 @@ def intercepted(chunks: Chunks, call: Callable[[Any, Callable[..., Any], Argumen
 
     with contextlib.ExitStack() as stack:
         for model in chunks.models:
-            declared = next(f for kind in type(model).__mro__ if "labels" in _parameters(f := kind.forward))
+            # A subclass may take *args, and leave the names to its base.
+            forwards = (vars(kind)["forward"] for kind in type(model).__mro__ if "forward" in vars(kind))
+            declared = next(forward for forward in forwards if "labels" in _parameters(forward))
             stack.enter_context(
                 patched(model, forward=functools.partial(route, model, model.forward, _parameters(declared)[1:]))
             )

@@ -86,7 +86,7 @@ class ModelReference(RollingReference):
                 )
             # The last of a replica's coordinates is its data-parallel rank. Among those, the owner has the only copy.
             replica = template.replica_id
-            changes = {"replica_id": (*replica[:-1], 0) if isinstance(replica, tuple) else 0}
+            changes: dict[str, Any] = {"replica_id": (*replica[:-1], 0) if isinstance(replica, tuple) else 0}
             changes.update({"dtype": data.dtype} if hasattr(template, "dtype") else {})
             sharded[name] = dataclasses.replace(template, key=prefix + template.key, data=data, **changes)
         return sharded

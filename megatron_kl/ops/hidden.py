@@ -91,7 +91,7 @@ def _check_head(prefix: str, hidden: Tensor, weight: Tensor, labels: Tensor, sha
     expected = (leading[0] * shards, *leading[1:]) if leading else ()
     if tuple(labels.shape) != expected:
         raise ValueError(
-            f"labels has shape {tuple(labels.shape)}, but {prefix}hidden of shape {tuple(hidden.shape)} needs {expected}"
+            f"labels has shape {tuple(labels.shape)}, but {prefix}hidden {tuple(hidden.shape)} needs {expected}"
         )
 
 

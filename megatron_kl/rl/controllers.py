@@ -17,6 +17,7 @@ UNITS = ("token", "sequence_mean", "sequence_sum")
 _DEFAULT_RANGE = 1000.0
 _FORMAT_VERSION = 1
 _MOST_CHANGE = 2.0
+_MOST_ERROR = 2.0  # of PI control, in log KL
 _PATIENCE = 100  # updates in a row on one side of the target before it counts as out of reach
 
 
@@ -76,6 +77,10 @@ class KLController:
     def update(self, current_kl: float | Tensor, n_steps: float | Tensor) -> None:
         """Answer a mean KL that was measured on `n_steps` sequences."""
 
+    def clear(self) -> None:
+        """Forget what this rank has observed since the last `step`."""
+        self._sums = None
+
     def state_dict(self) -> dict[str, Any]:
         """The state between two batches: plain numbers, equal on all ranks."""
         return {"format_version": _FORMAT_VERSION, "value": self.value}
@@ -84,7 +89,7 @@ class KLController:
         """Go on from `state`, with this controller's own settings."""
         check_format("controller state", state, _FORMAT_VERSION)
         self.value = check_number("the saved coefficient", state.get("value"), allow_zero=True)
-        self._sums = None
+        self.clear()
 
 
 class FixedKLController(KLController):
@@ -174,7 +179,7 @@ class AdaptiveKLController(_TargetController):
 class PIKLController(_TargetController):
     """Proportional-integral control in log space, once per batch.
 
-        error = clip(log(kl / target), +-1)        base *= e^(ki error)        coef = base e^(kp error)
+        error = clip(log(kl / target), +-2)        base *= e^(ki error)        coef = base e^(kp error)
 
     The proportional term answers at once, which damps the overshoot that comes from the KL lagging the
     coefficient. Against wind-up, `base` stands still while it would only push the coefficient past a bound.
@@ -186,7 +191,7 @@ class PIKLController(_TargetController):
         coef: float,
         target: float,
         *,
-        kp: float = 1.5,
+        kp: float = 1.0,
         ki: float = 0.05,
         min_coef: float | None = None,
         max_coef: float | None = None,
@@ -198,7 +203,7 @@ class PIKLController(_TargetController):
         self._base = self.value
 
     def _wanted(self, ratio: float, sequences: float) -> float:
-        error = math.log(min(max(ratio, 1 / math.e), math.e))
+        error = math.log(min(max(ratio, math.exp(-_MOST_ERROR)), math.exp(_MOST_ERROR)))
         proportional = math.exp(self.kp * error)
         wanted = self._base * proportional
         if wanted < self.max_coef if error > 0 else wanted > self.min_coef:

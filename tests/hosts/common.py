@@ -14,8 +14,8 @@ import torch.distributed as dist
 MEASURING = bool(os.environ.get("MEGATRON_KL_MEASURE"))
 VOCAB, HIDDEN, STRETCH = (49152, 64, 16) if MEASURING else (128, 32, 1)
 measuring = pytest.mark.skipif(not MEASURING, reason="run by tools/bench_hosts.py")
-ON_A_CPU = """--distributed-backend gloo --transformer-impl local --no-rope-fusion --no-persist-layer-norm --num-workers 0
-    --no-gradient-accumulation-fusion --no-masked-softmax-fusion --no-one-logger""".split()  # noqa: SIM905
+ON_A_CPU = """--distributed-backend gloo --transformer-impl local --no-rope-fusion --no-persist-layer-norm
+    --num-workers 0 --no-gradient-accumulation-fusion --no-masked-softmax-fusion --no-one-logger""".split()  # noqa: SIM905
 TINY_GPT = f"""--num-layers 2 --hidden-size {HIDDEN} --num-attention-heads 4 --seq-length {32 * STRETCH}
     --max-position-embeddings {32 * STRETCH} --position-embedding-type rope --hidden-dropout 0 --attention-dropout 0
     --tokenizer-type NullTokenizer --vocab-size {VOCAB - 1} --make-vocab-size-divisible-by 32 --lr 1e-2
@@ -35,7 +35,7 @@ def environment(*trees):
     """For a process that imports from `trees`. Megatron builds its dataset helper with the python3 on the path."""
     return {
         "PYTHONPATH": os.pathsep.join([*map(str, trees), os.environ["PYTHONPATH"]]),
-        "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
+        "PATH": os.pathsep.join([str(Path(sys.executable).parent), f"{sys.base_prefix}/bin", os.environ["PATH"]]),
         "CUDA_DEVICE_MAX_CONNECTIONS": "1",
     }
 

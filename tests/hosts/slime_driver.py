@@ -28,10 +28,11 @@ from tests.support.loops import Loop
 from tests.support.models import load, logprobs, make_rollouts
 
 OFF = """allgather_cp ci_test enable_mtp_training get_mismatch_metrics normalize_advantages recompute_loss_function
-    reset_optimizer_states use_dynamic_batch_size use_opd use_opsm use_rollout_entropy use_rollout_logprobs use_tensorboard
-    use_tis use_unbiased_kl use_wandb wandb_always_use_train_step"""
-UNSET = """custom_advantage_function_path custom_megatron_before_log_prob_hook_path custom_megatron_before_train_step_hook_path
-    custom_pg_loss_reducer_function_path eps_clip_c save_debug_train_data ci_save_grad_norm ci_load_grad_norm"""
+    reset_optimizer_states use_dynamic_batch_size use_opd use_opsm use_rollout_entropy use_rollout_logprobs
+    use_tensorboard use_tis use_unbiased_kl use_wandb wandb_always_use_train_step"""
+UNSET = """custom_advantage_function_path custom_megatron_before_log_prob_hook_path eps_clip_c
+    custom_megatron_before_train_step_hook_path custom_pg_loss_reducer_function_path
+    save_debug_train_data ci_save_grad_norm ci_load_grad_norm"""
 SETTINGS = {
     "advantage_estimator": "grpo",
     "loss_type": "policy_loss",

@@ -12,8 +12,8 @@ from tests.hosts.common import ON_A_CPU, TINY_GPT, checkouts, column, environmen
 from tests.hosts.test_megatron_lm import check_resume
 from tests.support.ranks import run, torchrun_command
 
-RL = """--perform-rl-step --grpo-prompts-per-step 2 --grpo-group-size 2 --grpo-iterations 1 --grpo-kl-beta 0.5 --rl-skip-bos-token
-    --tensor-model-parallel-size 2 --calculate-per-token-loss --inference-max-seq-length 32""".split()  # noqa: SIM905
+RL = """--perform-rl-step --grpo-prompts-per-step 2 --grpo-group-size 2 --grpo-iterations 1 --grpo-kl-beta 0.5
+    --rl-skip-bos-token --tensor-model-parallel-size 2 --calculate-per-token-loss""".split()  # noqa: SIM905
 PACKED = "--rl-use-sequence-packing"
 trees = pytest.mark.parametrize("tree", checkouts("MEGATRON_LM_CHECKOUTS"))
 

@@ -61,11 +61,22 @@ def make_engine(folder, *, forward_only=False, **options):
     resharding = {"dist_ckpt_optim_fully_reshardable": False, "distrib_optim_fully_reshardable_mem_efficient": False}
     nothing = CheckpointConfig(save_contents=[], load_contents=[])  # the test carries the weights over itself
     engine.checkpoint_mananager = MegatronCheckpointManager(
-        config=OmegaConf.create({"model": {"path": str(folder)}, "megatron": resharding}), checkpoint_config=nothing, model_config=model.hf_config, transformer_config=engine.tf_config, role="actor",
-        model=engine.module, arch="LlamaForCausalLM", hf_config=model.hf_config, param_dtype=torch.float32,
-        share_embeddings_and_output_weights=False, processing_class=None, optimizer=engine.optimizer, optimizer_scheduler=None,
-        use_distributed_optimizer=True, use_dist_checkpointing=True,
-    )  # fmt: skip
+        config=OmegaConf.create({"model": {"path": str(folder)}, "megatron": resharding}),
+        checkpoint_config=nothing,
+        model_config=model.hf_config,
+        transformer_config=engine.tf_config,
+        role="actor",
+        model=engine.module,
+        arch="LlamaForCausalLM",
+        hf_config=model.hf_config,
+        param_dtype=torch.float32,
+        share_embeddings_and_output_weights=False,
+        processing_class=None,
+        optimizer=engine.optimizer,
+        optimizer_scheduler=None,
+        use_distributed_optimizer=True,
+        use_dist_checkpointing=True,
+    )
     return engine
 
 
@@ -119,7 +130,7 @@ class Worker:
 def _engine(folder, other, saved):
     import torch.distributed as dist
 
-    (stock, _), (ours, metrics) = (Worker(folder, other, settings).step() for settings in (None, "1"))
+    (stock, _), (ours, _) = (Worker(folder, other, settings).step() for settings in (None, "1"))
     torch.testing.assert_close(ours, stock, rtol=1e-4, atol=2e-6)
     with pytest.warns(UserWarning, match="calculate_sum_pi_squared"):
         torch.testing.assert_close(Worker(folder, other, "1").step(calculate_sum_pi_squared=True)[0], stock)
@@ -213,7 +224,8 @@ def test_the_reward_controller_keeps_verls_numbers_and_is_saved(tmp_path):
 )
 def test_the_entry_point_is_inert_active_or_loud(value, status, said):
     assert "megatron_kl" in importlib.metadata.entry_points(group="verl.plugins").names, "install the package"
-    code = "from verl.trainer.ppo.core_algos import kl_penalty as f; print('wrapped' if hasattr(f, '__wrapped__') else 'stock')"
+    code = "from verl.trainer.ppo.core_algos import kl_penalty as f\n"
+    code += "print('wrapped' if hasattr(f, '__wrapped__') else 'stock')"
     done = run([sys.executable, "-c", code], env={"MEGATRON_KL": value}, check=False)
     assert (done.returncode, said in done.stdout, "wrapped" in done.stdout) == (status, True, said == "is active")
 

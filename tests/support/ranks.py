@@ -47,7 +47,7 @@ def _end(pid):
         os.killpg(pid, signal.SIGKILL)
 
 
-def on_ranks(size, function, /, *args, timeout=int(os.environ.get("TMO", 150)), **kwargs):
+def on_ranks(size, function, /, *args, timeout=150, **kwargs):
     """Each rank's result. Fails with the first rank's traceback, or when the time is up."""
     with tempfile.TemporaryDirectory() as name:
         folder, payload = Path(name), pickle.dumps((function, args, kwargs))
@@ -63,7 +63,7 @@ def on_ranks(size, function, /, *args, timeout=int(os.environ.get("TMO", 150)), 
                 _end(process.pid)
                 process.join()
         errors = sorted(folder.glob("*.error"), key=lambda path: path.stat().st_mtime_ns)
-        assert not errors, f"rank {errors[0].stem}:\n{errors[0].read_text()[-int(os.environ.get('TBN', 2500)) :]}"
+        assert not errors, f"rank {errors[0].stem}:\n{errors[0].read_text()[-2500:]}"
         assert not any(codes := [process.exitcode for process in ranks]), f"the ranks ended with {codes}"
         return [pickle.loads((folder / f"{rank}.result").read_bytes()) for rank in range(size)]
 
@@ -81,16 +81,19 @@ def torchrun_command(size, *arguments):
 
 def run(command, *, timeout=240, check=True, env=None, cwd=ROOT):
     """A finished process, with its standard error in its `stdout`."""
-    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "start_new_session": True}
     environment = {name: value for name, value in {**os.environ, **(env or {})}.items() if value is not None}
-    with subprocess.Popen(list(map(str, command)), env=environment, cwd=cwd, **options) as process:
+    # A file and not a pipe, which an orphan of a killed rank could hold open.
+    with tempfile.TemporaryFile("w+") as log:
+        options = {"stdout": log, "stderr": log, "env": environment, "cwd": cwd, "start_new_session": True}
+        process = subprocess.Popen(list(map(str, command)), **options)
         try:
-            output = process.communicate(timeout=timeout)[0]
+            process.wait(timeout)
         finally:
-            if process.poll() is None:
-                process.terminate()  # torchrun passes this on to its ranks, which have sessions of their own
-                with contextlib.suppress(subprocess.TimeoutExpired):
-                    process.wait(40)
-                _end(process.pid)
-    assert not check or process.returncode == 0, output[-int(os.environ.get("OUTN", 6000)) :]
+            process.terminate()  # torchrun passes this on to its ranks, which have sessions of their own
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(40)
+            _end(process.pid)
+        log.seek(0)
+        output = log.read()
+    assert not check or process.returncode == 0, output[-20000:]
     return subprocess.CompletedProcess(command, process.returncode, output)

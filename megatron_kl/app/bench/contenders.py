@@ -16,7 +16,7 @@ from megatron_kl.ops.logits import score_logits
 
 OURS = "megatron-kl"
 Outputs = tuple[Tensor, Tensor | None, Tensor | None]
-Function = Callable[..., Outputs]
+Function = Callable[..., tuple[Any, ...]]
 
 
 @dataclasses.dataclass(frozen=True)

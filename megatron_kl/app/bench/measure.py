@@ -38,7 +38,12 @@ def _work(problem: Problem, contender: Contender, function: Function) -> Work:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         results = _call(problem, function, inputs)
-    return lambda: (inputs, graph.replay(), results)[-1]
+
+    def replay(_: object = inputs) -> tuple[Tensor, Tensor | None]:  # the graph reads `inputs`, so they must live on
+        graph.replay()
+        return results
+
+    return replay
 
 
 def _obstacle(problem: Problem, contender: Contender) -> str | None:
@@ -74,7 +79,8 @@ def _copy_bandwidth(problem: Problem) -> float:
 
 
 def compare(problem: Problem) -> dict[str, Any]:
-    options, running, skipped = problem.options, [], {}
+    options, skipped = problem.options, {}
+    running: list[tuple[Contender, Function, dict[str, Any], list[float]]] = []
     for contender in contenders(options.op, options.cuda_graph):
         ours = contender.name.startswith(OURS)
         if not ours and not re.search(options.only or "", contender.name):

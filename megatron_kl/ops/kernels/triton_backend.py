@@ -18,7 +18,7 @@ _MERGE_ROWS = 128
 
 @dataclasses.dataclass
 class Tiling:
-    """Threads in a program, and the bytes that each reads in a step. Set by rule: autotuning would rerun in-place writes."""
+    """A program's warps, and the bytes that a thread reads in a step. Fixed: autotuning would rerun in-place writes."""
 
     warps: int = 4
     thread_bytes: int = 64
