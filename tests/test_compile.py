@@ -1,7 +1,5 @@
 """The ops under torch.compile, and their registration."""
 
-import os
-
 import pytest
 import torch
 import torch.distributed as dist
@@ -54,12 +52,11 @@ def test_fullgraph(backend, estimator, compiler, settings):
 
 
 def _tensor_parallel():
-    del os.environ["TORCHDYNAMO_DISABLE"]  # CPU mode's
     _both_ops("torch", "k3", group=dist.group.WORLD)
 
 
 def test_fullgraph_with_the_collectives():
-    on_ranks(2, _tensor_parallel)
+    on_ranks(2, _tensor_parallel, cpu_mode=False)  # which switches compilation off
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

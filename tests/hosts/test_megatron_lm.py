@@ -128,7 +128,9 @@ def check_patch(source, tree):
     assert target.read_bytes().startswith(before)
     assert target.read_text().count("install()") == 1
     code = "import megatron_kl.cpu as c; c.enable(); import megatron.training.arguments as a; print(a.parse_args())"
-    assert "kl_target=0.25" in run([sys.executable, "-c", code, "--kl-target=0.25"], env=environment(tree, source)).stdout
+    assert (
+        "kl_target=0.25" in run([sys.executable, "-c", code, "--kl-target=0.25"], env=environment(tree, source)).stdout
+    )
     patch_tool("revert", tree)
     assert target.read_bytes() == before
     with (tree / "megatron" / "training" / "training.py").open("a") as file:

@@ -47,11 +47,12 @@ def _end(pid):
         os.killpg(pid, signal.SIGKILL)
 
 
-def on_ranks(size, function, /, *args, timeout=150, **kwargs):
+def on_ranks(size, function, /, *args, timeout=150, cpu_mode=True, **kwargs):
     """Each rank's result. Fails with the first rank's traceback, or when the time is up."""
+    context = _CONTEXT if cpu_mode else multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as name:
         folder, payload = Path(name), pickle.dumps((function, args, kwargs))
-        ranks = [_CONTEXT.Process(target=_rank_main, args=(folder, r, size, timeout, payload)) for r in range(size)]
+        ranks = [context.Process(target=_rank_main, args=(folder, r, size, timeout, payload)) for r in range(size)]
         for process in ranks:
             process.start()
         deadline = time.monotonic() + timeout
