@@ -66,7 +66,7 @@ def main():
     kl = KLRegularizer(model, kl_estimator="full", kl_coef=3.0, kl_target=0.05)  # KL
 
     data = batches()
-    for step in range(100):
+    for step in range(150):
         model.zero_grad_buffer()
         optimizer.zero_grad()
         reports = kl.forward_backward(  # KL: was get_forward_backward_func()(
@@ -79,7 +79,7 @@ def main():
         )
         updated, _, _ = optimizer.step()
         metrics = kl.step(updated)  # KL
-        if torch.distributed.get_rank() == size - 1 and step % 10 == 9:
+        if torch.distributed.get_rank() == size - 1 and step % 15 == 14:
             loss = reports[0]["lm loss"].item()
             print(f"step {step}: lm loss {loss:.3f}, KL {metrics['kl/mean']:.4f}, coefficient {metrics['kl/coef']:.3f}")
     torch.distributed.destroy_process_group()
