@@ -102,6 +102,9 @@ def compare(problem: Problem) -> dict[str, Any]:
     for number in range(options.rounds):
         problem.refill(number + 1)
         for contender, function, _, times in running:
+            if problem.device.type == "cpu":
+                # A virtual machine hands idle memory back to its host, and the first to need it again would pay.
+                _work(problem, contender, function)()
             times.append(meters.milliseconds(_work(problem, contender, function)))
     bandwidth, rows, baselines = _copy_bandwidth(problem), [], dict[bool, float]()
     # Live rows are read in each pass, and backward writes every row.

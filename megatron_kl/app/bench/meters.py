@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import gc
+import os
 import re
 import time
 from collections.abc import Callable
@@ -57,6 +58,7 @@ def peak_bytes(work: Callable[[], object]) -> int | None:
 
 def count_operations(work: Callable[[], object]) -> tuple[int, int | None]:
     """Collectives, and kernel launches on a GPU."""
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler announces each start and stop
     with torch.profiler.profile() as profile:
         work()
         if torch.cuda.is_available():

@@ -8,7 +8,7 @@ from torch import Tensor
 from megatron_kl.ops.estimators import FULL, value_and_slope
 from megatron_kl.ops.kernels.contract import FULL_STATS, LN_2, LOG2_E, LOWEST, SAMPLED_STATS, Merged, Targets
 
-_CPU_BLOCK = 1 << 19
+_CPU_BLOCK = 1 << 20  # logits; smaller blocks lose more to each operation's overhead than they gain from the cache
 _DEVICE_BLOCK = 1 << 24
 # Far below fp32's resolution, yet clear of the subnormals that slow a CPU tenfold. It also tames -inf.
 _FLOOR = -80.0
@@ -86,7 +86,7 @@ def shard_stats(targets: Targets, logits: Tensor, ref_logits: Tensor | None) -> 
             r = spare[0].copy_(ref_logits[index][:, :columns])
             gap = torch.sub(z, r, out=spare[1])
             exponentiate(r, rows, 4, out=r)
-        exponentiate(z, rows, 0, out=e)
+        exponentiate(z, rows, 0, out=e if targets.entropy or ref_logits is not None else z)
         if ref_logits is not None:
             stats[6, rows] = gap.masked_fill_(z == _FLOOR, 0).mul_(e).sum(1, keepdim=True) * inverse[rows]
         if targets.entropy:
