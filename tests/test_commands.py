@@ -282,6 +282,11 @@ def test_bench_with_tensor_parallelism(tmp_path):
     assert training["skipped"] == {"quack": "it has no tensor parallelism"}
 
 
+def test_bench_gathers_as_megatron_rl_does_outside_cpu_mode():
+    words = ["--tokens=4", "--vocab=64", "--rounds=1", "--only=Megatron RL"]
+    assert "| Megatron RL" in run(torchrun_command(2, "-m", "megatron_kl", "bench", *words)).stdout
+
+
 def test_doctor():
     output = run([*MODULE, "doctor"]).stdout
     assert "Self-check          passed" in output

@@ -28,6 +28,8 @@ from megatron_kl.mcore import build
 from megatron_kl.mcore.batches import VARIABLE_SHAPES, Example, collate
 from megatron_kl.mcore.optimizer import Optimizer
 
+ROUNDS = 7
+
 
 def main(name: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
     files, layout, rng = ModelFiles(name), Layout(dtype="fp32"), random.Random(0)
@@ -87,11 +89,11 @@ def main(name: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
     schedules.forward_backward_no_pipelining = timed_schedule
     ours()
     peaks = {name: meters.peak_bytes(step) for name, step in steps.items()}
-    rounds = [{name: meters.milliseconds(step) for name, step in steps.items()} for _ in range(3)]
+    rounds = [{name: meters.milliseconds(step) for name, step in steps.items()} for _ in range(ROUNDS)]
     medians = {name: statistics.median(times[name] for times in rounds) for name in steps}
     for name in steps:
         print(f"{name}: {medians[name]:.0f} ms, {peaks[name] / 2**20:.0f} MiB above the resting level")
-    own = statistics.median(bookkeeping[-3:])
+    own = statistics.median(bookkeeping[-ROUNDS:])
     print(f"Survey, weight swap and controller: {own:.0f} ms, {own / medians['megatron-kl']:.1%}")
 
 

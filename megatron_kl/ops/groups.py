@@ -43,6 +43,7 @@ def all_gather(tensor: Tensor, group: Group) -> Tensor:
     if size(group) == 1:
         return tensor
     gathered = tensor.new_empty(size(group) * tensor.shape[0], *tensor.shape[1:])
+    # Not torch 2.13's new name for it: slime patches this one, for the groups that it rebuilds.
     dist.all_gather_into_tensor(gathered, tensor.contiguous(), group=group)
     return gathered
 

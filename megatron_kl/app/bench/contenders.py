@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from megatron_kl._support import patched
 from megatron_kl.app.bench.problem import Problem
 from megatron_kl.ops import groups
 from megatron_kl.ops.hidden import score_hidden
@@ -87,9 +88,13 @@ def _megatron_head(entropy: bool) -> Callable[[Problem], Function]:
 def _megatron_rl(p: Problem) -> Function:
     parallel = _megatron()
 
+    # The gather allocates on CUDA's current device. CPU mode would redirect that, but it rules out torch.compile.
+    redirected = {"current_device": lambda: "cpu"} if p.device.type == "cpu" else {}
+
     def run(logits: Tensor) -> Outputs:
-        with_batch = parallel.gather_from_tensor_model_parallel_region(logits[:, None])[:, 0]
-        return with_batch.log_softmax(1).gather(1, p.labels[:, None])[:, 0], None, None
+        with patched(torch.cuda, **redirected):
+            gathered = parallel.gather_from_tensor_model_parallel_region(logits[:, None])[:, 0]
+        return gathered.log_softmax(1).gather(1, p.labels[:, None])[:, 0], None, None
 
     return run
 

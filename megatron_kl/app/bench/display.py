@@ -17,6 +17,10 @@ def _cell(value: float | None, form: str) -> str:
     return "-" if value is None else format(value, form)
 
 
+def _time(milliseconds: float) -> str:
+    return format(milliseconds, ".0f" if milliseconds >= 100 else ".3g")
+
+
 def _describe(machine: dict[str, Any]) -> str:
     return ", ".join(f"{name} {value}" for name, value in machine.items())
 
@@ -29,7 +33,7 @@ def as_text(table: Table, machine: dict[str, Any]) -> str:
             [
                 row["name"],
                 "yes" if row["entropy"] else "no",
-                f"{row['median_ms']:.4g} ({row['p10_ms']:.4g}-{row['p90_ms']:.4g})",
+                f"{_time(row['median_ms'])} ({_time(row['p10_ms'])}-{_time(row['p90_ms'])})",
                 f"{row['time_ratio']:.2f}",
                 "-" if peak is None else f"{peak / 2**20:.0f} ({peak / table['logits_bytes']:.2f})",
                 *(_cell(row[name], "d") for name in ("collectives", "launches")),
