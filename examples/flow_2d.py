@@ -157,13 +157,13 @@ class Tuner:
 def plot(models: dict[str, Flow], path: Path) -> None:
     import matplotlib.pyplot as plt
 
-    figure, axes = plt.subplots(1, len(models), figsize=(11, 3.4), sharex=True, sharey=True, layout="constrained")
+    figure, axes = plt.subplots(1, len(models), figsize=(11, 3.8), layout="constrained")
     for axis, (title, model) in zip(axes, models.items(), strict=True):
         torch.manual_seed(0)
         points = sample(model, 2000, explore=False)[0][:, -1].cpu()
         axis.add_patch(plt.Circle((0, 0), 2, fill=False, color="0.7"))
         axis.scatter(*points.T, s=2, alpha=0.4)
-        axis.set(title=f"{title}: reward {reward(points).mean():.2f}", aspect="equal")
+        axis.set(title=f"{title}: reward {reward(points).mean():.2f}", aspect="equal", adjustable="datalim")
         print(axis.get_title())
     figure.savefig(path, dpi=90)
 

@@ -30,7 +30,7 @@ def nested(rows, dtype=None):
     return torch.nested.as_nested_tensor([torch.as_tensor(row, dtype=dtype) for row in rows], layout=torch.jagged)
 
 
-def make_engine(folder, *, forward_only=False, **options):
+def make_engine(folder, *, forward_only=False):
     import transformers
     from omegaconf import OmegaConf
     from verl.trainer.config import CheckpointConfig
@@ -49,7 +49,7 @@ def make_engine(folder, *, forward_only=False, **options):
     engine = EngineRegistry.new(
         "language_model",
         "megatron",
-        engine_config=McoreEngineConfig(forward_only=forward_only, **layout, **options),
+        engine_config=McoreEngineConfig(forward_only=forward_only, **layout),
         **configs,
     )
     engine.loop = Loop(folder, [], {"tp": 2, "cp": 2, "sequence_parallel": True}, distributed=True)
@@ -83,7 +83,7 @@ def make_engine(folder, *, forward_only=False, **options):
 class Worker:
     """One rollout batch, as verl's actor worker runs it."""
 
-    def __init__(self, folder, other, settings=None, **options):
+    def __init__(self, folder, other, settings=None):
         from verl.workers.config import ActorConfig
         from verl.workers.engine_workers import TrainingWorker
         from verl.workers.utils.losses import ppo_loss
@@ -93,7 +93,7 @@ class Worker:
         adapter.uninstall()
         if settings:
             adapter.install(settings)
-        self.reference, self.actor = make_engine(other, forward_only=True, **options), make_engine(folder, **options)
+        self.reference, self.actor = make_engine(other, forward_only=True), make_engine(folder)
         self.adam = self.actor.optimizer.chained_optimizers[0].optimizer
         kl = {"use_kl_loss": True, "kl_loss_coef": 0.5, "entropy_coeff": 0.01}
         config = ActorConfig(strategy="megatron", rollout_n=1, ppo_micro_batch_size_per_gpu=2, **kl)
@@ -175,9 +175,7 @@ def _driver(folder):
     from megatron_kl.hosts import verl as adapter
 
     def make_trainer():
-        trainer = ray_trainer.RayPPOTrainer.__new__(
-            ray_trainer.RayPPOTrainer
-        )  # its constructor wants a cluster's resources
+        trainer = object.__new__(ray_trainer.RayPPOTrainer)  # its constructor wants a cluster's resources
         saving = {
             "default_local_dir": str(folder),
             "default_hdfs_dir": None,
@@ -233,18 +231,10 @@ def test_the_entry_point_is_inert_active_or_loud(value, status, said):
 def _measure(folder, other):
     from megatron_kl.hosts import verl as adapter
 
-    chunked, worker = (
-        Worker(folder, other, entropy_from_logits_with_chunking=True, entropy_from_logits_chunk_size=32),
-        Worker(folder, other, "1"),
-    )
-    variants = {
-        "stock": (worker, adapter.ADAPTER.uninstall),
-        "stock, entropy in chunks of 32": (chunked, adapter.ADAPTER.uninstall),
-    }
-    variants["adapter"] = worker, adapter.ADAPTER.install_on_import
-    common.measure(
-        "verl", {name: lambda w=w, change=change: (change(), w.step()) for name, (w, change) in variants.items()}
-    )
+    # verl's entropy_from_logits_with_chunking isn't a variant, because its own backward pass raises.
+    worker = Worker(folder, other, "1")
+    changes = {"stock": adapter.ADAPTER.uninstall, "adapter": adapter.ADAPTER.install_on_import}
+    common.measure("verl", {name: lambda change=change: (change(), worker.step()) for name, change in changes.items()})
     return True
 
 
