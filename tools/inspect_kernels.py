@@ -65,7 +65,7 @@ def disassemble(kernel) -> tuple[int, int, list[str]]:
         file.write(kernel.asm["cubin"])
         file.flush()
         usage = subprocess.check_output([TOOLS / "cuobjdump", "-res-usage", file.name], text=True)
-        sass = subprocess.check_output([TOOLS / "nvdisasm", "-c", file.name], text=True)
+        sass = subprocess.check_output([TOOLS / "nvdisasm", "-c", file.name], text=True, stderr=subprocess.PIPE)
     registers, stack = (int(re.search(rf"{name}:(\d+)", usage)[1]) for name in ("REG", "STACK"))
     return registers, stack, [line for line in sass.splitlines() if re.match(r"\s*(/\*[0-9a-f]+\*/|\.L_\w+:)", line)]
 
