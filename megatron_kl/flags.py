@@ -59,7 +59,7 @@ def add_flags(parser: Any, kind: type) -> None:
             "help": (field.metadata["help"] + default).replace("%", "%%"),
         }
         if plain is bool:
-            options["action"] = argparse.BooleanOptionalAction if field.default else "store_true"
+            options["action"] = argparse.BooleanOptionalAction
         elif typing.get_origin(plain) is Literal:
             options.update(type=converter(field.type), metavar="{" + ",".join(typing.get_args(plain)) + "}")
         else:

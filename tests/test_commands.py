@@ -80,6 +80,9 @@ def test_bad_input_under_torchrun_is_one_line_and_no_traceback_of_ours(tmp_path)
             "no logprob. Pass --recompute-old-logprobs",
         ),
         (2, {"row": {"reward": None}}, "line 8: the field reward is missing"),
+        (1, {"row": {"prompt_ids": [1] * 30}, "packed": True, "max_tokens": 30}, "line 8: the rollout takes"),
+        (1, {"importance_threshold": 3}, "only applies with importance_sampling"),
+        (1, {"seed": 10**23}, "--seed must be below"),
     ],
 )
 def test_bad_input_stops_every_rank_with_the_same_message(tiny, tmp_path, ranks, change, message):
@@ -95,7 +98,14 @@ def test_bad_input_stops_every_rank_with_the_same_message(tiny, tmp_path, ranks,
     assert not (tmp_path / "run" / "metrics.jsonl").exists()
 
 
-@pytest.mark.parametrize(("body", "message"), [("1 / 0", "raised ZeroDivisionError"), ("float('nan')", "returned nan")])
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("1 / 0", "raised ZeroDivisionError"),
+        ("float('nan')", "returned nan"),
+        ("__import__('torch').ones(2)", "returned tensor"),
+    ],
+)
 def test_a_failing_reward_names_its_sample(tmp_path, body, message):
     (tmp_path / "reward.py").write_text(f"def judge(response, level):\n    return {body} if level == '2' else 0\n")
     (tmp_path / "prompts.csv").write_text("prompt,level\n0,1\nab,2\n")
@@ -119,6 +129,28 @@ def test_built_in_rewards():
         rewards.Reward("exakt")
     with pytest.raises(ValueError, match="line 1: the reward exact needs 'answer'"):
         rewards.Reward("exact").check_columns("line 1", {})
+
+
+def test_exact_answers_keep_their_arithmetic():
+    wrong = [("1/2", "1+2"), ("x>3", "x<3"), (".5", "5"), ("-x", "x"), ("5", "\N{MINUS SIGN}5"), ("a-b", "a*b")]
+    right = [("5", 5.0), ("Paris", ["Lutetia", "paris"]), ("**Paris**", "Paris"), ("x > 3", "x>3"), ("?", "?")]
+    right += [("well-known", "well known"), ("2 * 3", "2*3")]
+    assert [rewards.exact(*case) for case in wrong + right] == [0] * len(wrong) + [1] * len(right)
+    assert rewards.contains("答案是北京", "北京") == rewards.contains("<answer>4</answer>", 4) == 1
+    with pytest.raises(ValueError, match="line 1: the answer is blank"):
+        rewards.Reward("exact").check_columns("line 1", {"answer": None})
+
+
+def test_a_reward_cannot_edit_the_batch(tmp_path):
+    (tmp_path / "r.py").write_text("def f(prompt_ids, response_ids):\n    prompt_ids += response_ids\n    return 1\n")
+    values = {"prompt_ids": [1], "response_ids": [2]}
+    assert (rewards.Reward(f"{tmp_path}/r.py:f")("here", values), values["prompt_ids"]) == (1, [1])
+
+
+def test_options_without_effect_are_named(tmp_path):
+    options = {**BUILT_IN, "steps": 1, "save_interval": 0, "output": tmp_path, "kl_coef": 0, "kl_penalty_step_lag": 2}
+    (said,) = on_ranks(1, execute, "train", **options, chat=True)
+    assert [line.split()[0] for line in said if "has no effect" in line] == ["--kl-penalty-step-lag", "--chat"]
 
 
 def test_the_maths_reward():
@@ -154,12 +186,10 @@ def test_chat_templates_and_long_prompts(tmp_path):
 
 
 def test_flags_override_a_config_file(tmp_path):
-    (tmp_path / "c.yaml").write_bytes(
-        "model: m\r\nrollouts: r\r\noutput: o\r\nLR: 1e-5\r\nkl-coef: '0.3'\r\nexport: no\r\nsteps: 7\r\n".encode(
-            "utf-16"
-        )
-    )
-    _, options = cli.parse(["train", "--config", str(tmp_path / "c.yaml"), "--steps", "9"])
+    lines = ["model: m", "rollouts: r", "output: o", "LR: 1e-5", "kl-coef: '0.3'", "export: no", "packed: yes"]
+    (tmp_path / "c.yaml").write_bytes("\r\n".join([*lines, "steps: 7"]).encode("utf-16"))
+    _, options = cli.parse(["train", "--config", str(tmp_path / "c.yaml"), "--steps", "9", "--no-packed"])
+    assert not options.packed
     assert (options.lr, options.kl_coef, options.export, options.steps, options.seed) == (1e-5, 0.3, False, 9, 0)
 
 

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 
 from examples import flow_2d
-from megatron_kl import FixedKLController, FlowSchedule, PIKLController, flatten_trajectories
+from megatron_kl import FixedKLController, FlowSchedule, PIKLController, clipped_policy_loss, flatten_trajectories
 from tests.support.ranks import on_ranks, run, torchrun_command
 
 SCHEDULE = flow_2d.SCHEDULE
@@ -84,6 +84,9 @@ def test_pairs_are_views_at_each_samples_own_steps():
         ({"timesteps": SCHEDULE.timesteps[1:]}, "timesteps has shape"),
         ({"sde_step_indices": [10]}, "sde_step_indices must be"),
         ({"log_probs": torch.full([10], math.nan)}, "log_probs isn't finite"),
+        ({"sde_step_indices": 3}, "sde_step_indices must be a list"),
+        ({"advantage": [1.0, 2.0]}, "advantage must be one number"),
+        ({"log_probs": [None] * 10}, "log_probs must be a list"),
     ],
 )
 def test_a_bad_sample_is_named_with_its_field(change, message):
@@ -95,6 +98,14 @@ def test_a_bad_sample_is_named_with_its_field(change, message):
 def test_a_noise_level_of_zero_is_refused():
     with pytest.raises(ValueError, match="sample 1: noise_level"):
         SCHEDULE.transition(torch.ones(2, 1), torch.ones(2, 1), SCHEDULE.timesteps[:2], torch.tensor([0.7, 0]))
+
+
+def test_what_would_give_a_plausible_wrong_number_is_refused():
+    first, second = (SCHEDULE.transition(*torch.ones(2, 2, 1), SCHEDULE.timesteps[:2], eta) for eta in (0.5, 0.7))
+    with pytest.raises(ValueError, match="differ in std"):
+        first.kl(second)
+    with pytest.raises(ValueError, match=r"advantages has shape \(2, 1\)"):
+        clipped_policy_loss(torch.ones(2), torch.ones(2), torch.ones(2, 1))
 
 
 def _gradients(count, micro_batch_size):

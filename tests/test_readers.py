@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatron_kl.data import text
-from megatron_kl.data.foreign import Options
+from megatron_kl.data.foreign import Options, with_fields
 from megatron_kl.data.prompts import read_prompts
 from megatron_kl.data.rollouts import read_rollouts
 
@@ -124,6 +124,35 @@ def test_prompt_shapes(tmp_path):
     assert (prompt.ids, prompt.columns) == ([4], {"level": 3})
 
 
+def test_prose_is_no_table_and_pandas_csv_is_read(tmp_path):
+    lines = ["Question, please: what is 2+2?", "Hello, who are you?"]
+    assert prompts_in(write(tmp_path, "a.txt", "\n".join(lines))) == [(line, None) for line in lines]
+    assert prompts_in(write(tmp_path, "b.txt", "Prompt\tGround Truth\na, b\t1\n")) == [("a, b", "1")]
+    assert prompts_in(write(tmp_path, "c.csv", f',prompt,answer\n0,"{MESSAGES}",\n')) == [(MESSAGES, None)]
+
+
+def test_groups_and_blank_cells_in_a_table(tmp_path):
+    rows = "".join(f"[1],[2],{group},\n" for group in ("1", "1.0", "1 ", "", "10"))
+    path = write(tmp_path, "a.csv", f"prompt_ids,response_ids,group,loss_mask\n{rows}")
+    assert [rollout.group for rollout in read_rollouts(path)] == ["1", "1", "1", None, "10"]
+
+
+def test_sampler_logprobs_of_another_temperature_are_not_used(tmp_path):
+    path = write(tmp_path, "a.jsonl", json.dumps({**ROW, "temperature": 0.5}))
+    assert essence(path, temperature=0.5) == EXPECTED
+    (rollout,) = read_rollouts(path)
+    assert (rollout.logprobs, "made at temperature 0.5" in rollout.logprobs_fault) == (None, True)
+
+
+def test_trls_ids_keep_their_mask(tmp_path):
+    row = {"prompt_ids": [1], "completion_ids": [2, 3], "completion_mask": [1, 0]}
+    assert essence(write(tmp_path, "a.jsonl", json.dumps(row))) == [([1], [2, 3], [1, 0], None, None)]
+
+
+def test_scoring_twice_loses_no_field():
+    assert with_fields(with_fields({"KL": 1}, {"kl": 2}), {"kl": 3}) == {"input_kl": 1, "input_input_kl": 2, "kl": 3}
+
+
 def test_verls_parquet(tmp_path):
     pyarrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
     row = {"prompt": MESSAGES, "data_source": "sums", "reward_model": {"style": "rule", "ground_truth": "4"}}
@@ -215,6 +244,7 @@ def test_text_dumps_only_on_request(tmp_path, row):
         ({"loss_mask": [1]}, "loss_mask has length 1"),
         ({"reward": "1,5"}, "reward must be a finite number"),
         ({"reward": float("nan")}, "reward must be a finite number"),
+        ({"group": float("nan")}, "group must be a number or a string"),
         ({"Reward": 1}, "differ only in spelling"),
         ({"ref_logprobs": [-1, -1, -9999]}, "no logprob"),
     ],
@@ -236,6 +266,9 @@ def test_a_bad_rollout_names_its_line(tmp_path, change, message):
         ("a.jsonl", '{"input": "a", "question": "b"}', "--prompt-column"),
         ("a.jsonl", '{"prompt": " "}', "empty"),
         ("a.jsonl", "\n", "no prompts"),
+        ("a.jsonl", '{"prompt": "ab\\ud83d"}', "half of a surrogate pair"),
+        ("a.csv", "prompt,\nhello, world\n", "line 2: 2 cell"),
+        ("a.txt", "Question, please\nHello, you\n", "line 1: this could be a table's header"),
     ],
 )
 def test_an_ambiguous_prompt_file(tmp_path, name, content, message):

@@ -94,6 +94,22 @@ def test_a_checkpoint_of_format_1_still_opens(tmp_path):
     assert_same_metrics(got, read_jsonl(fixture / "uninterrupted.jsonl"))
 
 
+def test_a_change_on_resume_is_applied_or_refused(tiny, tmp_path, options):
+    options = {**options, "model": tiny(), "ref_model": tiny(drift=0.02), "kl_penalty_step_lag": None, "steps": 3}
+    whole = train(1, tmp_path / "whole", **options)
+    train(1, tmp_path / "run", **{**options, "steps": 1, "save_interval": 1})
+    options.update(output=tmp_path / "run", resume=True)
+    assert "--ref-model's weights" in refusal(1, "train", **{**options, "ref_model": tiny(drift=0.03)})
+    tied = dict.fromkeys(["model", "ref_model"], tiny(tie_word_embeddings=True))
+    assert "tied was False, is True" in refusal(1, "train", **{**options, **tied})
+    assert train(1, **{**options, "ref_model": shutil.copytree(tiny(drift=0.02), tmp_path / "moved")}) == whole
+    blunted = train(1, **{**options, "adam_eps": 10})
+    assert (blunted[1] == whole[1], blunted[2] == whole[2]) == (True, False)
+    path = tmp_path / "run" / "checkpoints" / "step_0000001" / "metadata.json"
+    path.write_bytes(bytes(path.stat().st_size))
+    assert "is damaged" in refusal(1, "train", **options)
+
+
 def _signalled(options):
     from megatron_kl.app.trainer import Trainer
 

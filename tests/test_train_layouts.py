@@ -174,3 +174,9 @@ def test_sampling_is_the_same_in_every_layout_and_is_what_gets_scored(tiny, tmp_
     many = train(ranks_of(layout), tmp_path / "many", **options, **{k: v for k, v in layout.items() if k != "dp"})
     assert_same_metrics(many, one, keys=("reward", "response_length", "grad_norm", "kl/mean"))
     assert all(1 < row["response_length"] < 10 and row["mismatch/max_abs_diff"] < 1e-4 for row in many)
+
+
+def test_decoding_and_training_at_one_length_under_cp(tmp_path):
+    options = {"model": "builtin", "prompts": "builtin", "reward": "count-up", "max_new_tokens": 7, "batch_size": 4}
+    one, two = (train(cp, tmp_path / str(cp), **options, steps=2, cp=cp) for cp in (1, 2))
+    assert_same_metrics(two, one, keys=("reward", "grad_norm"))

@@ -3,6 +3,7 @@
 import functools
 import re
 import tempfile
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +43,12 @@ class ModelFiles:
         self.architecture = read_architecture(self.folder)
         open_tensors(self.folder, self.architecture)
 
+    def fingerprint(self) -> str:
+        """Tells one set of weights from another wherever they lie, by the start of every tensor."""
+        tensors = open_tensors(self.folder, self.architecture)
+        starts = [tensors[name][:64].flatten()[:64].tolist() for name in sorted(tensors)]
+        return f"{zlib.crc32(repr(starts).encode()):08x}"
+
     @property
     def has_tokenizer(self) -> bool:
         return any((self.folder / name).is_file() for name in _TOKENIZER_FILES)
@@ -50,7 +57,11 @@ class ModelFiles:
     def tokenizer(self) -> Any:
         if not self.has_tokenizer:
             raise ValueError(f"{self.name} has no tokenizer, which text needs: add one, or give token ids")
-        return require("transformers", "train").AutoTokenizer.from_pretrained(self.folder)
+        transformers = require("transformers", "train")
+        try:
+            return transformers.AutoTokenizer.from_pretrained(self.folder)
+        except Exception as error:  # the tokenizers library raises plain Exception
+            raise ValueError(f"the tokenizer in {self.folder} can't be read: {error}") from error
 
     def stop_tokens(self) -> set[int]:
         paths = [path for name in ("config.json", "generation_config.json") if (path := self.folder / name).is_file()]

@@ -35,7 +35,8 @@ class JobOptions(Layout):
         for name in ("batch_size", "micro_batch_size", "max_tokens"):
             if getattr(self, name) is not None:
                 check_integer(flag(name), getattr(self, name))
-        check_number("--timeout", self.timeout)
+        if check_number("--timeout", self.timeout) > 1e8:
+            raise ValueError(f"--timeout is in seconds, and at most 1e8, got {self.timeout:g}")
         if self.max_tokens is not None and (self.micro_batch_size is not None or not self.packed):
             raise ValueError("--max-tokens needs --packed, and takes the place of --micro-batch-size")
 
@@ -103,8 +104,10 @@ class TrainOptions(RegularizerSettings, PromptOptions, JobOptions):
             check_number(flag(name), getattr(self, name), allow_zero=True)
         check_number("--temperature", self.temperature)
         check_number("--adam-eps", self.adam_eps)
-        check_number("--initial-loss-scale", self.initial_loss_scale)
-        check_integer("--seed", self.seed, 0)
+        if check_number("--initial-loss-scale", self.initial_loss_scale) < 1:
+            raise ValueError(f"--initial-loss-scale must be at least 1, got {self.initial_loss_scale:g}")
+        if check_integer("--seed", self.seed, 0) >= 2**62:
+            raise ValueError(f"--seed must be below 2^62, got {self.seed}")
         check_integer("--save-interval", self.save_interval or 0, 0)
         if self.resume and self.overwrite:
             raise ValueError("--resume and --overwrite conflict: choose one")
@@ -118,6 +121,24 @@ class TrainOptions(RegularizerSettings, PromptOptions, JobOptions):
         _require(self, "reward")
         if self.batch_size % check_integer("--group-size", self.group_size, 2):
             raise ValueError(f"--batch-size {self.batch_size} would split a group: use a multiple of {self.group_size}")
+
+    def idle(self) -> list[str]:
+        """A sentence for each option that is set, and that the others leave without effect."""
+        no_kl = self.kl_coef == 0 and not (self.kl_log_always or self.kl_log_initial)
+        reference = "ref_model kl_penalty_step_lag kl_ref_step kl_ref_reset_interval kl_ref_ema_decay kl_snapshot_dir"
+        cases = [
+            ("initial_loss_scale", self.dtype != "fp16", "without --dtype fp16"),
+            (reference, no_kl, "with --kl-coef 0, unless you pass --kl-log-always"),
+            ("kl_target", self.kl_ref_reset_interval == 1, "when the reference is reset to the policy at every step"),
+            ("vllm_logprobs reward_key", self.prompts is not None, "with --prompts"),
+            ("chat prompt_column answer_column", self.prompts == "builtin", "with the built-in prompts"),
+        ]
+        return [
+            f"{flag(name)} has no effect {when}."
+            for names, applies, when in cases
+            for name in names.split()
+            if applies and getattr(self, name) != getattr(TrainOptions, name)
+        ]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -1,17 +1,18 @@
 """Save a training run, and go on from it."""
 
 import dataclasses
+import json
 import warnings
 from pathlib import Path
 from typing import Any
 
+from megatron_kl.app.models import ModelFiles
 from megatron_kl.app.options import TrainOptions
 from megatron_kl.app.run_folder import CHECKPOINTS, saved_options
 from megatron_kl.app.trainer import Trainer
 from megatron_kl.flags import flag
 from megatron_kl.layout import Layout
 from megatron_kl.mcore import checkpoints
-from megatron_kl.mcore.architecture import Architecture
 from megatron_kl.mcore.build import dtype_name
 from megatron_kl.settings import describe_changes
 
@@ -28,34 +29,31 @@ _INCIDENTAL = {
 }  # fmt: skip
 
 
-def _structure(options: TrainOptions, architecture: Architecture, precomputed: bool) -> dict[str, Any]:
+def _structure(
+    options: TrainOptions, model: ModelFiles, reference: ModelFiles | None, precomputed: bool
+) -> dict[str, Any]:
+    """What a resume can't change, as JSON holds it."""
     uses_kl = options.kl_coef > 0 or options.kl_log_always or options.kl_log_initial
-    reference = (
-        "none"
-        if not uses_kl
-        else "precomputed"
-        if precomputed
-        else "--ref-model"
-        if options.ref_model
-        else "the policy"
-    )
-    return {
+    source = "precomputed" if precomputed else "--ref-model" if reference else "the policy"
+    architecture = dataclasses.asdict(model.architecture)
+    structure = {
         **{flag(name): getattr(options, name) for name in _STRUCTURAL},
         "--dtype": dtype_name(options),
         "expert parallelism": options.ep > 1,
-        "the reference": reference,
+        "the reference": source if uses_kl else "none",
         "the data": "--prompts" if options.prompts else "--rollouts",
-        **{
-            f"the model's {name}": getattr(architecture, name)
-            for name in ("vocab_size", "hidden_size", "layers", "heads")
-        },
+        **{f"the model's {name}": value for name, value in architecture.items() if name != "max_length"},
+        **({"the fingerprint of --ref-model's weights": reference.fingerprint()} if reference else {}),
     }
+    return json.loads(json.dumps(structure))
 
 
 class Saver:
-    def __init__(self, options: TrainOptions, architecture: Architecture, *, precomputed: bool) -> None:
+    def __init__(
+        self, options: TrainOptions, model: ModelFiles, reference: ModelFiles | None, *, precomputed: bool
+    ) -> None:
         self._options, self._folder = options, Path(str(options.output)) / CHECKPOINTS
-        self._structure = _structure(options, architecture, precomputed)
+        self._structure = _structure(options, model, reference, precomputed)
 
     def newest(self) -> dict[str, Any] | None:
         """The manifest of the checkpoint to resume from. Says which settings changed, and refuses those that can't."""
@@ -72,8 +70,10 @@ class Saver:
             for values in (manifest["options"], saved_options(self._options))
         )
         if changed := describe_changes(before, now):
-            adaptive = " The adaptive coefficient goes on from its saved value." * (self._options.kl_target is not None)
-            warnings.warn(f"Resuming with changed settings: {changed}.{adaptive}", stacklevel=1)
+            kept = "The weights, the position in the data and an adaptive coefficient go on from the checkpoint."
+            warnings.warn(f"Resuming with changed settings: {changed}. {kept}", stacklevel=1)
+        if manifest["step"] > self._options.steps:
+            warnings.warn(f"The run is already at step {manifest['step']}, past --steps.", stacklevel=1)
         return {**manifest, "path": found[-1]}
 
     def save(self, trainer: Trainer, position: int) -> None:

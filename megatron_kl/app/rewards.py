@@ -1,6 +1,8 @@
 """Reward functions. Each takes, by name, what it needs of `SAMPLE_FIELDS` and of its prompt's columns."""
 
 import collections
+import contextlib
+import copy
 import importlib
 import inspect
 import math
@@ -16,27 +18,39 @@ from megatron_kl.app.builtin import count_up
 from megatron_kl.flags import suggestion
 
 SAMPLE_FIELDS = ("prompt", "response", "prompt_ids", "response_ids")
+_WORD = re.compile(r"-?\d+(?:[.,]\d+)*|\w+")
+# Also what changes a result: a leading minus or point, and operators. Each CJK character stands alone.
+_TERM = re.compile(
+    r"-?(?:\d+(?:[.,]\d+)*|(?<![\w.])\.\d+)|[\u3040-\u9fff]|(?:(?<!\w)-)?[^\W\u3040-\u9fff]+|[-+/^<>=](?= ?[-(.]?\w)"
+    r"|(?<=\w) ?\*(?= ?\w)"
+)
 
 
-def _words(text: object) -> list[str]:
-    return re.findall(r"-?\d+(?:[.,]\d+)*|\w+", str(text).casefold())
+def _answers(answer: object) -> list[str]:
+    """A list holds several right answers. A table's column of numbers may have turned 5 into 5.0."""
+    given = answer if isinstance(answer, list) else [answer]
+    return [str(int(each) if isinstance(each, float) and each.is_integer() else each) for each in given]
+
+
+def _terms(text: str) -> str:
+    plain = re.sub(r"(?<=[^\W\d]{2})-(?=[^\W\d]{2})", " ", text.casefold().replace("\N{MINUS SIGN}", "-"))
+    return " ".join(term.strip() for term in _TERM.findall(plain))
 
 
 def exact(response: str, answer: object) -> float:
-    """1 if the response is the answer, apart from letter case, spaces and punctuation."""
-    return float(_words(response) == _words(answer) if _words(answer) else response.strip() == str(answer).strip())
+    """1 if the response is the answer, apart from letter case, spaces and punctuation that isn't arithmetic."""
+    return float(any((_terms(response) or response.strip()) == (_terms(a) or a.strip()) for a in _answers(answer)))
 
 
 def contains(response: str, answer: object) -> float:
-    """1 if the answer's words stand in the response, whole and in a row."""
-    return float(bool(_words(answer)) and f" {' '.join(_words(answer))} " in f" {' '.join(_words(response))} ")
+    """1 if the answer stands in the response, whole and in a row."""
+    return float(any(terms and f" {terms} " in f" {_terms(response)} " for terms in map(_terms, _answers(answer))))
 
 
 def f1(response: str, answer: object) -> float:
     """The F1 score of the response's words against the answer's."""
-    given, wanted = _words(response), _words(answer)
-    shared = (collections.Counter(given) & collections.Counter(wanted)).total()
-    return 2 * shared / (len(given) + len(wanted)) if shared else 0.0
+    given, *answers = (collections.Counter(_WORD.findall(text.casefold())) for text in (response, *_answers(answer)))
+    return max((2 * (given & words).total() / max((given + words).total(), 1) for words in answers), default=0.0)
 
 
 def math_verify(response: str, answer: object) -> float:
@@ -92,15 +106,19 @@ class Reward:
         if missing := sorted(self.required - {*SAMPLE_FIELDS, *columns}):
             have = ", ".join([*SAMPLE_FIELDS, *columns])
             raise ValueError(f"{where}: the reward {self._spec} needs {missing[0]!r}, but there is only {have}")
+        if "answer" in self.required and (
+            columns["answer"] is None or not "".join(_answers(columns["answer"])).strip()
+        ):
+            raise ValueError(f"{where}: the answer is blank, and the reward {self._spec} needs one")
 
     def __call__(self, where: str, values: Mapping[str, Any]) -> float:
         sample = f"{where}, for the response {values.get('response', values['response_ids'])!r:.200}"
+        wanted = {name: value for name, value in values.items() if self._takes_all or name in self._names}
         try:
-            result = self._function(
-                **{name: value for name, value in values.items() if self._takes_all or name in self._names}
-            )
+            result = self._function(**copy.deepcopy(wanted))  # or it could edit the batch and the prompts
         except Exception as error:
             raise ValueError(f"{sample}: the reward {self._spec} raised {type(error).__name__}: {error}") from error
-        if not hasattr(result, "__float__") or not math.isfinite(result):
-            raise ValueError(f"{sample}: the reward {self._spec} returned {result!r:.60}, not a finite number")
-        return float(result)
+        with contextlib.suppress(TypeError, ValueError, RuntimeError, OverflowError):
+            if math.isfinite(result):
+                return float(result)
+        raise ValueError(f"{sample}: the reward {self._spec} returned {result!r:.60}, not a finite number")

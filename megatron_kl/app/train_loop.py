@@ -12,7 +12,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from megatron_kl._support import require
+from megatron_kl._support import require, warn_once
 from megatron_kl.app import resume
 from megatron_kl.app.file_source import FileSource
 from megatron_kl.app.models import ModelFiles
@@ -23,6 +23,18 @@ from megatron_kl.app.trainer import Trainer
 from megatron_kl.mcore import build, hf_weights
 from megatron_kl.mcore.regularizer import check_settings
 from megatron_kl.ops import groups
+from megatron_kl.ops.shard import backend_named
+
+
+def _check(options: TrainOptions) -> None:
+    """Before a download or a model's loading can take minutes."""
+    check_settings(options)
+    try:
+        backend_named(options.kl_backend, groups.device_for(dist.group.WORLD))
+    except RuntimeError as error:
+        raise ValueError(f"--kl-backend: {error}") from None
+    for message in options.idle():
+        warn_once(message)
 
 
 def _models(options: TrainOptions) -> tuple[ModelFiles, ModelFiles | None]:
@@ -62,10 +74,10 @@ def train(options: TrainOptions) -> None:
     with contextlib.ExitStack() as stack:
         with groups.failing_together(world):
             tqdm = require("tqdm", "train").tqdm
-            check_settings(options)  # before a download or a model's loading can take minutes
+            _check(options)
             model, reference = _models(options)
             source = PromptSource(options, model) if options.prompts else FileSource(options, model)
-            saver = resume.Saver(options, model.architecture, precomputed="ref_logprobs" in source.fields)
+            saver = resume.Saver(options, model, reference, precomputed="ref_logprobs" in source.fields)
             folder = stack.enter_context(contextlib.closing(RunFolder(options))) if first else None
             manifest = saver.newest() if folder and folder.resumes else None
         manifest = groups.gather_objects(manifest, world)[0]

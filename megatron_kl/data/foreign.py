@@ -9,6 +9,7 @@ from megatron_kl._support import warn_once
 from megatron_kl.data.records import Record, as_number, normal_key
 
 Fields = dict[str, Any]
+_TRL_NAMES = {"response_ids": "completion_ids", "loss_mask": "completion_mask"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,18 +24,21 @@ class Options:
 
 def with_fields(raw: Fields, fields: Fields) -> Fields:
     """`raw` plus `fields`. A different value of `raw`'s under the same name moves to input_<name>."""
-    kept = {
-        key if normal_key(key) not in fields else f"input_{normal_key(key)}": value
-        for key, value in raw.items()
-        if normal_key(key) not in fields or fields[normal_key(key)] != value
-    }
+    kept, taken = {}, {*map(normal_key, raw), *fields}
+    for key, value in raw.items():
+        if (name := normal_key(key)) not in fields:
+            kept[key] = value
+        elif fields[name] != value:
+            while name in taken:
+                name = f"input_{name}"
+            kept[name] = value
     return {**kept, **fields}
 
 
 def translate(record: Record, options: Options) -> Iterator[Record]:
     if "prompt_ids" in record or "response_ids" in record:
-        is_trl = "response_ids" not in record and "completion_ids" in record
-        yield Record(record.where, {**record.raw, "response_ids": record.get("completion_ids")}) if is_trl else record
+        ours = {name: record.get(trl) for name, trl in _TRL_NAMES.items() if name not in record and trl in record}
+        yield Record(record.where, with_fields(record.raw, ours)) if ours else record
         return
     if "choices" in record:
         found = [_vllm(record, Record(record.where, choice), options) for choice in record.items("choices")]

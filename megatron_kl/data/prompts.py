@@ -1,6 +1,8 @@
 """Prompts as strings, chat messages or token ids, in the columns of verl, slime and TRL."""
 
+import ast
 import dataclasses
+import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -55,6 +57,13 @@ def _content(record: Record, column: str, path: Path) -> str | Messages:
             value = text.parse_json(value, path, 1)
         except ValueError:
             raise record.error(f"{column} looks like chat messages, but isn't valid JSON") from None
+    elif isinstance(value, str) and re.match(r"\s*\[\s*\{\s*'(role|content)'", value, re.IGNORECASE):
+        try:
+            value = ast.literal_eval(value.strip())  # as pandas writes a list to CSV
+        except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+            raise record.error(f"{column} looks like chat messages, but is neither JSON nor a Python list") from None
+    if re.search("[\ud800-\udfff]", json.dumps(value, ensure_ascii=False, default=str)):
+        raise record.error(f"{column} holds half of a surrogate pair, which no tokenizer takes")
     if not isinstance(value, str | list):
         raise record.error(f"{column} must be text or a list of messages, got {value!r:.60}")
     if not (value.strip() if isinstance(value, str) else value):

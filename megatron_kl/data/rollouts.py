@@ -1,6 +1,8 @@
 """Rollouts in this package's format, which `foreign` turns other trainers' dumps into."""
 
 import dataclasses
+import math
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -62,13 +64,21 @@ def _logprobs(record: Record, name: str, mask: list[int]) -> tuple[list[float] |
 
 def _group(record: Record) -> str | None:
     value = record.get("group")
-    if isinstance(value, list | dict):
+    if isinstance(value, list | dict) or (isinstance(value, float) and not math.isfinite(value)):
         raise record.error(f"group must be a number or a string, got {value!r:.60}")
-    # 1, 1.0 and "1" are one group.
-    return None if value is None else str(int(value) if isinstance(value, float) and value.is_integer() else value)
+    # 1, 1.0, "1" and "1.0" are one group.
+    return None if value is None else re.sub(r"^(-?\d+)\.0+$", r"\1", str(value).strip()) or None
 
 
-def _rollout(record: Record, vocab_size: int | None) -> Rollout:
+def _temperature_fault(record: Record, temperature: float) -> str | None:
+    # `score` moves a row's own temperature aside when it adds another.
+    name = "input_temperature" if "input_temperature" in record else "temperature"
+    if name not in record or math.isclose(record.number(name), temperature, rel_tol=1e-6):
+        return None
+    return f"its logprobs were made at temperature {record.number(name):g}, but --temperature is {temperature:g}"
+
+
+def _rollout(record: Record, vocab_size: int | None, options: foreign.Options) -> Rollout:
     prompt, response = record.token_ids("prompt_ids"), record.token_ids("response_ids")
     if not prompt:
         raise record.error("prompt_ids is empty, so nothing predicts the first response token")
@@ -77,6 +87,8 @@ def _rollout(record: Record, vocab_size: int | None) -> Rollout:
         record.check_vocabulary("response_ids", response, vocab_size)
     mask = loss_mask(record, len(response))
     logprobs, fault = _logprobs(record, "logprobs", mask)
+    if logprobs is not None and (fault := _temperature_fault(record, options.temperature)):
+        logprobs = None
     ref_logprobs, ref_fault = _logprobs(record, "ref_logprobs", mask)
     if ref_fault:
         raise record.error(ref_fault)
@@ -101,10 +113,10 @@ def read_rollouts(
     path: Path, *, vocab_size: int | None = None, options: foreign.Options | None = None
 ) -> Iterator[Rollout]:
     """Yield every rollout in the file's order. JSON Lines, CSV and Parquet stream."""
-    empty = True
+    empty, options = True, options or foreign.Options()
     for where, row in tables.rows(path, _COLUMNS):
-        for record in foreign.translate(Record(where, row), options or foreign.Options()):
+        for record in foreign.translate(Record(where, row), options):
             empty = False
-            yield _rollout(record, vocab_size)
+            yield _rollout(record, vocab_size, options)
     if empty:
         raise ValueError(f"{path} holds no rollouts")

@@ -14,6 +14,7 @@ from megatron_kl.data.records import normal_key
 
 Rows = Iterator[tuple[str, Any]]
 _MOST_TITLE_LINES = 20
+_COLUMN_NAME = re.compile(r"([\w.()#%-]+( [\w.()#%-]+){0,2})?")
 
 
 def rows(path: Path, columns: Collection[str]) -> Rows:
@@ -33,18 +34,30 @@ def rows(path: Path, columns: Collection[str]) -> Rows:
     if kind in (".json", ".jsonl", ".ndjson") or re.match(r'\s*(\{\s*"|\[\s*[\[{"])', opening):
         return text.json_values(path)
     table = kind in (".csv", ".tsv")
-    if header := _find_header(start, {normal_key(column) for column in columns}, least_cells=1 if table else 2):
+    if header := _find_header(path, start, {normal_key(column) for column in columns}, named_table=table):
         return _table(path, *header)
     if table and start:
         raise ValueError(f"{path}, line {start[0][0]}: found no header with one of the columns {', '.join(columns)}")
     return ((f"{path}, line {number}", line.removesuffix("\n")) for number, line in text.lines(path) if line.strip())
 
 
-def _find_header(start: list[tuple[int, str]], columns: set[str], least_cells: int) -> tuple[int, str] | None:
+def _find_header(
+    path: Path, start: list[tuple[int, str]], columns: set[str], *, named_table: bool
+) -> tuple[int, str] | None:
+    """The header's line and delimiter. Unless the file's name says that it is a table, a line may be prose."""
     for number, line in start:
         for delimiter in sorted(",;\t|", key=line.count, reverse=True):
             cells = next(csv.reader([line[:100_000]], delimiter=delimiter, skipinitialspace=True))
-            if len(cells) >= least_cells and columns & set(map(normal_key, cells)):
+            if not columns & set(map(normal_key, cells)):
+                continue
+            if named_table:
+                return number, delimiter
+            if len(cells) > 1 and all(_COLUMN_NAME.fullmatch(cell.strip()) for cell in cells):
+                if f"{delimiter} " in line:
+                    raise ValueError(
+                        f"{path}, line {number}: this could be a table's header or a line of text. Name the file "
+                        ".csv if it is a table, and otherwise save it as JSON Lines."
+                    )
                 return number, delimiter
     return None
 
@@ -71,14 +84,17 @@ def _table(path: Path, header_line: int, delimiter: str) -> Rows:
         raise ValueError(f"{path}, line {line}: invalid CSV, probably a stray quotation mark ({error})") from None
 
 
-def _row(names: list[str], cells: list[str], where: str, delimiter: str) -> dict[str, str]:
-    if any(cell.strip() for cell in cells[len(names) :]) or any(names[len(cells) :]):
+def _row(names: list[str], cells: list[str], where: str, delimiter: str) -> dict[str, str | None]:
+    # Only the first column may lack a name: that is how pandas writes its index.
+    unnamed = [cell for name, cell in itertools.zip_longest(names[1:], cells[1:], fillvalue="") if not name]
+    if any(cell.strip() for cell in unnamed) or any(names[len(cells) :]):
         raise ValueError(
-            f"{where}: {len(cells)} cell(s) under {len(names)} column(s). Quote text that has a {delimiter!r}."
+            f"{where}: {len(cells)} cell(s) under {sum(map(bool, names))} named column(s). "
+            f"Quote text that has a {delimiter!r}."
         )
     if [cell.strip() for cell in cells] == names:
         raise ValueError(f"{where}: the header appears again. Remove that line.")
-    return {name: cell for name, cell in zip(names, cells, strict=False) if name}
+    return {name: cell or None for name, cell in zip(names, cells, strict=False) if name}
 
 
 def _parquet(path: Path) -> Rows:

@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+from megatron_kl._support import check_integer, check_number
+
 MODEL_TYPES = ("llama", "qwen2", "qwen3", "qwen3_moe")
 # Options that change the computation, with the only values that the Megatron model reproduces.
 _REQUIRED: dict[str, tuple[Any, ...]] = {
@@ -44,6 +46,14 @@ class Architecture:
     experts_per_token: int
     normalize_top_k: bool
     max_length: int = dataclasses.field(compare=False)
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            name, value = f"the {field.name} in the model's config.json", getattr(self, field.name)
+            if field.type is int:
+                check_integer(name, value)
+            elif field.type is float:
+                check_number(name, value)
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> "Architecture":
@@ -89,6 +99,8 @@ class Architecture:
             )
         except KeyError as error:
             raise ValueError(f"the model's config.json has no {error.args[0]}") from None
+        except TypeError:
+            raise ValueError("the model's config.json has a size that isn't a number") from None
 
     def differences(self, other: "Architecture") -> list[str]:
         fields = (field.name for field in dataclasses.fields(self) if field.compare)

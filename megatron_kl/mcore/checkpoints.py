@@ -93,5 +93,5 @@ def read_manifest(path: Path) -> dict[str, Any]:
 def load(path: Path, sharded: dict[str, Any]) -> dict[str, Any]:
     try:
         return dist_checkpointing.load(sharded, str(path))
-    except (CheckpointException, dist_checkpointing.core.CheckpointingException) as error:
+    except (CheckpointException, Exception) as error:  # garbage in a file raises whatever its parser meets first
         raise ValueError(f"the checkpoint {path} is damaged, or doesn't fit this model: {_cause(error)}") from error

@@ -124,8 +124,9 @@ class Optimizer:
 
     @contextlib.contextmanager
     def _keeping_hyperparameters(self) -> Iterator[None]:
-        """A checkpoint would overrule this run's learning rate and weight decay."""
-        before = [{key: group[key] for key in ("lr", "weight_decay")} for group in self.megatron.param_groups]
+        """A checkpoint would overrule this run's learning rate, weight decay and epsilon."""
+        keys = {"lr", "weight_decay", "eps"}
+        before = [{key: group[key] for key in keys & group.keys()} for group in self.megatron.param_groups]
         yield
         for group, values in zip(self.megatron.param_groups, before, strict=True):
             group.update(values)

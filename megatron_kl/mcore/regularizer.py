@@ -42,6 +42,10 @@ def check_settings(settings: RegularizerSettings) -> str:
         raise ValueError("kl_reward_level only applies to kl_placement reward")
     if settings.kl_source == "sampler" and (settings.kl_placement == "loss" or estimator == FULL):
         raise ValueError("kl_source sampler needs a sampled estimator, placed in the reward or the advantage")
+    if not settings.kl_off_policy_ratio and settings.kl_placement != "loss":
+        raise ValueError("kl_off_policy_ratio only applies to kl_placement loss")
+    if settings.importance_sampling is None and settings.importance_threshold != type(settings).importance_threshold:
+        raise ValueError("importance_threshold only applies with importance_sampling")
     if settings.importance_sampling is not None and not settings.recompute_old_logprobs:
         raise ValueError(
             "importance_sampling compares recomputed logprobs with the sampler's: set recompute_old_logprobs"

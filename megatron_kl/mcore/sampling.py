@@ -33,6 +33,10 @@ def _decoding(chunks: Chunks) -> Iterator[None]:
             stack.enter_context(patched(chunks.config, sequence_parallel=False, context_parallel_size=1))
             for module in (module for model in chunks.models for module in model.modules()):
                 stack.enter_context(patched(module, **{k: v for k, v in _WHOLE_SEQUENCES.items() if k in vars(module)}))
+                # Megatron 0.16 caches rotary tables by their length, whether or not they were split over CP.
+                if clear := getattr(module.forward, "cache_clear", None):
+                    clear()
+                    stack.callback(clear)
         yield
 
 

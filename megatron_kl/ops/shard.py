@@ -47,8 +47,11 @@ def operator(arguments: str, returns: str, fake: Callable[..., Any]) -> Callable
 
 
 def backend_for(targets: Targets) -> Backend:
-    device = targets.labels.device
-    if targets.backend == "torch" or (targets.backend == "auto" and device.type != "cuda"):
+    return backend_named(targets.backend, targets.labels.device)
+
+
+def backend_named(name: str, device: torch.device) -> Backend:
+    if name == "torch" or (name == "auto" and device.type != "cuda"):
         return torch_backend
     require("triton", "triton")
     from megatron_kl.ops.kernels import triton_backend

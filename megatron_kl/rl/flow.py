@@ -1,5 +1,6 @@
 """Flow-matching policies: one denoising transition is one action, with a Gaussian log-probability and KL."""
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
@@ -34,6 +35,8 @@ class Transition(NamedTuple):
         """
         check_choice("kind", kind, ("true", "step_scaled"))
         _check_shapes(reference=reference.mean, mean=self.mean)
+        if not torch.allclose(self.std, reference.std):
+            raise ValueError("the two transitions differ in std: give both the same timesteps and noise level")
         kl = 0.5 * ((self.mean - reference.mean.detach()) / self.std) ** 2
         return _per_pair(kl if kind == "true" else kl * self.step_size)
 
@@ -128,6 +131,15 @@ class TrainPair:
     sample: Mapping[str, Any]
 
 
+def _tensor(sample: Mapping[str, Any], index: int, name: str, dims: int) -> Tensor:
+    with contextlib.suppress(TypeError, ValueError, RuntimeError):
+        values = torch.as_tensor(sample[name])
+        if values.dim() == 1 if dims else values.numel() == 1:
+            return values
+    wanted = "a list of numbers" if dims else "one number"
+    raise ValueError(f"sample {index}: {name} must be {wanted}, got {sample[name]!r:.60}")
+
+
 def flatten_trajectories(samples: Sequence[Mapping[str, Any]], schedule: FlowSchedule) -> list[TrainPair]:
     """Every sample's pairs, sample by sample, each in the order of its own `sde_step_indices`.
 
@@ -140,17 +152,18 @@ def flatten_trajectories(samples: Sequence[Mapping[str, Any]], schedule: FlowSch
             if sample.get(name) is None:
                 raise ValueError(f"sample {index}: the field {name} is missing")
         latents, count = sample["latents"], len(sample["latents"]) - 1
-        timesteps, log_probs = (torch.as_tensor(sample[name]) for name in ("timesteps", "log_probs"))
+        timesteps, log_probs = (_tensor(sample, index, name, 1) for name in ("timesteps", "log_probs"))
         for name, values in {"timesteps": timesteps, "log_probs": log_probs}.items():
             if values.shape != (count,):
                 raise ValueError(
                     f"sample {index}: {name} has shape {tuple(values.shape)}, but latents has {count} steps"
                 )
         if sample.get("noise_level") is not None:
-            check_number(f"sample {index}: noise_level", float(sample["noise_level"]))
+            check_number(f"sample {index}: noise_level", float(_tensor(sample, index, "noise_level", 0)))
+        _tensor(sample, index, "advantage", 0)
         if not math.isfinite(advantage := float(sample["advantage"])):
             raise ValueError(f"sample {index}: advantage is {advantage}")
-        steps = torch.as_tensor(sample["sde_step_indices"]).tolist()
+        steps = _tensor(sample, index, "sde_step_indices", 1).tolist()
         if len(set(steps)) < len(steps) or not all(type(step) is int and 0 <= step < count for step in steps):
             raise ValueError(f"sample {index}: sde_step_indices must be distinct integers below {count}, got {steps}")
         if not log_probs[steps].isfinite().all():

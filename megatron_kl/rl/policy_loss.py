@@ -17,8 +17,12 @@ def clipped_policy_loss(
 ) -> Tensor:
     """PPO's per-token loss: max(-A r, -A clip(r, 1 - clip_low, 1 + clip_high)), with r = e^(logprobs - old_logprobs).
 
-    All tensors have one shape. Gradient flows to `logprobs` alone.
+    The other tensors have the shape of `logprobs`, or sizes of 1 in it. Gradient flows to `logprobs` alone.
     """
+    for name, other in {"old_logprobs": old_logprobs, "advantages": advantages}.items():
+        sizes = zip(other.shape, logprobs.shape, strict=False)
+        if other.dim() not in (0, logprobs.dim()) or any(size not in (1, wanted) for size, wanted in sizes):
+            raise ValueError(f"{name} has shape {tuple(other.shape)}, but logprobs has {tuple(logprobs.shape)}")
     ratio = (logprobs - old_logprobs.detach()).clamp(max=MAX_EXPONENT).exp()
     gain = advantages.detach()
     return torch.maximum(-gain * ratio, -gain * ratio.clamp(1 - clip_low, 1 + clip_high))

@@ -36,7 +36,8 @@ def _numbers(record: Record, name: str, length: int) -> list[float]:
 
 def _tokens(record: Record) -> list[Token]:
     ids = record.token_ids("response_ids")
-    texts = per_token(record, "response_tokens", len(ids)) if "response_tokens" in record else [f"{i} " for i in ids]
+    decoded = isinstance(record.get("response_tokens"), list)  # an input may have had a count under this name
+    texts = per_token(record, "response_tokens", len(ids)) if decoded else [f"{i} " for i in ids]
     columns = [_numbers(record, name, len(ids)) for name in ("kl", "policy_logprobs", "ref_logprobs")]
     return list(map(Token, map(str, texts), *columns, loss_mask(record, len(ids))))
 
