@@ -172,11 +172,7 @@ def _poisoned(options):
 
     Optimizer.step = poisoning
     warnings = execute("train", **options)
-    assert [torch.equal(before, after) for before, after in itertools.pairwise(weights)] == [
-        False,
-        False,
-        True,
-    ]
+    assert [torch.equal(before, after) for before, after in itertools.pairwise(weights)] == [False, False, True]
     return [warning for warning in warnings if "wasn't finite" in warning]
 
 

@@ -28,9 +28,9 @@ class FileSource:
         for rollout, name in itertools.product(self._rollouts, ("reward", "group")):
             if getattr(rollout, name) is None:
                 raise ValueError(f"{rollout.where}: the field {name} is missing, and training needs it")
-        for rollout in self._rollouts if options.max_tokens else []:
+        for rollout in self._rollouts:
             length = padded_length(Example(rollout.prompt_ids, rollout.response_ids, {}), options)
-            if length > (options.max_tokens or 0):
+            if options.max_tokens and length > options.max_tokens:
                 raise ValueError(f"{rollout.where}: the rollout takes {length} tokens: raise --max-tokens")
         sizes = collections.Counter(rollout.group for rollout in self._rollouts)
         if alone := sum(size == 1 for size in sizes.values()):

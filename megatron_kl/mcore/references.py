@@ -52,9 +52,9 @@ class Reference:
     ) -> None:
         self.schedule = make_schedule(settings)
         sources = {"ref_checkpoint": ref_checkpoint, "ref_model": ref_model, "ref_context": ref_context}
-        others = [name for name, source in sources.items() if source is not None] + [
-            "ref_precomputed"
-        ] * ref_precomputed
+        others = [name for name, source in sources.items() if source is not None]
+        if ref_precomputed:
+            others.append("ref_precomputed")
         if len(chosen := [*self.schedule.chosen(), *others]) > 1:
             raise ValueError(f"the reference settings {' and '.join(chosen)} conflict: choose one")
         swaps = not others or ref_checkpoint is not None

@@ -91,13 +91,11 @@ def compare(problem: Problem) -> dict[str, Any]:
         try:
             with warnings.catch_warnings(action="ignore"):
                 running.append((contender, *_first_run(problem, contender), []))
-        except (
-            Exception
-        ) as error:  # a peer that is absent, or can't take this problem, mustn't cost the others' results
+        except Exception as error:  # a peer that is absent or fails mustn't cost the others' results
             if ours:
                 raise
-            absent = isinstance(error, ModuleNotFoundError)
-            skipped[contender.name] = f"{error.name} is not installed" if absent else f"it failed: {error!r:.200}"  # type: ignore[attr-defined]
+            absent = error.name if isinstance(error, ModuleNotFoundError) else None
+            skipped[contender.name] = f"{absent} is not installed" if absent else f"it failed: {error!r:.200}"
 
     for number in range(options.rounds):
         problem.refill(number + 1)
