@@ -93,7 +93,7 @@ def _train_step(original: Callable[..., Any], **arguments: Any) -> Any:
 
 ADAPTER = Adapter(
     "Megatron-LM",
-    ("0.16.1", "0.19.1", "0.21.0"),
+    ("0.16.1", "0.19.1", "0.21.0"),  # the tag core_v0.19.0 calls itself 0.19.1
     [
         Seam("megatron.training.arguments", "add_megatron_arguments", "parser", _add_flags),
         Seam(_TRAINING, "train", "model", _train),
