@@ -7,6 +7,8 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, Literal
 
+SCHEDULE_SETTINGS = ("kl_penalty_step_lag", "kl_ref_step", "kl_ref_reset_interval", "kl_ref_ema_decay")
+
 
 def option(default: Any, text: str) -> Any:
     """A dataclass field with the help text of its flag."""

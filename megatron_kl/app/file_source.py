@@ -13,8 +13,7 @@ from megatron_kl.data.foreign import Options
 from megatron_kl.data.rollouts import Rollout, read_rollouts
 from megatron_kl.flags import flag
 from megatron_kl.mcore.batches import Example, padded_length
-
-_OTHER_REFERENCES = ("ref_model", "kl_penalty_step_lag", "kl_ref_step", "kl_ref_reset_interval", "kl_ref_ema_decay")
+from megatron_kl.settings import SCHEDULE_SETTINGS
 
 
 class FileSource:
@@ -28,10 +27,11 @@ class FileSource:
         for rollout, name in itertools.product(self._rollouts, ("reward", "group")):
             if getattr(rollout, name) is None:
                 raise ValueError(f"{rollout.where}: the field {name} is missing, and training needs it")
-        for rollout in self._rollouts:
-            length = padded_length(Example(rollout.prompt_ids, rollout.response_ids, {}), options)
-            if options.max_tokens and length > options.max_tokens:
-                raise ValueError(f"{rollout.where}: the rollout takes {length} tokens: raise --max-tokens")
+        if options.max_tokens:
+            for rollout in self._rollouts:
+                length = padded_length(Example(rollout.prompt_ids, rollout.response_ids, {}), options)
+                if length > options.max_tokens:
+                    raise ValueError(f"{rollout.where}: the rollout takes {length} tokens: raise --max-tokens")
         sizes = collections.Counter(rollout.group for rollout in self._rollouts)
         if alone := sum(size == 1 for size in sizes.values()):
             warn_once(f"{alone} rollout(s) are alone in their group. They have no baseline, so their advantage is 0.")
@@ -56,7 +56,7 @@ class FileSource:
     def _has_reference(self) -> bool:
         if not self._options.precomputed_reference or all(rollout.ref_logprobs is None for rollout in self._rollouts):
             return False
-        for name in _OTHER_REFERENCES:
+        for name in ("ref_model", *SCHEDULE_SETTINGS):
             if getattr(self._options, name) is not None:
                 raise ValueError(
                     f"{flag(name)} conflicts with the ref_logprobs in {self._options.rollouts}: leave it out, or pass "

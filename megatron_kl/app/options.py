@@ -7,7 +7,7 @@ from typing import Literal
 from megatron_kl._support import check_choice, check_integer, check_number
 from megatron_kl.flags import flag
 from megatron_kl.layout import Layout
-from megatron_kl.settings import RegularizerSettings, option
+from megatron_kl.settings import SCHEDULE_SETTINGS, RegularizerSettings, option
 
 
 def _require(options: object, *names: str) -> None:
@@ -122,13 +122,16 @@ class TrainOptions(RegularizerSettings, PromptOptions, JobOptions):
         if self.batch_size % check_integer("--group-size", self.group_size, 2):
             raise ValueError(f"--batch-size {self.batch_size} would split a group: use a multiple of {self.group_size}")
 
+    @property
+    def uses_kl(self) -> bool:
+        return self.kl_coef > 0 or self.kl_log_always or self.kl_log_initial
+
     def idle(self) -> list[str]:
         """A sentence for each option that is set, and that the others leave without effect."""
-        no_kl = self.kl_coef == 0 and not (self.kl_log_always or self.kl_log_initial)
-        reference = "ref_model kl_penalty_step_lag kl_ref_step kl_ref_reset_interval kl_ref_ema_decay kl_snapshot_dir"
+        reference = " ".join(["ref_model", *SCHEDULE_SETTINGS, "kl_snapshot_dir"])
         cases = [
             ("initial_loss_scale", self.dtype != "fp16", "without --dtype fp16"),
-            (reference, no_kl, "with --kl-coef 0, unless you pass --kl-log-always"),
+            (reference, not self.uses_kl, "with --kl-coef 0, unless you pass --kl-log-always"),
             ("kl_target", self.kl_ref_reset_interval == 1, "when the reference is reset to the policy at every step"),
             ("vllm_logprobs reward_key", self.prompts is not None, "with --prompts"),
             ("chat prompt_column answer_column", self.prompts == "builtin", "with the built-in prompts"),

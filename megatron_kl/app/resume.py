@@ -14,13 +14,10 @@ from megatron_kl.flags import flag
 from megatron_kl.layout import Layout
 from megatron_kl.mcore import checkpoints
 from megatron_kl.mcore.build import dtype_name
-from megatron_kl.settings import describe_changes
+from megatron_kl.settings import SCHEDULE_SETTINGS, describe_changes
 
 # These decide which tensors a checkpoint holds.
-_STRUCTURAL = (
-    "kl_penalty_step_lag", "kl_ref_step", "kl_ref_reset_interval", "kl_ref_ema_decay", "kl_log_initial",
-    "distributed_optimizer",
-)  # fmt: skip
+_STRUCTURAL = (*SCHEDULE_SETTINGS, "kl_log_initial", "distributed_optimizer")
 # These don't change what is computed.
 _INCIDENTAL = {
     *(field.name for field in dataclasses.fields(Layout)), "steps", "output", "micro_batch_size", "max_tokens",
@@ -33,14 +30,13 @@ def _structure(
     options: TrainOptions, model: ModelFiles, reference: ModelFiles | None, precomputed: bool
 ) -> dict[str, Any]:
     """What a resume can't change, as JSON holds it."""
-    uses_kl = options.kl_coef > 0 or options.kl_log_always or options.kl_log_initial
     source = "precomputed" if precomputed else "--ref-model" if reference else "the policy"
     architecture = dataclasses.asdict(model.architecture)
     structure = {
         **{flag(name): getattr(options, name) for name in _STRUCTURAL},
         "--dtype": dtype_name(options),
         "expert parallelism": options.ep > 1,
-        "the reference": source if uses_kl else "none",
+        "the reference": source if options.uses_kl else "none",
         "the data": "--prompts" if options.prompts else "--rollouts",
         **{f"the model's {name}": value for name, value in architecture.items() if name != "max_length"},
         **({"the fingerprint of --ref-model's weights": reference.fingerprint()} if reference else {}),

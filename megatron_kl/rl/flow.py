@@ -160,7 +160,7 @@ def flatten_trajectories(samples: Sequence[Mapping[str, Any]], schedule: FlowSch
                 )
         if sample.get("noise_level") is not None:
             check_number(f"sample {index}: noise_level", float(_tensor(sample, index, "noise_level", 0)))
-        _tensor(sample, index, "advantage", 0)
+        _tensor(sample, index, "advantage", 0)  # only a check: the tensor would round a Python float to fp32
         if not math.isfinite(advantage := float(sample["advantage"])):
             raise ValueError(f"sample {index}: advantage is {advantage}")
         steps = _tensor(sample, index, "sde_step_indices", 1).tolist()
