@@ -24,9 +24,12 @@ TASK = """--model builtin --prompts builtin --reward count-up --max-new-tokens 4
 
 
 def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    # Below Linux's ephemeral range, where another job's socket could get the port before torchrun binds it.
+    for port in random.SystemRandom().sample(range(20000, 32768), 100):
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
+    raise OSError("found no free port")
 
 
 @contextlib.contextmanager
@@ -46,14 +49,17 @@ def launched(output: Path, *options: object, launcher: tuple[object, ...] = ("--
         agent = psutil.Popen(list(map(str, command)), stdout=log, stderr=log, env=environment)
     try:
         yield agent
+    except AssertionError as error:
+        error.add_note(output.with_suffix(".log").read_text()[-3000:])  # the folder is about to be deleted
+        raise
     finally:
         with contextlib.suppress(psutil.NoSuchProcess):
             for process in [*agent.children(recursive=True), agent]:
                 process.kill()
 
 
-def finish(agent: psutil.Popen, output: Path) -> None:
-    assert agent.wait(600) == 0, output.with_suffix(".log").read_text()[-3000:]
+def finish(agent: psutil.Popen) -> None:
+    assert agent.wait(600) == 0, "the job failed"
 
 
 def steps_logged(output: Path) -> int:
@@ -70,7 +76,7 @@ def wait_until(condition, agent: psutil.Popen) -> None:
 
 def assert_as_uninterrupted(output: Path, *options: object) -> None:
     with launched(whole := output.with_name("whole"), *options, "--save-interval", 0) as agent:
-        finish(agent, whole)
+        finish(agent)
     for name in ("metrics.jsonl", "hf/model.safetensors"):
         assert (output / name).read_bytes() == (whole / name).read_bytes(), f"{name} differs"
     print(
@@ -95,7 +101,7 @@ def kill(output: Path, count: int = 20) -> None:
             rng.choice(ranks).kill()
             print(f"Killed a rank after step {steps_logged(output)}.", flush=True)
             psutil.wait_procs(ranks, 60)
-        finish(agent, output)
+        finish(agent)
     print(f"{count} kills, {inside} of them inside a save.")
     assert inside or count < 2
     assert_as_uninterrupted(output, "--steps", steps)
@@ -124,7 +130,7 @@ def nodes(output: Path) -> None:
     with contextlib.ExitStack() as stack:
         launchers = [("--nnodes", 2, "--node-rank", rank, "--nproc-per-node", 1) for rank in range(2)]
         for agent in [stack.enter_context(launched(output, *options, launcher=each, port=port)) for each in launchers]:
-            finish(agent, output)
+            finish(agent)
     assert_as_uninterrupted(output, "--steps", 10)
 
 
@@ -139,7 +145,7 @@ def soak(output: Path, steps: int = 2000) -> None:
             samples.append(
                 (time.monotonic(), sum(p.memory_info().rss for p in ranks) / 2**20, sum(p.num_fds() for p in ranks))
             )
-        finish(agent, output)
+        finish(agent)
     rows = [(1000 * (b[0] - a[0]) / stride, *b[1:]) for a, b in itertools.pairwise(samples)]
     for name, values, slack in zip(
         ("ms a step", "MiB", "open files"), zip(*rows, strict=True), (1.2, 1.02, 1.0), strict=True

@@ -7,6 +7,7 @@ import multiprocessing
 import multiprocessing.connection
 import os
 import pickle
+import random
 import signal
 import socket
 import subprocess
@@ -70,9 +71,12 @@ def on_ranks(size, function, /, *args, timeout=150, cpu_mode=True, **kwargs):
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    # Below Linux's ephemeral range, where another job's socket could get the port before torchrun binds it.
+    for port in random.SystemRandom().sample(range(20000, 32768), 100):
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
+    raise OSError("found no free port")
 
 
 def torchrun_command(size, *arguments):
