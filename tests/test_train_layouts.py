@@ -31,7 +31,7 @@ def run(tmp_path, model, rows, layout, **options):
 def check(tmp_path, model, rows, layout, **options):
     got, output = run(tmp_path, model, rows, layout, **options)
     oracle = Oracle(model, rows, **options)
-    assert_same_metrics(got, oracle.run())
+    assert_same_metrics(got, oracle.run(), estimator=oracle.estimator)
     # Each weight has moved by about 3e-3, so this shows every parameter's gradient, and the export.
     trained = dict(load(output / "hf").named_parameters())
     errors = torch.cat([(trained[name] - value).abs().flatten() for name, value in oracle.policy.named_parameters()])

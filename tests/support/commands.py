@@ -11,6 +11,10 @@ from megatron_kl.app import cli
 from tests.support.models import read_jsonl
 from tests.support.ranks import on_ranks
 
+# The tiny models' logprobs are near -4.6, where fp32's spacing is 2^-21, and each is off by about one such step. So a
+# difference of two is off by two, however small it is. A mean over a few dozen tokens was seen at a quarter of that.
+LOG_RATIO_ROUNDING = 2 * 2**-21
+
 
 def arguments(command, **options):
     words = [command]
@@ -59,11 +63,19 @@ def exported(output):
     return safetensors.torch.load_file(output / "hf" / "model.safetensors")
 
 
-def assert_same_metrics(got, expected, rel=1e-4, keys=("loss", "grad_norm", "kl/mean", "kl/coef", "kl/ref_step")):
+def assert_same_metrics(
+    got, expected, rel=1e-4, keys=("loss", "grad_norm", "kl/mean", "kl/coef", "kl/ref_step"), *, estimator="k3"
+):
+    # The loss sums advantages of size 1 and either sign, each times the exponential of a log ratio.
+    cancelling = {"loss"}
+    # These are means of log ratios of either sign. The others square a small log ratio, which shrinks its error.
+    if estimator in ("k1", "full"):
+        cancelling.add("kl/mean")
     assert [row["step"] for row in got] == [row["step"] for row in expected]
     for mine, theirs in zip(got, expected, strict=True):
         for key in keys:
-            wanted = None if theirs[key] is None else pytest.approx(theirs[key], rel=rel, abs=rel * 1e-3)
+            floor = max(rel * 1e-3, LOG_RATIO_ROUNDING if key in cancelling else 0)
+            wanted = None if theirs[key] is None else pytest.approx(theirs[key], rel=rel, abs=floor)
             assert mine[key] == wanted, f"step {mine['step']}: {key} is {mine[key]}, not {theirs[key]}"
 
 
