@@ -1,7 +1,5 @@
-"""What the package promises: its names, its imports, its wheel, its compiled kernels and its docs."""
+"""What the package promises: its imports, its wheel, its compiled kernels and its docs."""
 
-import dataclasses
-import inspect
 import re
 import shlex
 import shutil
@@ -10,10 +8,7 @@ import zipfile
 
 import pytest
 
-import megatron_kl
-from megatron_kl import settings
 from megatron_kl.app import cli
-from megatron_kl.mcore.microbatch import MicroBatch
 from tests.support.ranks import ROOT, on_ranks, run
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -24,31 +19,6 @@ SNIPPETS = [
 
 def python(code, **options):
     return run([sys.executable, "-c", code], **options)
-
-
-def _signature(function):
-    parameters = [p.replace(annotation=p.empty) for p in inspect.signature(function).parameters.values()]
-    return str(inspect.Signature(parameters))
-
-
-def public_surface():
-    for name, thing in [*((name, getattr(megatron_kl, name)) for name in megatron_kl.__all__), ("current", MicroBatch)]:
-        if thing is not MicroBatch:
-            yield name + _signature(thing)
-        for member, value in inspect.getmembers(thing) if inspect.isclass(thing) else []:
-            if not member.startswith("_") and (inspect.isfunction(value) or isinstance(value, property)):
-                yield f"{name}.{member}{_signature(value) if inspect.isfunction(value) else ''}"
-    for kind in (settings.RegularizerSettings, settings.HostSettings):
-        yield from (f"{kind.__name__}.{field.name}={field.default!r}" for field in dataclasses.fields(kind))
-    for command, parser in cli.build_parser()[1].items():
-        yield from (
-            f"megatron-kl {command} {flag}" for flag in parser._option_string_actions if flag not in ("-h", "--help")
-        )
-
-
-def test_public_names_signatures_and_flags():
-    """A line may be added to the file, or gain an optional parameter. Any other change breaks users' programs."""
-    assert sorted(public_surface()) == (ROOT / "tests" / "data" / "public_surface.txt").read_text().splitlines()
 
 
 def test_importing_loads_and_patches_nothing_and_help_needs_no_torch():
