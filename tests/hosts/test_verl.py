@@ -15,10 +15,11 @@ from tests.support.loops import Loop
 from tests.support.models import load, logprobs, make_rollouts
 from tests.support.ranks import on_ranks, run
 
-pytestmark = pytest.mark.skipif(
+needs_verl = pytest.mark.skipif(
     not importlib.util.find_spec("verl") or importlib.metadata.version("megatron-core").startswith("0.2"),
     reason="needs verl, whose engine doesn't import with megatron-core 0.21",
 )
+pytestmark = needs_verl
 ROWS = [
     {name: value * common.STRETCH if isinstance(value, list) else value for name, value in row.items()}
     for row in make_rollouts(4)
@@ -30,7 +31,8 @@ def nested(rows, dtype=None):
     return torch.nested.as_nested_tensor([torch.as_tensor(row, dtype=dtype) for row in rows], layout=torch.jagged)
 
 
-def make_engine(folder, *, forward_only=False):
+def make_engine(folder, *, forward_only=False, split=2):
+    """With TP and CP both of size `split`."""
     import transformers
     from omegaconf import OmegaConf
     from verl.trainer.config import CheckpointConfig
@@ -40,7 +42,7 @@ def make_engine(folder, *, forward_only=False):
 
     model = HFModelConfig(path=str(folder), load_tokenizer=False)
     model.tokenizer = transformers.AutoConfig.from_pretrained(folder)  # the engine reads only pad_token_id
-    layout = {"tensor_model_parallel_size": 2, "context_parallel_size": 2, "use_remove_padding": True}
+    layout = {"tensor_model_parallel_size": split, "context_parallel_size": split, "use_remove_padding": True}
     configs = {
         "model_config": model,
         "optimizer_config": McoreOptimizerConfig(),
@@ -52,7 +54,7 @@ def make_engine(folder, *, forward_only=False):
         engine_config=McoreEngineConfig(forward_only=forward_only, **layout),
         **configs,
     )
-    engine.loop = Loop(folder, [], {"tp": 2, "cp": 2, "sequence_parallel": True}, distributed=True)
+    engine.loop = Loop(folder, [], {"tp": split, "cp": split, "sequence_parallel": split > 1}, distributed=True)
     engine.module, engine.tf_config, engine.optimizer = (
         engine.loop.model,
         engine.loop.chunks.config,
@@ -83,7 +85,7 @@ def make_engine(folder, *, forward_only=False):
 class Worker:
     """One rollout batch, as verl's actor worker runs it."""
 
-    def __init__(self, folder, other, settings=None):
+    def __init__(self, folder, other, settings=None, *, split=2):
         from verl.workers.config import ActorConfig
         from verl.workers.engine_workers import TrainingWorker
         from verl.workers.utils.losses import ppo_loss
@@ -93,7 +95,8 @@ class Worker:
         adapter.uninstall()
         if settings:
             adapter.install(settings)
-        self.reference, self.actor = make_engine(other, forward_only=True), make_engine(folder)
+        self.reference = make_engine(other, forward_only=True, split=split)
+        self.actor = make_engine(folder, split=split)
         self.adam = self.actor.optimizer.chained_optimizers[0].optimizer
         kl = {"use_kl_loss": True, "kl_loss_coef": 0.5, "entropy_coeff": 0.01}
         config = ActorConfig(strategy="megatron", rollout_n=1, ppo_micro_batch_size_per_gpu=2, **kl)
@@ -165,39 +168,40 @@ def test_the_engine_at_tp2_cp2_parity_controller_rolling_reference_and_resume(ti
     on_ranks(4, _engine, tiny(**SIZES), tiny(drift=0.02, **SIZES), tmp_path)
 
 
-def _driver(folder):
+def make_trainer(folder):
     from omegaconf import OmegaConf
     from torchdata.stateful_dataloader import StatefulDataLoader
-    from verl import DataProto
     from verl.trainer.config import KLControlConfig
+    from verl.trainer.ppo import core_algos, ray_trainer
+
+    trainer = object.__new__(ray_trainer.RayPPOTrainer)  # its constructor wants a cluster's resources
+    saving = {
+        "default_local_dir": str(folder),
+        "default_hdfs_dir": None,
+        "resume_mode": "auto",
+        "del_local_ckpt_after_load": False,
+    }
+    trainer.config = OmegaConf.create({"trainer": saving, "actor_rollout_ref": {"actor": {"checkpoint": {}}}})
+    trainer.kl_ctrl_in_reward = core_algos.get_kl_controller(KLControlConfig(type="adaptive", kl_coef=0.1, horizon=100))
+    trainer.use_critic, trainer.global_steps, trainer.train_dataloader = False, 0, StatefulDataLoader(range(4))
+    # The workers' side of a checkpoint is the engine's test.
+    trainer.actor_rollout_wg = types.SimpleNamespace(
+        save_checkpoint=lambda *_, **__: None, load_checkpoint=lambda *_, **__: None
+    )
+    return trainer
+
+
+def _driver(folder):
+    from verl import DataProto
     from verl.trainer.ppo import core_algos, ray_trainer
 
     from megatron_kl.hosts import verl as adapter
 
-    def make_trainer():
-        trainer = object.__new__(ray_trainer.RayPPOTrainer)  # its constructor wants a cluster's resources
-        saving = {
-            "default_local_dir": str(folder),
-            "default_hdfs_dir": None,
-            "resume_mode": "auto",
-            "del_local_ckpt_after_load": False,
-        }
-        trainer.config = OmegaConf.create({"trainer": saving, "actor_rollout_ref": {"actor": {"checkpoint": {}}}})
-        trainer.kl_ctrl_in_reward = core_algos.get_kl_controller(
-            KLControlConfig(type="adaptive", kl_coef=0.1, horizon=100)
-        )
-        trainer.use_critic, trainer.global_steps, trainer.train_dataloader = False, 0, StatefulDataLoader(range(4))
-        # The workers' side of a checkpoint is the engine's test.
-        trainer.actor_rollout_wg = types.SimpleNamespace(
-            save_checkpoint=lambda *_, **__: None, load_checkpoint=lambda *_, **__: None
-        )
-        return trainer
-
     ones = torch.ones(10, 3)
     batch = {"old_log_probs": -ones, "ref_log_prob": -2 * ones, "response_mask": ones, "token_level_scores": ones}
-    stock = make_trainer()
+    stock = make_trainer(folder)
     adapter.install()
-    trainer = make_trainer()
+    trainer = make_trainer(folder)
     for _ in range(10):
         theirs, ours = (
             ray_trainer.apply_kl_penalty(DataProto.from_dict(batch), t.kl_ctrl_in_reward)[1] for t in (stock, trainer)
@@ -205,7 +209,7 @@ def _driver(folder):
         assert ours == pytest.approx(theirs)
     trainer.global_steps = 10
     trainer._save_checkpoint()
-    resumed = make_trainer()
+    resumed = make_trainer(folder)
     resumed._load_checkpoint()
     assert resumed.kl_ctrl_in_reward.value == pytest.approx(0.12190, abs=1e-5)
     adapter.uninstall()
