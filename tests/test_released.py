@@ -18,6 +18,7 @@ import inspect
 import io
 import json
 import logging
+import math
 import os
 import re
 import sys
@@ -79,8 +80,14 @@ def check(section, observed, holds=str.__eq__):
 
 
 def signature(function):
-    parameters = inspect.signature(function).parameters.values()
-    return str(inspect.Signature([parameter.replace(annotation=parameter.empty) for parameter in parameters]))
+    """As text that `parameters_of` can evaluate: with no annotations, and only literals as defaults."""
+    parameters = []
+    for parameter in inspect.signature(function).parameters.values():
+        default = parameter.default
+        if default is not parameter.empty and type(default) not in (type(None), bool, int, float, str, tuple):
+            default = repr(default)
+        parameters.append(parameter.replace(annotation=parameter.empty, default=default))
+    return str(inspect.Signature(parameters))
 
 
 def describe(value):
@@ -96,13 +103,18 @@ def describe(value):
     return "anything"
 
 
+def parameters_of(text):
+    return inspect.signature(eval(f"lambda {text[1:-1]}: None", {"inf": math.inf})).parameters
+
+
 def is_compatible(released, now):
     """For signatures: whether every call that fitted `released` still fits, and means the same."""
     if released == "anything":
         return True
     if not (released.startswith("(") and now.startswith("(")):
         return released == now
-    before, after = (inspect.signature(eval(f"lambda {text[1:-1]}: None")).parameters for text in (released, now))
+    before = parameters_of(released)
+    after = parameters_of(now)
     for place, old in enumerate(before.values()):
         if old.kind in (old.VAR_POSITIONAL, old.VAR_KEYWORD):
             if all(new.kind != old.kind for new in after.values()):
