@@ -21,8 +21,9 @@ def test_log_probability_and_kl_agree_with_torch_distributions(dtype):
     s, dt = 0.7 * (sigma / (1 - sigma.clamp(max=0.9))).sqrt(), following - sigma
 
     def gaussian(velocity):
+        velocity = velocity.double()  # once, or autograd would round each use's gradient to fp16 and add them there
         # Euler-Maruyama on dx = (v - s^2 / 2 * score) dt + s dw, with the score that the velocity implies.
-        score = -(x + (1 - sigma) * velocity.double()) / sigma
+        score = -(x + (1 - sigma) * velocity) / sigma
         return torch.distributions.Normal(x + (velocity - s * s / 2 * score) * dt, s * (-dt).sqrt())
 
     policy, reference = (SCHEDULE.transition(velocity, x, SCHEDULE.timesteps) for velocity in (v, ref_v))
