@@ -34,7 +34,9 @@ class KLSettings:
     kl_fused_head: bool = option(True, "score from hidden states, so that masked tokens skip the head")
     kl_recompute_logits: bool = option(False, "hold one chunk of logits at a time, for a fourth GEMM")
     kl_fp32_logits: bool = option(False, "keep the head's fp32 result, rather than round it to the weights' dtype")
-    kl_backend: Literal["auto", "triton", "torch"] = option("auto", "the kernels; auto is Triton on a GPU")
+    kl_backend: Literal["auto", "triton", "native", "torch"] = option(
+        "auto", "the kernels; auto takes Triton on a GPU and the native ones on a CPU"
+    )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

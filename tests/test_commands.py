@@ -320,4 +320,5 @@ def test_bench_gathers_as_megatron_rl_does_outside_cpu_mode():
 def test_doctor():
     output = run([*MODULE, "doctor"]).stdout
     assert "Self-check          passed" in output
+    assert "Back end            native" in output
     assert "its seams fit" in output

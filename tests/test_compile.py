@@ -42,7 +42,8 @@ def _both_ops(backend, estimator, compiler="aot_eager", group=None, **settings):
 @pytest.mark.parametrize(
     ("backend", "estimator", "compiler", "settings"),
     [
-        ("torch", "k3+", "inductor", {}),
+        ("auto", "k3+", "inductor", {}),
+        ("torch", "full", "aot_eager", {}),
         ("triton", "full", "aot_eager", {"recompute": True, "chunk_size": 3}),
         ("triton", "k3", "aot_eager", {"drop_masked": False}),
     ],
@@ -52,7 +53,7 @@ def test_fullgraph(backend, estimator, compiler, settings):
 
 
 def _tensor_parallel():
-    _both_ops("torch", "k3", group=dist.group.WORLD)
+    _both_ops("auto", "k3", group=dist.group.WORLD)
 
 
 def test_fullgraph_with_the_collectives():
@@ -61,17 +62,29 @@ def test_fullgraph_with_the_collectives():
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_opcheck(backend):
-    case, ops = Case((6,), 20), torch.ops.megatron_kl
-    targets = Targets(case.labels, case.mask, None, 0.7, 0, 20, "k3", True, backend)
-    logits, ref, hidden, weight = case.normal(2, 3, 24), case.normal(6), case.normal(6, 8), case.normal(24, 8)
+    case = Case((6,), 20)
+    ops = torch.ops.megatron_kl
+    per_token = case.normal(6)
+    targets = Targets(
+        labels=case.labels,
+        vocab_size=20,
+        mask=case.mask,
+        temperature=0.7,
+        ref_logprobs=per_token,
+        estimator="k3",
+        entropy=True,
+        backend=backend,
+    )
+    logits = case.normal(2, 3, 24)
     stats = ops.shard_stats(*targets, logits, None)
-    upstream = (ops.merge_stats(*targets, stats[None], ref, None)[-1], ref, None, ref)
-    head = (hidden, weight, None, None, torch.arange(6, device=DEVICE), torch.float32, 4)
+    saved = ops.merge_stats(*targets, stats[None])[-1]
+    upstream = (per_token, None, per_token)
+    head = (case.normal(6, 8), case.normal(24, 8), None, None, torch.arange(6, device=DEVICE), torch.float32, 4)
     for op, arguments in {
         ops.shard_stats: (logits, None),
-        ops.merge_stats: (stats[None], ref, None),
-        ops.shard_grad: (logits, None, *upstream),
-        ops.head_stats: (True, *head),
-        ops.head_grads: (True, False, None, *upstream, *head),
+        ops.merge_stats: (stats[None],),
+        ops.shard_grad: (logits, None, saved, *upstream),
+        ops.head_stats: (*head, True),
+        ops.head_grads: (*head, None, saved, *upstream, True, False),
     }.items():
         assert set(torch.library.opcheck(op.default, (*targets, *arguments)).values()) == {"SUCCESS"}

@@ -80,7 +80,8 @@ def test_the_wheel_is_pure_and_asks_only_for_torch(tmp_path):
     run([sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, source])  # by way of the sdist
     with zipfile.ZipFile(next(tmp_path.glob("*-py3-none-any.whl"))) as wheel:
         metadata = wheel.read(next(name for name in wheel.namelist() if name.endswith("METADATA"))).decode()
-        assert {"megatron_kl/py.typed", "megatron_kl/app/report/page.html"} < set(wheel.namelist())
+        data = {"py.typed", "app/report/page.html", "ops/kernels/native_kernels.c"}
+        assert {f"megatron_kl/{name}" for name in data} < set(wheel.namelist())
     assert re.findall(r"^Requires-Dist: ([^;\n]*)$", metadata, re.M) == ["torch"]
     assert "License-Expression: Apache-2.0" in metadata
     assert not re.search(r"^Requires-Dist: apex", metadata, re.M)

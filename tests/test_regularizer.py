@@ -237,6 +237,19 @@ def test_head_with_bias_or_adapter_frozen_head_moe_auxiliary_loss_and_dropout(ti
     on_ranks(2, _unusual_models, tiny(), tiny("qwen3_moe"))
 
 
+def _batch_invariant_mode(folder):
+    loop = Loop(folder, ROWS)
+    loop.chunks.config.batch_invariant_mode = True
+    for fused, message in [(True, "Turn kl_fused_head off"), (False, "don't depend on the batch.*not bit for bit")]:
+        with pytest.warns(UserWarning, match=message) as caught:
+            [KLRegularizer(loop.model, kl_fused_head=fused) for _ in range(2)]
+        assert len(caught) == 1
+
+
+def test_batch_invariant_mode_is_told_once_what_is_not_kept(tiny):
+    on_ranks(1, _batch_invariant_mode, tiny())
+
+
 def _as_hybrid(model):
     from megatron.core.models.hybrid.hybrid_block import HybridStack, HybridStackSubmodules
     from megatron.core.models.hybrid.hybrid_model import HybridModel

@@ -10,7 +10,17 @@ from torch.utils._pytree import tree_leaves
 
 from megatron_kl import score_hidden
 from tests.support.ranks import on_ranks
-from tests.support.scoring import BACKENDS, DEVICE, DTYPES, Case, check_grad, collectives, groups_of, outputs
+from tests.support.scoring import (
+    BACKENDS,
+    CPU_BACKENDS,
+    DEVICE,
+    DTYPES,
+    Case,
+    check_grad,
+    collectives,
+    groups_of,
+    outputs,
+)
 
 pytestmark = pytest.mark.gpu
 
@@ -56,7 +66,9 @@ def test_against_float64(backend, shape, vocab, dtype, estimator, temperature, s
 
 
 def _tensor_parallel():
-    for group, backend, split, estimator in itertools.product(groups_of(2, 4), BACKENDS, (False, True), ("k3", "full")):
+    for group, backend, split, estimator in itertools.product(
+        groups_of(2, 4), CPU_BACKENDS, (False, True), ("k3", "full")
+    ):
         settings = {"backend": backend, "sequence_parallel": split, "recompute": split, "chunk_size": 3}
         compare(Case((4, 2), 50, estimator), 72, torch.float32, group, **settings)
     for live in (0, 1):

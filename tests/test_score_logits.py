@@ -9,7 +9,17 @@ from hypothesis import strategies as st
 
 from megatron_kl import score_logits
 from tests.support.ranks import on_ranks
-from tests.support.scoring import BACKENDS, DEVICE, DTYPES, Case, check_grad, collectives, groups_of, outputs
+from tests.support.scoring import (
+    BACKENDS,
+    CPU_BACKENDS,
+    DEVICE,
+    DTYPES,
+    Case,
+    check_grad,
+    collectives,
+    groups_of,
+    outputs,
+)
 from tests.test_estimators import NAMES, by_definition
 
 pytestmark = pytest.mark.gpu
@@ -67,7 +77,7 @@ def test_a_real_vocabulary(backend, dtype, estimator):
 
 def _tensor_parallel():
     results = []
-    for group, backend in itertools.product(groups_of(1, 2, 4), BACKENDS):
+    for group, backend in itertools.product(groups_of(1, 2, 4), CPU_BACKENDS):
         # With 50 tokens in 4 x 37 columns, two shards are nothing but padding.
         for dtype, vocab, estimator in zip(DTYPES * 2, (50, 131, 148) * 2, ["k3"] * 3 + ["full"] * 3, strict=True):
             case = Case((2, 3), vocab, estimator, "tensor", old=True)
@@ -134,10 +144,9 @@ def test_views_are_scored_without_a_copy(backend, view, inplace):
     case = Case(logits.shape[:-1], logits.shape[-1])
     expected, options = case.expected(view(whole), view(whole))
     case.loss(expected).backward()
-    saved = []
-    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
-        scores = score_logits(logits, case.labels, backend=backend, inplace=inplace, **options)
-    assert saved[0].data_ptr() == logits.data_ptr()
+    scores = score_logits(logits, case.labels, backend=backend, inplace=inplace, **options)
+    node = scores.logprobs.grad_fn.next_functions[0][0]
+    assert node.saved_tensors[0].data_ptr() == logits.data_ptr()
     case.check_values(scores, expected)
     case.loss(outputs(scores)).backward()
     check_grad(leaf.grad, whole.grad)

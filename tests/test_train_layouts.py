@@ -61,6 +61,7 @@ LAYOUTS = [
     ("llama", {"pp": 4, "kl_fused_head": False}),
     ("qwen3", {"tp": 2, "sequence_parallel": True, "kl_recompute_logits": True}),
     ("qwen3", {"tp": 2, "kl_backend": "triton", "micro_batch_size": 8}),
+    ("llama", {"tp": 2, "pp": 2, "kl_backend": "torch"}),
     ("qwen2", {"cp": 2, "calculate_per_token_loss": True}),
     ("llama", {"packed": True, "max_tokens": 40, "recompute_activations": True}),
     ("llama", {"dp": 2, "distributed_optimizer": True, "overlap": True}),

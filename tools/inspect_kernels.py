@@ -19,8 +19,9 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from megatron_kl.ops.divergences import is_dense
 from megatron_kl.ops.kernels import triton_backend
-from megatron_kl.ops.kernels.contract import Targets
+from megatron_kl.ops.kernels.contract import Targets, Upstream
 
 # Name, dtype, shard width, true vocabulary, estimator.
 CASES = [
@@ -46,16 +47,28 @@ class NoDevice:
 def compile_case(dtype: torch.dtype, width: int, vocab: int, estimator: str) -> list:
     compiled = []
 
-    def launch(kernel, programs, *args, **options):
-        compiled.append(kernel.warmup(*args, grid=(programs,), enable_fp_fusion=True, **options))
+    def launch(kernel, *, programs, **arguments):
+        compiled.append(kernel.warmup(grid=(programs,), enable_fp_fusion=True, **arguments))
 
     triton_backend._launch = launch
-    logits, per_token = torch.empty(1, 4, width, dtype=dtype), torch.ones(4)
-    ref, ref_logprobs = (logits, None) if estimator == "full" else (None, per_token)
-    targets = Targets(per_token.long(), per_token.bool(), None, 0.7, 0, vocab, estimator, True, "triton")
-    stats = triton_backend.shard_stats(targets, logits, ref)
-    saved = triton_backend.merge(targets, stats.expand(8, -1, -1), ref_logprobs, ref_logprobs)[-1]
-    triton_backend.shard_grad(targets, logits, logits, ref, saved, per_token, per_token, per_token)
+    logits = torch.empty(1, 4, width, dtype=dtype)
+    per_token = torch.ones(4)
+    ref_logits = logits if is_dense(estimator) else None
+    ref_logprobs = None if is_dense(estimator) else per_token
+    targets = Targets(
+        labels=per_token.long(),
+        vocab_size=vocab,
+        mask=per_token.bool(),
+        temperature=0.7,
+        ref_logprobs=ref_logprobs,
+        old_logprobs=ref_logprobs,
+        estimator=estimator,
+        entropy=True,
+    )
+    stats = triton_backend.shard_stats(targets, logits=logits, ref_logits=ref_logits)
+    saved = triton_backend.merge(targets, stats=stats.expand(8, -1, -1)).saved
+    upstream = Upstream(logprobs=per_token, entropy=per_token, kl=per_token)
+    triton_backend.shard_grad(targets, out=logits, logits=logits, ref_logits=ref_logits, saved=saved, upstream=upstream)
     return compiled
 
 
@@ -86,15 +99,17 @@ def inspect(name: str, kernel, dtype: torch.dtype, inputs: int) -> tuple[str, li
     body = main_loop(lines) if name == "stats" else lines
     wide = {kind: sum(bool(re.search(rf"{kind}\.\S*128", line)) for line in body) for kind in ("LDG", "STG")}
     needed = triton_backend.STATS_TILING.thread_bytes // 16 // inputs
-    # The forward kernel fetches the label's logit on its own.
-    narrow = sum(bool(re.search(r"(LDG|STG)\.\S*16\b", line)) for line in lines) > (name == "stats")
+    # The forward kernel fetches each input's logit of the label on its own.
+    allowed = inputs if name == "stats" else 0
+    narrow = sum(bool(re.search(r"(LDG|STG)\.\S*16\b", line)) for line in lines) > allowed
     if narrow or wide["LDG"] < needed * inputs or (name == "grad" and wide["STG"] < needed):
         faults.append("accesses the logits in less than 128 bits")
     if name == "stats" and body is not lines and any("BAR." in line for line in body):
         faults.append("has a barrier in its loop")
     count = sum("/*" in line and "NOP" not in line for line in body)
     per_logit = count * inputs / max(wide["LDG"] * 16 // dtype.itemsize, 1)
-    return f"{registers} | {stack} | {'FAULT' if faults else '128-bit'} | {per_logit:.1f}", faults
+    scope = "in the whole kernel" if body is lines else "in its loop"
+    return f"{registers} | {stack} | {'FAULT' if faults else '128-bit'} | {per_logit:.1f} {scope}", faults
 
 
 def main() -> None:
@@ -107,7 +122,7 @@ def main() -> None:
             for name, kernel in zip(
                 ("stats", "merge", "grad"), compile_case(dtype, width, vocab, estimator), strict=True
             ):
-                row, faults = inspect(name, kernel, dtype, 1 + (estimator == "full"))
+                row, faults = inspect(name, kernel, dtype, 2 if is_dense(estimator) else 1)
                 print(f"| sm_{capability} | {case} | {name} | {row} |")
                 failures += [f"sm_{capability}, {case}: the {name} kernel {fault}" for fault in faults]
     sys.exit("\n".join(failures) or 0)

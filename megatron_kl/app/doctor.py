@@ -12,6 +12,8 @@ import torch
 import megatron_kl
 from megatron_kl import cpu
 from megatron_kl.hosts.seams import Adapter
+from megatron_kl.ops.kernels import native_build
+from megatron_kl.ops.kernels.registry import AUTO, choose_backend
 
 # Each host's adapter, and the module that shows the host to be there.
 _HOSTS = {"megatron_lm": "megatron.training", "megatron_rl": "megatron.rl", "verl": "verl", "slime": "slime"}
@@ -54,6 +56,11 @@ def _host(name: str) -> str:
     return _attempt(lambda: _seams(name)) if _is_there(_HOSTS[name]) else "not found"
 
 
+def _native() -> str:
+    native_build.library()
+    return f"usable, for {torch.backends.cpu.get_cpu_capability()} on {torch.get_num_threads()} thread(s)"
+
+
 def _self_check(device: str) -> str:
     """Both ops' values and gradients, against float64 autograd."""
     torch.manual_seed(0)
@@ -76,7 +83,8 @@ def _self_check(device: str) -> str:
 def main(_: argparse.Namespace) -> None:
     on_gpu = not cpu.enable()
     torch.backends.cuda.matmul.allow_tf32 = False  # some containers turn it on, and it would fail the check
-    check = _attempt(lambda: _self_check("cuda" if on_gpu else "cpu"))
+    device = "cuda" if on_gpu else "cpu"
+    check = _attempt(lambda: _self_check(device))
     rows = {
         "megatron-kl": megatron_kl.__version__,
         "Python": platform.python_version(),
@@ -84,7 +92,8 @@ def main(_: argparse.Namespace) -> None:
         "Device": f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}"
         if on_gpu
         else "CPU (Megatron runs in CPU mode)",
-        "Back end": "triton" if on_gpu else "torch",
+        "Back end": _attempt(lambda: choose_backend(AUTO, torch.device(device)).name),
+        "Native kernels": _attempt(_native),
         "Triton": _package("triton"),
         "megatron-core": _package("megatron.core"),
         "Transformer Engine": _package("transformer_engine", "transformer_engine.pytorch"),

@@ -23,14 +23,14 @@ from megatron_kl.app.trainer import Trainer
 from megatron_kl.mcore import build, hf_weights
 from megatron_kl.mcore.regularizer import check_settings
 from megatron_kl.ops import groups
-from megatron_kl.ops.shard import backend_named
+from megatron_kl.ops.kernels.registry import choose_backend
 
 
 def _check(options: TrainOptions) -> None:
     """Before a download or a model's loading can take minutes."""
     check_settings(options)
     try:
-        backend_named(options.kl_backend, groups.device_for(dist.group.WORLD))
+        choose_backend(options.kl_backend, groups.device_for(dist.group.WORLD))
     except RuntimeError as error:
         raise ValueError(f"--kl-backend: {error}") from None
     for message in options.idle():

@@ -14,7 +14,7 @@ from megatron_kl.hosts.saving import MegatronCheckpoints
 from megatron_kl.hosts.seams import Adapter, Seam, announce
 from megatron_kl.mcore import core
 from megatron_kl.mcore.regularizer import KLRegularizer
-from megatron_kl.ops.estimators import FULL
+from megatron_kl.ops.divergences import REVERSE_KL, is_dense
 from megatron_kl.settings import HostSettings, KLSettings, values_of
 
 _TRAINING = "megatron.training.training"
@@ -43,8 +43,8 @@ def _train(original: Callable[..., Any], **arguments: Any) -> Any:
 
 def _regularizer(model: Any, settings: HostSettings) -> KLRegularizer:
     coef = KLSettings.kl_coef if settings.kl_coef is None else settings.kl_coef
-    settings = dataclasses.replace(settings, kl_coef=coef, kl_estimator=settings.kl_estimator or FULL)
-    if str(settings.kl_estimator).lower() != FULL:
+    settings = dataclasses.replace(settings, kl_coef=coef, kl_estimator=settings.kl_estimator or REVERSE_KL)
+    if not is_dense(settings.kl_estimator):
         warn_once(
             "A data set's tokens weren't sampled from the policy, so only --kl-estimator full measures a KL here."
         )

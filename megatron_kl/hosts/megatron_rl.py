@@ -16,7 +16,8 @@ from megatron_kl.hosts.run_state import RunState, check_for_rl_host
 from megatron_kl.hosts.seams import Adapter, Seam, SeamError
 from megatron_kl.mcore.head import HeadInput
 from megatron_kl.ops import groups
-from megatron_kl.ops.estimators import FULL, kl_estimate
+from megatron_kl.ops.divergences import is_dense
+from megatron_kl.ops.estimators import kl_estimate
 from megatron_kl.ops.kernels.contract import IGNORE_LABEL
 from megatron_kl.rl.advantages import estimator_for
 from megatron_kl.rl.sequences import Sequences
@@ -31,6 +32,7 @@ class Run(RunState):
         check_for_rl_host(settings, "Megatron RL", allow_full=True)
         super().__init__(model, settings, args.grpo_kl_beta)
         self._args, self._estimator = args, settings.kl_estimator and estimator_for("loss", settings.kl_estimator)
+        self._dense = is_dense(self._estimator or None)
         self._passes = self._trained = 0
         self._updated = self._in_reference = False
         self._measured: tuple[Tensor, Sequences] | None = None
@@ -40,7 +42,7 @@ class Run(RunState):
         self._exact_kl: Tensor | None = None
         with groups.failing_together(self.chunks.world):
             obstacle = self.deferred.head and self.deferred.head.obstacle
-            if self._estimator == FULL and (obstacle or groups.size(self.chunks.cp) > 1):
+            if self._dense and (obstacle or groups.size(self.chunks.cp) > 1):
                 raise ValueError(f"the exact KL can't be taken here, because {obstacle or 'of context parallelism'}")
         if 0 < args.rl_default_top_p < 1 or args.rl_default_top_k > 0:
             warn_once(
@@ -79,12 +81,12 @@ class Run(RunState):
 
     def _exact_options(self, tokens: Tensor, *, training: bool) -> dict[str, Any]:
         given = self.deferred.given
-        if self._estimator != FULL or given is None or given.weight is None or not (training or self._in_reference):
+        if not self._dense or given is None or given.weight is None or not (training or self._in_reference):
             return {}
         keys = [row.numpy().tobytes() for row in tokens.cpu()]
         if training:
             reference = HeadInput(torch.stack([self._hidden[key] for key in keys], 1), self._weight)
-            return {"estimator": FULL, "exact_reference": reference}
+            return {"estimator": self._estimator, "exact_reference": reference}
         self._hidden.update(zip(keys, given.values.to("cpu", given.weight.dtype, copy=True).unbind(1), strict=True))
         self._weight = given.weight.detach().clone() if self._weight is None else self._weight
         return {}
@@ -95,7 +97,7 @@ class Run(RunState):
         boundaries = (
             None if starts is None else torch.tensor([0, *starts[1 : len(arguments["seq_lengths"])], now.numel()])
         )
-        exact = self._exact_kl if self._estimator == FULL else None
+        exact = self._exact_kl if self._dense else None
         start_kl = kl_estimate(old, ref, self._estimator or "k3") if exact is None else exact
         self._measured = start_kl.detach(), Sequences.of(now, boundaries)
         if not self._estimator:

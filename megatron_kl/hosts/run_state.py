@@ -14,7 +14,7 @@ from megatron_kl.mcore.deferred import DeferredHead
 from megatron_kl.mcore.state import load_state, sharded_state
 from megatron_kl.mcore.swap import ModelReference
 from megatron_kl.ops import groups
-from megatron_kl.ops.estimators import FULL, canonical_estimator
+from megatron_kl.ops.divergences import is_dense
 from megatron_kl.rl.controllers import make_controller
 from megatron_kl.rl.schedules import make_schedule
 from megatron_kl.settings import HostSettings
@@ -24,8 +24,10 @@ def check_for_rl_host(settings: HostSettings, host: str, *, allow_full: bool = F
     make_schedule(settings)
     if settings.kl_ref_checkpoint is not None:
         raise ValueError(f"{host} loads a fixed reference itself: use its own option, not kl_ref_checkpoint")
-    if settings.kl_estimator and canonical_estimator(settings.kl_estimator, allow_full=True) == FULL and not allow_full:
-        raise ValueError(f"{host} passes only logprobs between its passes, so it can't have kl_estimator full")
+    if is_dense(settings.kl_estimator or None) and not allow_full:
+        raise ValueError(
+            f"{host} passes only logprobs between its passes, so it can't have kl_estimator {settings.kl_estimator}"
+        )
 
 
 class RunState:

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_kl._support import check_choice, patched, warn_once
+from megatron_kl._support import patched, warn_once
 from megatron_kl.mcore import core
 from megatron_kl.ops import groups
 from megatron_kl.ops.hidden import score_hidden
+from megatron_kl.ops.kernels.registry import check_backend_name
 from megatron_kl.ops.logits import score_logits
 from megatron_kl.ops.scores import Scores
 from megatron_kl.settings import KLSettings
@@ -52,6 +53,20 @@ def _has_output_processor(model: Any) -> bool:
     return "output_processor" in inspect.signature(type(model).forward).parameters
 
 
+def _about_invariance(*, fused: bool) -> str:
+    """What Megatron's batch_invariant_mode promises, and scoring doesn't keep."""
+    batch = "megatron-kl's logprobs don't depend on the batch."
+    if fused:
+        batch = (
+            "megatron-kl's fused head uses library GEMMs, whose last bits depend on the batch. "
+            "Turn kl_fused_head off for logprobs that don't."
+        )
+    return (
+        f"batch_invariant_mode is on. {batch} They match an inference engine's, or those of another "
+        "tensor-parallel size, only to rounding and not bit for bit."
+    )
+
+
 class _StandInGradient(torch.autograd.Function):
     """DDP's overlapped reduction insists on a gradient from autograd, though ours is already in main_grad."""
 
@@ -77,7 +92,7 @@ class Head:
     def __init__(
         self, model: Any, settings: KLSettings, *, vocab_size: int | None = None, overlap_grad_reduce: bool = False
     ) -> None:
-        check_choice("kl_backend", settings.kl_backend, ("auto", "triton", "torch"))
+        check_backend_name("kl_backend", settings.kl_backend)
         if not _defined_by_megatron(model, "compute_language_model_loss"):
             raise ValueError(
                 f"{type(model).__name__} has its own compute_language_model_loss, which scoring would bypass"
@@ -89,6 +104,8 @@ class Head:
             raise ValueError(f"kl_recompute_logits and kl_fp32_logits need the fused head, but {self.obstacle}")
         if self.obstacle and settings.kl_fused_head:
             warn_once(f"The fused head can't serve this model, because {self.obstacle}. It is scored from its logits.")
+        if getattr(model.config, "batch_invariant_mode", False):
+            warn_once(_about_invariance(fused=not self.obstacle))
         self.scale = model.config.mup_output_mult if getattr(model.config, "use_mup", False) else 1.0
 
     def forward(

@@ -6,7 +6,8 @@ from torch import Tensor
 
 from megatron_kl.mcore.chunks import Chunks
 from megatron_kl.mcore.microbatch import MicroBatch
-from megatron_kl.ops.estimators import MAX_EXPONENT, kl_estimate
+from megatron_kl.ops.divergences import MAX_EXPONENT
+from megatron_kl.ops.estimators import kl_estimate
 from megatron_kl.rl.controllers import FixedKLController, make_controller
 from megatron_kl.rl.meters import Mismatch, Totals
 from megatron_kl.rl.policy_loss import ImportanceSampling

@@ -20,7 +20,7 @@ from megatron_kl.mcore.replay import LossFunc, Replay
 from megatron_kl.mcore.state import load_state, sharded_state
 from megatron_kl.mcore.survey import Survey, survey
 from megatron_kl.ops import groups
-from megatron_kl.ops.estimators import FULL
+from megatron_kl.ops.divergences import is_dense
 from megatron_kl.ops.scores import Scores
 from megatron_kl.rl.advantages import estimator_for
 from megatron_kl.rl.aggregation import check_aggregation, weighted_sum
@@ -40,7 +40,7 @@ def check_settings(settings: RegularizerSettings) -> str:
     check_aggregation(settings.aggregation, settings.norm_length)
     if settings.kl_reward_level != "token" and settings.kl_placement != "reward":
         raise ValueError("kl_reward_level only applies to kl_placement reward")
-    if settings.kl_source == "sampler" and (settings.kl_placement == "loss" or estimator == FULL):
+    if settings.kl_source == "sampler" and (settings.kl_placement == "loss" or is_dense(estimator)):
         raise ValueError("kl_source sampler needs a sampled estimator, placed in the reward or the advantage")
     if not settings.kl_off_policy_ratio and settings.kl_placement != "loss":
         raise ValueError("kl_off_policy_ratio only applies to kl_placement loss")
@@ -109,7 +109,7 @@ class KLRegularizer:
             chunks,
             self._head,
             self.settings,
-            exact=self._estimator == FULL,
+            exact=is_dense(self._estimator),
             used=self._uses_kl,
             ref_checkpoint=ref_checkpoint,
             ref_model=ref_model,
@@ -185,13 +185,13 @@ class KLRegularizer:
 
     def _score(self, head: Head, micro: MicroBatch, given: HeadInput, **options: Any) -> Scores:
         if micro.exact_reference is not None:
-            options.update(estimator=FULL, exact_reference=micro.exact_reference)
+            options.update(estimator=self._estimator, exact_reference=micro.exact_reference)
         return head.score(given, micro.labels, mask=micro.mask, temperature=self.settings.temperature, **options)
 
     def _score_start(self, batch: Survey, *, first_too: bool) -> None:
         """Score on the starting weights. The first optimizer step runs on those anyway, and can report its own."""
         rolling = self._reference.rolling
-        known = rolling is not None and rolling.source_step == self.steps_done and self._estimator != FULL
+        known = rolling is not None and rolling.source_step == self.steps_done and not is_dense(self._estimator)
         needed = self._uses_kl or self.settings.recompute_old_logprobs or not batch.has_sampler_logprobs
 
         def visit(head: Head, micro: MicroBatch, given: HeadInput) -> None:

@@ -6,70 +6,34 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-MAX_EXPONENT = 20.0
-LOW_VAR_CAP = 10.0
-FULL = "full"
-
-_ALIASES = {"kl": "k1", "mse": "k2", "mse_kl": "k2"}
-_BASES = ("k1", "k2", "k3", "low_var_kl", "abs")
+from megatron_kl.ops.divergences import MAX_EXPONENT, Estimate, Sampled, divergence_of
 
 
-def canonical_estimator(name: str, *, allow_full: bool = False) -> str:
-    """Resolve letter case and aliases: "MSE+" gives "k2+"."""
-    lowered = name.lower() if isinstance(name, str) else ""
-    if lowered == FULL and allow_full:
-        return FULL
-    base = lowered.removesuffix("+")
-    if base not in _BASES and base not in _ALIASES:
-        exact = "; or full" if allow_full else " (full needs logits: see score_logits)"
-        raise ValueError(
-            f"unknown KL estimator {name!r}. Valid: {', '.join([*_BASES, *_ALIASES])}, each with an optional '+'{exact}"
-        )
-    return _ALIASES.get(base, base) + lowered[len(base) :]
-
-
-def value_and_slope(
-    estimator: str, logprobs: Tensor, ref_logprobs: Tensor, old_logprobs: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    """A canonical estimator's value, and the derivative by `logprobs` that it prescribes. See `kl_estimate`."""
+def estimate(estimator: str, *, logprobs: Tensor, ref_logprobs: Tensor, old_logprobs: Tensor | None) -> Estimate:
+    """A sampled estimator's value, and the derivative by `logprobs` that it prescribes. See `kl_estimate`."""
+    divergence = divergence_of(estimator)
+    if not isinstance(divergence, Sampled):
+        raise ValueError(f"the KL estimator {estimator!r} needs logits, not logprobs: see score_logits")
     d = logprobs - ref_logprobs
-    base = estimator.removesuffix("+")
-    exponent = None
-    if base == "k1":
-        value, slope = d, torch.ones_like(d)
-    elif base == "k2":
-        value, slope = 0.5 * d * d, d
-    elif base == "abs":
-        value, slope = d.abs(), d.sign()
-    else:
-        exponent = (-d).clamp(max=MAX_EXPONENT)
-        value, slope = _k3(exponent), -torch.expm1(exponent)
-        if base == "low_var_kl":
-            capped = value > LOW_VAR_CAP
-            value = value.masked_fill(capped, LOW_VAR_CAP)
-            slope, exponent = slope.masked_fill(capped, 0), exponent.masked_fill(capped, 0)
-
+    plain = divergence.formula(d)
     plus = estimator.endswith("+")
     if old_logprobs is None:
-        return value, d if plus else slope
+        return Estimate(value=plain.value, slope=d if plus else plain.slope)
     log_ratio = (logprobs - old_logprobs).clamp(max=MAX_EXPONENT)
-    # Giving way in the ratio, not in the exponent, keeps k3's sign and the direction of its gradient.
-    bounded = (log_ratio if exponent is None else torch.minimum(log_ratio, MAX_EXPONENT - exponent)).exp()
-    return bounded * value, log_ratio.exp() * d if plus else bounded * slope
-
-
-def _k3(u: Tensor) -> Tensor:
-    """e^u - 1 - u. Near 0 even expm1(u) - u cancels, so the Taylor series takes over."""
-    series = 0.5 * u * u * (1 + u / 3 * (1 + u / 4 * (1 + u / 5 * (1 + u / 6 * (1 + u / 7 * (1 + u / 8))))))
-    return torch.where(u.abs() < 0.1, series, torch.expm1(u) - u)
+    ratio = log_ratio.exp()
+    bounded = ratio
+    if plain.exponent is not None:
+        # Giving way in the ratio, not in the exponent, keeps k3's sign and the direction of its gradient.
+        bounded = torch.minimum(log_ratio, MAX_EXPONENT - plain.exponent).exp()
+    return Estimate(value=bounded * plain.value, slope=ratio * d if plus else bounded * plain.slope)
 
 
 class _Estimate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logprobs: Tensor, ref: Tensor, old: Tensor | None, live: Tensor, estimator: str) -> Tensor:
-        value, slope = value_and_slope(estimator, logprobs, ref, old)
-        ctx.save_for_backward(slope, live)
-        return torch.where(live, value, 0)
+        result = estimate(estimator, logprobs=logprobs, ref_logprobs=ref, old_logprobs=old)
+        ctx.save_for_backward(result.slope, live)
+        return torch.where(live, result.value, 0)
 
     @staticmethod
     @once_differentiable
@@ -123,7 +87,6 @@ def kl_estimate(
     Returns:
         The estimates, in fp32 (fp64 for fp64 input).
     """
-    estimator = canonical_estimator(estimator)
     inputs = {"logprobs": logprobs, "ref_logprobs": ref_logprobs, "old_logprobs": old_logprobs}
     for name, tensor in inputs.items():
         check_like(name, tensor, "logprobs", logprobs)

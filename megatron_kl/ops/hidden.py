@@ -1,5 +1,6 @@
 """Logprobs, entropy and KL from hidden states and one shard of the language-model head."""
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -7,77 +8,97 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from megatron_kl._support import check_integer
-from megatron_kl.ops import groups, shard
+from megatron_kl.ops import groups, records, shard
 from megatron_kl.ops.estimators import check_like
-from megatron_kl.ops.head import Head, backpropagate, head_grads, head_stats
-from megatron_kl.ops.kernels.contract import Targets, take
-from megatron_kl.ops.scores import Scores, check_operand, flat, make_scores, make_targets
+from megatron_kl.ops.head import Projection, backpropagate, head_grads, head_stats
+from megatron_kl.ops.kernels.contract import Targets, Upstream
+from megatron_kl.ops.scores import Scores, check_operand, make_scores, make_targets
 
 # Each chunk reads and writes the weight's fp32 gradient once; this many rows hide that behind the GEMM.
-_GPU_CHUNK, _CPU_CHUNK = 2048, 256
+_GPU_CHUNK = 2048
+_CPU_CHUNK = 256
 
 
 class _Plan(NamedTuple):
-    group: groups.Group
-    sequence_parallel: bool
-    keep: bool
+    """Everything that gets no gradient, besides the targets."""
+
+    ref_hidden: Tensor | None
+    ref_weight: Tensor | None
+    rows: Tensor | None
     dtype: torch.dtype
     chunk_size: int
+    keep: bool
+    group: groups.Group
+    sequence_parallel: bool
     accumulator: Tensor | None
 
     def whole(self, hidden: Tensor) -> Tensor:
         return groups.all_gather(hidden, self.group) if self.sequence_parallel else hidden
 
 
+class _FromForward(NamedTuple):
+    kept: Tensor
+    saved: Tensor
+
+
 class _ScoreHidden(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any,
-        hidden: Tensor,
-        weight: Tensor,
-        ref_hidden: Tensor | None,
-        ref_weight: Tensor | None,
-        rows: Tensor | None,
-        ref_logprobs: Tensor | None,
-        old_logprobs: Tensor | None,
-        targets: Targets,
-        plan: _Plan,
-    ) -> tuple[Tensor, ...]:
-        operands = (
-            plan.whole(hidden),
-            weight,
-            None if ref_hidden is None else plan.whole(ref_hidden),
-            ref_weight,
-            rows,
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Targets, plan: _Plan) -> tuple[Tensor, ...]:
+        head = Projection(
+            hidden=plan.whole(hidden),
+            weight=weight,
+            ref_hidden=None if plan.ref_hidden is None else plan.whole(plan.ref_hidden),
+            ref_weight=plan.ref_weight,
+            rows=plan.rows,
+            dtype=plan.dtype,
+            chunk_size=plan.chunk_size,
         )
-        stats, kept = head_stats(targets, plan.keep, *operands, plan.dtype, plan.chunk_size)
-        logprobs, entropy, kl, _, saved = shard.gather_and_merge(targets, stats, ref_logprobs, old_logprobs, plan.group)
-        ctx.save_for_backward(kept, saved, *targets[:3], *operands)
-        ctx.settings, ctx.plan, ctx.has_logits = targets[3:], plan, plan.keep
+        local = head_stats(targets=targets, head=head, keep=plan.keep)
+        merged = shard.gather_and_merge(targets=targets, stats=local.stats, group=plan.group)
+        results = _FromForward(kept=local.kept, saved=merged.saved)
+        records.save(ctx, results=results, targets=targets.for_backward(), head=head)
+        ctx.plan = plan._replace(ref_hidden=None, ref_weight=None, rows=None)  # autograd holds those, and frees them
+        ctx.has_logits = plan.keep
         if not torch.compiler.is_compiling():
             ctx.set_materialize_grads(False)
-        return logprobs, entropy, kl
+        return merged.logprobs, merged.entropy, merged.kl
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
-        kept, saved, labels, mask, temperatures, hidden, weight, ref_hidden, ref_weight, rows = ctx.saved_tensors
-        plan, wanted = ctx.plan, ctx.needs_input_grad[:2]
-        targets = Targets(labels, mask, temperatures, *ctx.settings)
-        head = Head(hidden, weight, ref_hidden, ref_weight, rows, plan.dtype, plan.chunk_size)
-        if torch.compiler.is_compiling():
-            grad_hidden, grad_weight = head_grads(targets, *wanted, kept if plan.keep else None, saved, *grads, *head)
-        else:
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        results, targets, head = records.restore(ctx, results=_FromForward, targets=Targets, head=Projection)
+        plan = ctx.plan
+        for_hidden, for_weight = ctx.needs_input_grad[:2]
+        kept = results.kept if ctx.has_logits else None
+        compute: Any = head_grads
+        if not torch.compiler.is_compiling():
             # The logits turn into their gradient, so a second backward pass has to compute them again.
-            kept, ctx.has_logits = kept.data if ctx.has_logits else None, False
-            grad_hidden, grad_weight = backpropagate(
-                targets, head, kept, (saved, *grads), wanted, overwrite=True, accumulator=plan.accumulator
-            )
-        if wanted[0]:
-            grad_hidden = (groups.reduce_scatter if plan.sequence_parallel else groups.all_reduce)(
-                grad_hidden, plan.group
-            )
-        return grad_hidden if wanted[0] else None, grad_weight if wanted[1] else None, *[None] * 7
+            ctx.has_logits = False
+            kept = None if kept is None else kept.data
+            compute = functools.partial(backpropagate, overwrite=True, accumulator=plan.accumulator)
+        found = compute(
+            targets=targets,
+            head=head,
+            kept=kept,
+            saved=results.saved,
+            upstream=Upstream(*grads),
+            for_hidden=for_hidden,
+            for_weight=for_weight,
+        )
+        grad_hidden = None
+        if for_hidden:
+            reduce = groups.reduce_scatter if plan.sequence_parallel else groups.all_reduce
+            grad_hidden = reduce(found.hidden, plan.group)
+        grad_weight = found.weight if for_weight and plan.accumulator is None else None
+        return grad_hidden, grad_weight, None, None
+
+
+def _autocast(tensor: Any) -> Any:
+    """An operand as `F.linear` would take it."""
+    if not isinstance(tensor, Tensor) or not tensor.is_floating_point() or tensor.dtype == torch.float64:
+        return tensor
+    device = tensor.device.type
+    return tensor.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else tensor
 
 
 def _check_head(prefix: str, hidden: Tensor, weight: Tensor, labels: Tensor, shards: int) -> None:
@@ -123,7 +144,7 @@ def score_hidden(
 
     Gradient flows to `hidden`, summed over `tp_group`, and to `weight`, summed over rows in fp32. Forward has one
     all-gather of statistics. Arguments that aren't listed here are `score_logits`'s. For logits that are scaled
-    by c, divide the temperature by c.
+    by c, divide the temperature by c. Under autocast, hidden states and weights are cast as `F.linear` casts them.
 
     Args:
         hidden: [..., H], or [s/tp, b, H] with `sequence_parallel`.
@@ -139,6 +160,10 @@ def score_hidden(
         chunk_size: Rows in a chunk: by default 2048 on a GPU and 256 on a CPU.
         weight_grad: An fp32 tensor like `weight`. Backward adds the weight's gradient to it, and hands autograd none.
     """
+    hidden = _autocast(hidden)
+    weight = _autocast(weight)
+    ref_hidden = _autocast(ref_hidden)
+    ref_weight = _autocast(ref_weight)
     shards = groups.size(tp_group) if sequence_parallel else 1
     _check_head("", hidden, weight, labels, shards)
     if (ref_hidden is None) != (ref_weight is None):
@@ -147,7 +172,8 @@ def score_hidden(
         _check_head("ref_", ref_hidden, ref_weight, labels, shards)
         if len(ref_weight) != len(weight):
             raise ValueError(f"ref_weight has {len(ref_weight)} vocabulary rows, but weight has {len(weight)}")
-        ref_hidden, ref_weight = ref_hidden.detach().reshape(-1, ref_hidden.shape[-1]), ref_weight.detach()
+        ref_hidden = ref_hidden.detach().reshape(-1, ref_hidden.shape[-1])
+        ref_weight = ref_weight.detach()
     check_like("weight_grad", weight_grad, "weight", weight)
     if weight_grad is not None and (weight_grad.dtype != torch.float32 or torch.compiler.is_compiling()):
         raise ValueError("weight_grad must have dtype float32, and can't be used under torch.compile")
@@ -156,8 +182,8 @@ def score_hidden(
         weight.shape[0],
         ref_logprobs=ref_logprobs,
         old_logprobs=old_logprobs,
-        exact=ref_hidden is not None,
-        exact_names="ref_hidden and ref_weight",
+        has_dense_reference=ref_hidden is not None,
+        dense_arguments="ref_hidden and ref_weight",
         estimator=estimator,
         entropy=entropy,
         mask=mask,
@@ -168,16 +194,24 @@ def score_hidden(
     )
     if chunk_size is None:
         chunk_size = _CPU_CHUNK if hidden.is_cpu else _GPU_CHUNK
-    keep = not recompute and torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
-    dtype = torch.float32 if fp32_logits else weight.dtype
-    plan = _Plan(tp_group, sequence_parallel, keep, dtype, check_integer("chunk_size", chunk_size), weight_grad)
-
-    live, ref, old, rows = targets.live(), flat(ref_logprobs), flat(old_logprobs), None
+    live = targets.live()
+    rows = None
     if drop_masked:
         rows = live.nonzero()[:, 0]
-        targets, ref, old = targets.take(rows), take(ref, rows), take(old, rows)
-    hidden = hidden.reshape(-1, hidden.shape[-1])
-    results = _ScoreHidden.apply(hidden, weight, ref_hidden, ref_weight, rows, ref, old, targets, plan)
+        targets = records.take(targets, rows)
+    plan = _Plan(
+        ref_hidden=ref_hidden,
+        ref_weight=ref_weight,
+        rows=rows,
+        dtype=torch.float32 if fp32_logits else weight.dtype,
+        chunk_size=check_integer("chunk_size", chunk_size),
+        keep=not recompute and torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad),
+        group=tp_group,
+        sequence_parallel=sequence_parallel,
+        accumulator=weight_grad,
+    )
+    results = _ScoreHidden.apply(hidden.reshape(-1, hidden.shape[-1]), weight, targets, plan)
     if rows is not None:
         results = [result.new_zeros(live.shape).index_copy(0, rows, result) for result in results]
-    return make_scores(targets, labels.shape, results[0], results[1], results[2], live)
+    logprobs, entropies, kl = results
+    return make_scores(targets, labels.shape, logprobs=logprobs, entropy=entropies, kl=kl, live=live)

@@ -1,16 +1,17 @@
 """Logprobs, entropy and KL from one shard of the logits."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from megatron_kl.ops import groups, shard
+from megatron_kl.ops import groups, records, shard
 from megatron_kl.ops.estimators import check_like
-from megatron_kl.ops.kernels.contract import Targets
-from megatron_kl.ops.scores import Scores, check_operand, flat, make_scores, make_targets
+from megatron_kl.ops.kernels.contract import Targets, Upstream
+from megatron_kl.ops.kernels.registry import kernels_for
+from megatron_kl.ops.scores import Scores, check_operand, make_scores, make_targets
 
 
 def _row_split(*tensors: Tensor) -> tuple[int, int]:
@@ -33,39 +34,55 @@ def _overlaps_itself(tensor: Tensor) -> bool:
     return False
 
 
+def _saved_through_hooks() -> bool:
+    """Whether hooks such as `save_on_cpu` are active. Autograd then no longer notices an overwritten tensor."""
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks("this only asks whether there are any"):
+            return False
+    except RuntimeError:
+        return True
+
+
+def _may_overwrite(logits: Tensor) -> bool:
+    if torch.compiler.is_compiling():  # a compiler plans its own buffers
+        return False
+    return not _overlaps_itself(logits) and not _saved_through_hooks()
+
+
+class _FromForward(NamedTuple):
+    logits: Tensor
+    ref_logits: Tensor | None
+    saved: Tensor
+    inplace: bool
+
+
 class _ScoreLogits(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
-        logits: Tensor,
-        ref_logits: Tensor | None,
-        ref_logprobs: Tensor | None,
-        old_logprobs: Tensor | None,
-        targets: Targets,
-        group: groups.Group,
-        inplace: bool,
+        ctx: Any, logits: Tensor, ref_logits: Tensor | None, targets: Targets, group: groups.Group, inplace: bool
     ) -> tuple[Tensor, ...]:
-        stats = shard.shard_stats(targets, logits, ref_logits)
-        logprobs, entropy, kl, live, saved = shard.gather_and_merge(targets, stats, ref_logprobs, old_logprobs, group)
-        ctx.save_for_backward(logits, ref_logits, saved, *targets[:3])
-        ctx.settings, ctx.inplace = targets[3:], inplace
+        stats = shard.shard_stats(targets=targets, logits=logits, ref_logits=ref_logits)
+        merged = shard.gather_and_merge(targets=targets, stats=stats, group=group)
+        results = _FromForward(logits=logits, ref_logits=ref_logits, saved=merged.saved, inplace=inplace)
+        records.save(ctx, results=results, targets=targets.for_backward())
         if not torch.compiler.is_compiling():
             ctx.set_materialize_grads(False)
-        return logprobs, entropy, kl, live
+        return merged.logprobs, merged.entropy, merged.kl, merged.live
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
-        logits, ref_logits, saved, *per_token = ctx.saved_tensors
-        targets = Targets(*per_token, *ctx.settings)
-        if ctx.inplace:
-            grad = logits.detach()
-            shard.backend_for(targets).shard_grad(targets, grad, grad, ref_logits, saved, *grads[:3])
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        results, targets = records.restore(ctx, results=_FromForward, targets=Targets)
+        upstream = Upstream(*grads[:-1])  # the last is the mask's
+        shared = {"ref_logits": results.ref_logits, "saved": results.saved, "upstream": upstream}
+        if results.inplace:
+            grad = results.logits.detach()
+            kernels_for(targets).shard_grad(targets, out=grad, logits=grad, **shared)
             # A kernel writes behind autograd's back. This makes any other reader of the logits raise.
-            torch.autograd.graph.increment_version(logits)
+            torch.autograd.graph.increment_version(results.logits)
         else:
-            grad = shard.shard_grad(targets, logits, ref_logits, saved, *grads[:3])
-        return grad, None, None, None, None, None, None
+            grad = shard.shard_grad(targets=targets, logits=results.logits, **shared)
+        return grad, None, None, None, None
 
 
 @groups.warns_if_omitted("tp_group")
@@ -103,8 +120,9 @@ def score_logits(
         temperature: A number, or a tensor per token. It applies to `ref_logits` too.
         vocab_size: The true size. Columns from there on are padding, and take no probability.
         tp_group: The ranks that share the vocabulary. None means that this rank has all of it.
-        inplace: Let backward overwrite `logits` with their gradient.
-        backend: "triton", "torch", or "auto" for Triton on a GPU.
+        inplace: Let backward overwrite `logits` with their gradient. It has no effect under torch.compile, or under
+            saved-tensor hooks such as `save_on_cpu`, which switch off autograd's check of overwritten tensors.
+        backend: "triton", "native" or "torch". "auto" takes Triton on a GPU and the native kernels on a CPU.
     """
     check_operand("logits", logits, labels)
     if labels.shape != logits.shape[:-1]:
@@ -120,8 +138,8 @@ def score_logits(
         logits.shape[-1],
         ref_logprobs=ref_logprobs,
         old_logprobs=old_logprobs,
-        exact=ref_logits is not None,
-        exact_names="ref_logits",
+        has_dense_reference=ref_logits is not None,
+        dense_arguments="ref_logits",
         estimator=estimator,
         entropy=entropy,
         mask=mask,
@@ -130,11 +148,9 @@ def score_logits(
         tp_group=tp_group,
         backend=backend,
     )
-    shape = (*(_row_split(logits) if ref_logits is None else _row_split(logits, ref_logits)), logits.shape[-1])
+    split = _row_split(logits) if ref_logits is None else _row_split(logits, ref_logits)
+    shape = (*split, logits.shape[-1])
     ref_rows = None if ref_logits is None else ref_logits.detach().reshape(shape)
-    # A compiler plans its own buffers.
-    inplace = inplace and not torch.compiler.is_compiling() and not _overlaps_itself(logits)
-    results = _ScoreLogits.apply(
-        logits.reshape(shape), ref_rows, flat(ref_logprobs), flat(old_logprobs), targets, tp_group, inplace
-    )
-    return make_scores(targets, labels.shape, *results)
+    inplace = inplace and _may_overwrite(logits)
+    logprobs, entropies, kl, live = _ScoreLogits.apply(logits.reshape(shape), ref_rows, targets, tp_group, inplace)
+    return make_scores(targets, labels.shape, logprobs=logprobs, entropy=entropies, kl=kl, live=live)

@@ -5,10 +5,12 @@ import dataclasses
 import torch
 from torch import Tensor
 
-from megatron_kl._support import check_choice, check_integer
+from megatron_kl._support import check_integer
 from megatron_kl.ops import groups
-from megatron_kl.ops.estimators import FULL, canonical_estimator, check_like
+from megatron_kl.ops.divergences import REVERSE_KL, canonical_estimator, is_dense
+from megatron_kl.ops.estimators import check_like
 from megatron_kl.ops.kernels.contract import Targets
+from megatron_kl.ops.kernels.registry import check_backend_name
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -35,17 +37,8 @@ def check_operand(name: str, tensor: Tensor, labels: Tensor) -> None:
         raise ValueError(f"{name} is on device {tensor.device}, but labels is on {labels.device}")
 
 
-def flat(tensor: Tensor | None) -> Tensor | None:
+def _flat(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.detach().reshape(-1).contiguous()
-
-
-def _resolve_estimator(name: str, ref: Tensor | None, old: Tensor | None, exact: bool, exact_names: str) -> str | None:
-    estimator = canonical_estimator(name, allow_full=True)
-    if (estimator == FULL) != exact or (exact and ref is not None):
-        raise ValueError(f"estimator='full' goes with {exact_names}, and a sampled estimator with ref_logprobs")
-    if old is not None and ref is None:
-        raise ValueError("old_logprobs weights a sampled estimator, so it needs ref_logprobs")
-    return estimator if exact or ref is not None else None
 
 
 def make_targets(
@@ -54,8 +47,8 @@ def make_targets(
     *,
     ref_logprobs: Tensor | None,
     old_logprobs: Tensor | None,
-    exact: bool,
-    exact_names: str,
+    has_dense_reference: bool,
+    dense_arguments: str,
     estimator: str,
     entropy: bool,
     mask: Tensor | None,
@@ -65,7 +58,7 @@ def make_targets(
     backend: str,
 ) -> Targets:
     """Check the arguments against a shard of `width` columns, from shapes and dtypes alone."""
-    check_choice("backend", backend, ("auto", "triton", "torch"))
+    check_backend_name("backend", backend)
     if labels.dtype not in (torch.int64, torch.int32):
         raise ValueError(f"labels must have dtype int64 or int32, got {labels.dtype}")
     check_like("mask", mask, "labels", labels, floating=False)
@@ -86,29 +79,42 @@ def make_targets(
         if temperature.dim() in (0, labels.dim()) and all(size in (1, wanted) for size, wanted in sizes):
             temperature = temperature.expand(labels.shape)  # one for all, or one for each sequence
         check_like("temperature", temperature, "labels", labels)
-        temperatures, temperature = flat(temperature), 1.0
+        temperatures = _flat(temperature)
+        temperature = 1.0
     elif not 0 < temperature < float("inf"):
         raise ValueError(f"temperature must be a finite number > 0, got {temperature!r}")
 
+    estimator = canonical_estimator(estimator)
+    dense = is_dense(estimator)
+    if dense != has_dense_reference or (dense and ref_logprobs is not None):
+        raise ValueError(
+            f"estimator={estimator if dense else REVERSE_KL!r} goes with {dense_arguments}, "
+            "and a sampled estimator with ref_logprobs"
+        )
+    if old_logprobs is not None and ref_logprobs is None:
+        raise ValueError("old_logprobs weights a sampled estimator, so it needs ref_logprobs")
+
     return Targets(
-        labels.reshape(-1).contiguous(),
-        flat(mask),
-        temperatures,
-        float(temperature),
-        groups.rank(tp_group) * width,
-        columns if vocab_size is None else int(vocab_size),
-        _resolve_estimator(estimator, ref_logprobs, old_logprobs, exact, exact_names),
-        bool(entropy),
-        backend,
+        labels=labels.reshape(-1).contiguous(),
+        vocab_size=columns if vocab_size is None else int(vocab_size),
+        start=groups.rank(tp_group) * width,
+        mask=_flat(mask),
+        temperatures=temperatures,
+        temperature=float(temperature),
+        ref_logprobs=_flat(ref_logprobs),
+        old_logprobs=_flat(old_logprobs),
+        estimator=estimator if dense or ref_logprobs is not None else None,
+        entropy=bool(entropy),
+        backend=backend,
     )
 
 
 def make_scores(
-    targets: Targets, shape: torch.Size, logprobs: Tensor, entropy: Tensor, kl: Tensor, live: Tensor
+    targets: Targets, shape: torch.Size, *, logprobs: Tensor, entropy: Tensor, kl: Tensor, live: Tensor
 ) -> Scores:
     return Scores(
-        logprobs.view(shape),
-        entropy.view(shape) if targets.entropy else None,
-        kl.view(shape) if targets.estimator else None,
-        live.view(shape),
+        logprobs=logprobs.view(shape),
+        entropy=entropy.view(shape) if targets.entropy else None,
+        kl=kl.view(shape) if targets.estimator else None,
+        mask=live.view(shape),
     )

@@ -5,7 +5,8 @@ from torch import Tensor
 
 from megatron_kl._support import check_choice, check_number, warn_once
 from megatron_kl.ops import groups
-from megatron_kl.ops.estimators import FULL, canonical_estimator, check_like
+from megatron_kl.ops.divergences import canonical_estimator, divergence_of
+from megatron_kl.ops.estimators import check_like
 
 PLACEMENTS = ("loss", "reward", "advantage")
 
@@ -15,12 +16,14 @@ def estimator_for(placement: str, estimator: str | None) -> str:
     check_choice("placement", placement, PLACEMENTS)
     if estimator is None:
         return "k3+" if placement == "loss" else "k1"
-    estimator = canonical_estimator(estimator, allow_full=True)
-    if placement == "loss" and estimator == "k1":
-        warn_once("k1 in the loss has an expected gradient of 0: it adds noise and doesn't regularise. Use k3+.")
-    elif placement != "loss" and estimator.removesuffix("+") != "k1":
-        why = "doesn't depend on the sampled token" if estimator == FULL else "doesn't give the gradient of any KL"
-        warn_once(f"{estimator} in the {placement} {why}. Use k1 there, or place the KL in the loss.")
+    estimator = canonical_estimator(estimator)
+    divergence = divergence_of(estimator)
+    if placement == "loss" and divergence.caveat_in_loss and not estimator.endswith("+"):
+        warn_once(f"{estimator} in the loss {divergence.caveat_in_loss}. Use k3+.")
+    if placement != "loss" and divergence.caveat_in_reward:
+        warn_once(
+            f"{estimator} in the {placement} {divergence.caveat_in_reward}. Use k1 there, or place the KL in the loss."
+        )
     return estimator
 
 

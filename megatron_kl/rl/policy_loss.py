@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from megatron_kl._support import check_choice, check_number
-from megatron_kl.ops.estimators import MAX_EXPONENT
+from megatron_kl.ops.divergences import MAX_EXPONENT
 from megatron_kl.rl.sequences import Sequences
 
 CORRECTIONS = ("token-truncate", "token-mask", "sequence-truncate", "sequence-mask")

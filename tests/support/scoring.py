@@ -7,7 +7,8 @@ import torch
 import torch.distributed as dist
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-BACKENDS = ["torch", "triton"]
+CPU_BACKENDS = ["torch", "triton", "native"]
+BACKENDS = CPU_BACKENDS if DEVICE == "cpu" else ["torch", "triton"]
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
 

@@ -1,1 +1,1 @@
-"""The two back ends, and the shard-local contract that both fulfil."""
+"""The back ends, the shard-local contract that they fulfil, and the choice among them."""

@@ -9,11 +9,14 @@ import torch
 import triton
 from torch import Tensor
 
+from megatron_kl.ops.kernels import per_token
 from megatron_kl.ops.kernels import triton_kernels as kernels
-from megatron_kl.ops.kernels.contract import FULL_STATS, SAMPLED_STATS, SAVED, Merged, Targets
+from megatron_kl.ops.kernels.contract import Merged, Targets, Upstream, empty_merged
 
 INTERPRETED = not isinstance(kernels.stats_kernel, triton.JITFunction)
 _MERGE_ROWS = 128
+# The merge kernel has these formulas. Any other divergence is merged in plain torch, with more launches.
+_FUSED = (None, "k1", "k2", "k3", "low_var_kl", "abs", "full")
 
 
 @dataclasses.dataclass
@@ -23,87 +26,125 @@ class Tiling:
     warps: int = 4
     thread_bytes: int = 64
 
-    def block(self, logits: Tensor, inputs: int) -> int:
+    def block(self, logits: Tensor, *, with_reference: bool) -> int:
         """Columns in a step: at least 8 for each thread, and no more than a narrow shard has."""
+        inputs = 2 if with_reference else 1
         per_thread = self.thread_bytes // (logits.element_size() * inputs)
         return max(256 * self.warps, min(32 * self.warps * per_thread, triton.next_power_of_2(logits.shape[2])))
 
 
-STATS_TILING, GRAD_TILING = Tiling(), Tiling()
+STATS_TILING = Tiling()
+GRAD_TILING = Tiling()
 
 
-def _launch(kernel: Any, programs: int, first: Tensor, *args: object, **options: object) -> None:
+def _launch(kernel: Any, *, programs: int, **arguments: Any) -> None:
     if programs:
         # Triton launches on the current device, wherever the tensors are.
-        with torch.cuda.device(first.device) if first.is_cuda else contextlib.nullcontext():
-            kernel[(programs,)](first, *args, enable_fp_fusion=True, **options)
+        labels = arguments["labels"]
+        with torch.cuda.device(labels.device) if labels.is_cuda else contextlib.nullcontext():
+            kernel[(programs,)](enable_fp_fusion=True, **arguments)
 
 
-def _alignment(*tensors: Tensor) -> int:
-    """The largest of 8, 4, 2 and 1 that divides every row's offset."""
-    return math.gcd(8, *(t.stride(dim) for t in tensors for dim in (0, 1) if t.shape[dim] > 1))
+def _matrices(**tensors: Tensor) -> dict[str, Any]:
+    """Each tensor with its strides. Those of the rows are in units of ALIGN: 8, 4, 2 or 1, whichever divides all."""
+    strides = {}
+    for name, tensor in tensors.items():
+        strides[f"{name}_outer"] = tensor.stride(0) if tensor.shape[0] > 1 else 0
+        strides[f"{name}_inner"] = tensor.stride(1) if tensor.shape[1] > 1 else 0
+    align = math.gcd(8, *strides.values())
+    return {
+        **tensors,
+        **{name: stride // align for name, stride in strides.items()},
+        **{f"{name.upper()}_STRIDE": tensor.stride(2) for name, tensor in tensors.items()},
+        "ALIGN": align,
+    }
 
 
-def _rows(tensor: Tensor, align: int) -> tuple[Tensor, int, int]:
-    outer, inner = (tensor.stride(dim) // align if tensor.shape[dim] > 1 else 0 for dim in (0, 1))
-    return tensor, outer, inner
+def _per_token(targets: Targets) -> dict[str, Any]:
+    return {
+        "labels": targets.labels,
+        "mask": targets.mask,
+        "temperatures": targets.temperatures,
+        "inverse": 1 / targets.temperature,
+    }
 
 
-def _per_token(targets: Targets) -> tuple[Tensor, Tensor | None, Tensor | None, float]:
-    return targets.labels, targets.mask, targets.temperatures, 1 / targets.temperature
+def _shard(targets: Targets, logits: Tensor) -> dict[str, Any]:
+    _, inner, width = logits.shape
+    return {"inner": inner, "start": targets.start, "WIDTH": width, "VALID": targets.columns(width)}
 
 
-def shard_stats(targets: Targets, logits: Tensor, ref_logits: Tensor | None) -> Tensor:
-    rows, (_, inner, width) = len(targets.labels), logits.shape
-    exact, ref = ref_logits is not None, logits if ref_logits is None else ref_logits
-    stats = logits.new_empty(FULL_STATS if exact else SAMPLED_STATS, rows, dtype=torch.float32)
-    align, lanes, vector = _alignment(logits, ref), 32 * STATS_TILING.warps, 16 // logits.element_size()
-    unroll = STATS_TILING.block(logits, 1 + exact) // (lanes * vector)
+def shard_stats(targets: Targets, *, logits: Tensor, ref_logits: Tensor | None) -> Tensor:
+    stats = targets.empty_stats()
+    lanes = 32 * STATS_TILING.warps
+    vector = 16 // logits.element_size()
+    block = STATS_TILING.block(logits, with_reference=ref_logits is not None)
     _launch(
-        kernels.stats_kernel, rows, stats, *_rows(logits, align), *_rows(ref, align), *_per_token(targets),
-        rows, inner, targets.start,
-        X_STRIDE=logits.stride(2), R_STRIDE=ref.stride(2), ALIGN=align, WIDTH=width, VALID=targets.columns(width),
-        ENTROPY=targets.entropy, EXACT=exact,
-        LANES=lanes, VECTOR=vector, UNROLL=unroll, num_warps=STATS_TILING.warps,
-    )  # fmt: skip
+        kernels.stats_kernel,
+        programs=len(targets.labels),
+        stats=stats,
+        rows=len(targets.labels),
+        **_matrices(x=logits, r=logits if ref_logits is None else ref_logits),
+        **_per_token(targets),
+        **_shard(targets, logits),
+        NAMES=" ".join(targets.statistics()),
+        ENTROPY=targets.entropy,
+        EXACT=ref_logits is not None,
+        LANES=lanes,
+        VECTOR=vector,
+        UNROLL=block // (lanes * vector),
+        num_warps=STATS_TILING.warps,
+    )
     return stats
 
 
-def merge(targets: Targets, stats: Tensor, ref_logprobs: Tensor | None, old: Tensor | None) -> Merged:
-    shards, _, rows = stats.shape
-    logprobs, entropy, kl = (stats.new_empty(rows) for _ in range(3))
-    live, saved = stats.new_empty(rows, dtype=torch.bool), stats.new_empty(SAVED, rows)
-    estimator = targets.estimator or ""
+def merge(targets: Targets, *, stats: Tensor) -> Merged:
+    base = targets.estimator and targets.estimator.removesuffix("+")
+    if base not in _FUSED:
+        return per_token.merge(targets, stats=stats)
+    shards, count, rows = stats.shape
+    merged = empty_merged(stats)
     _launch(
-        kernels.merge_kernel, triton.cdiv(rows, _MERGE_ROWS), logprobs, entropy, kl, live, saved, stats,
-        *_per_token(targets), ref_logprobs, old, rows, targets.vocab_size,
-        SHARDS=shards, PADDED_SHARDS=triton.next_power_of_2(shards), ENTROPY=targets.entropy,
-        BASE=estimator.removesuffix("+"), PLUS=estimator.endswith("+"), BLOCK=_MERGE_ROWS,
+        kernels.merge_kernel,
+        programs=triton.cdiv(rows, _MERGE_ROWS),
+        **{f"{name}_out": tensor for name, tensor in merged._asdict().items()},
+        stats=stats,
+        **_per_token(targets),
+        ref_logprobs=targets.ref_logprobs,
+        old_logprobs=targets.old_logprobs,
+        rows=rows,
+        vocab_size=targets.vocab_size,
+        NAMES=" ".join(targets.statistics()),
+        COUNT=count,
+        SHARDS=shards,
+        PADDED_SHARDS=triton.next_power_of_2(shards),
+        ENTROPY=targets.entropy,
+        BASE=base or "",
+        PLUS=base != targets.estimator,
+        BLOCK=_MERGE_ROWS,
         debug=True,  # without it, Triton drops the kernel's assertions
-    )  # fmt: skip
-    return logprobs, entropy, kl, live, saved
+    )
+    return merged
 
 
 def shard_grad(
-    targets: Targets,
-    out: Tensor,
-    logits: Tensor,
-    ref_logits: Tensor | None,
-    saved: Tensor,
-    grad_logprobs: Tensor | None,
-    grad_entropy: Tensor | None,
-    grad_kl: Tensor | None,
+    targets: Targets, *, out: Tensor, logits: Tensor, ref_logits: Tensor | None, saved: Tensor, upstream: Upstream
 ) -> None:
-    _, inner, width = logits.shape
-    ref = logits if ref_logits is None else ref_logits
-    align, block = _alignment(out, logits, ref), GRAD_TILING.block(logits, 1 + (ref_logits is not None))
-    # With their strides, because the gradient of a sum is one expanded number.
-    upstream = [x for g in (grad_logprobs, grad_entropy, grad_kl) for x in (g, 0 if g is None else g.stride(0))]
+    block = GRAD_TILING.block(logits, with_reference=ref_logits is not None)
+    grads: dict[str, Any] = {}
+    for name, grad in upstream._asdict().items():
+        grads[f"grad_{name}"] = grad
+        grads[f"{name}_stride"] = 0 if grad is None else grad.stride(0)  # the gradient of a sum is one expanded number
     _launch(
-        kernels.grad_kernel, len(targets.labels) * triton.cdiv(width, block),
-        *_rows(out, align), *_rows(logits, align), *_rows(ref, align), *_per_token(targets),
-        inner, targets.start, saved, saved.stride(0), *upstream,
-        O_STRIDE=out.stride(2), X_STRIDE=logits.stride(2), R_STRIDE=ref.stride(2), ALIGN=align,
-        WIDTH=width, VALID=targets.columns(width), EXACT=ref_logits is not None, BLOCK=block,
+        kernels.grad_kernel,
+        programs=len(targets.labels) * triton.cdiv(logits.shape[2], block),
+        **_matrices(out=out, x=logits, r=logits if ref_logits is None else ref_logits),
+        **_per_token(targets),
+        **_shard(targets, logits),
+        saved=saved,
+        saved_stride=saved.stride(0),
+        **grads,
+        EXACT=ref_logits is not None,
+        BLOCK=block,
         num_warps=GRAD_TILING.warps,
-    )  # fmt: skip
+    )

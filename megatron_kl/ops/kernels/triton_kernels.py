@@ -6,19 +6,28 @@ A shard's width and its count of real columns are compile-time constants, and st
 ALIGN. That is how the compiler learns enough to emit 128-bit loads for any true vocabulary size.
 """
 
+import math
+
 import triton
 import triton.language as tl
 
-from megatron_kl.ops import estimators
+from megatron_kl.ops import divergences
 from megatron_kl.ops.kernels import contract
 
 IGNORE_LABEL = tl.constexpr(contract.IGNORE_LABEL)
-LOG2_E = tl.constexpr(contract.LOG2_E)
-LN_2 = tl.constexpr(contract.LN_2)
+LOG2_E = tl.constexpr(math.log2(math.e))
+LN_2 = tl.constexpr(math.log(2))
 LOWEST = tl.constexpr(contract.LOWEST)
-MAX_EXPONENT = tl.constexpr(estimators.MAX_EXPONENT)
-LOW_VAR_CAP = tl.constexpr(estimators.LOW_VAR_CAP)
+MAX_EXPONENT = tl.constexpr(divergences.MAX_EXPONENT)
+LOW_VAR_CAP = tl.constexpr(divergences.LOW_VAR_CAP)
 FLOOR = tl.constexpr(-200.0)  # 2^FLOOR is 0, and 0 * FLOOR is 0, where 0 * -inf would be NaN
+SAVED = tl.constexpr(" ".join(contract.SAVED))
+
+
+@triton.constexpr_function
+def _index(names, name):
+    """Which row holds `name`. The names come as one string, which Triton can take as a compile-time constant."""
+    return names.split().index(name)
 
 
 @triton.jit
@@ -82,17 +91,22 @@ def _absorb(x, m, s, scale):
 
 @triton.jit
 def _stats_step(
-    state, x_row, r_row, columns, scale,
+    state, x_row, r_row, columns, scale, label,
     X_STRIDE: tl.constexpr, R_STRIDE: tl.constexpr, WIDTH: tl.constexpr, VALID: tl.constexpr,
     WHOLE: tl.constexpr, ENTROPY: tl.constexpr, EXACT: tl.constexpr,
 ):  # fmt: skip
+    """Take in one block. `label` is the column to leave out, or None where the block can't hold it."""
     m, s, u, ref_m, ref_s, w = state
     x = _load(x_row, columns, X_STRIDE, WIDTH, VALID, WHOLE)
+    if label is not None:
+        x = tl.where(columns == label, float("-inf"), x)
     m, new_s, shift, z, e = _absorb(x, m, s, scale)
     if ENTROPY:
         u = (u + shift * s) * tl.exp2(shift) + _lane_sum(e * z)
     if EXACT:
         r = _load(r_row, columns, R_STRIDE, WIDTH, VALID, WHOLE)
+        if label is not None:
+            r = tl.where(columns == label, float("-inf"), r)
         ref_m, ref_s, _, _, _ = _absorb(r, ref_m, ref_s, scale)
         w = _rescale(w, tl.exp2(shift)) + _lane_sum(_rescale(x - r, e))
     return m, new_s, u, ref_m, ref_s, w
@@ -105,79 +119,95 @@ def _rescale(x, probability):
 
 
 @triton.jit
-def _combine(m, s, scale):
-    """Over lanes or shards (axis 0): the maximum, each one's base-2 exponent shift, and the sum."""
-    maximum = tl.max(m, 0)
+def _shift_to(maximum, m, s, scale):
+    """Move the sums of lanes or shards (axis 0) to one maximum. Returns each one's base-2 shift, and the total."""
     shift = _at_least((m - maximum) * scale, FLOOR)
-    return maximum, shift, tl.sum(s * tl.exp2(shift), 0)
+    return shift, tl.sum(s * tl.exp2(shift), 0)
 
 
 @triton.jit(do_not_specialize=["rows", "inner", "start"])
 def stats_kernel(
-    stats,  # [4 or 7, rows]
-    logits, x_outer, x_inner,
-    ref_logits, r_outer, r_inner,
+    stats,  # a row of `rows` numbers for each of NAMES
+    x, x_outer, x_inner,  # the logits
+    r, r_outer, r_inner,  # the reference's
     labels, mask, temperatures, inverse, rows, inner, start,
     X_STRIDE: tl.constexpr, R_STRIDE: tl.constexpr, ALIGN: tl.constexpr, WIDTH: tl.constexpr, VALID: tl.constexpr,
-    ENTROPY: tl.constexpr, EXACT: tl.constexpr, LANES: tl.constexpr, VECTOR: tl.constexpr, UNROLL: tl.constexpr,
+    NAMES: tl.constexpr, ENTROPY: tl.constexpr, EXACT: tl.constexpr,
+    LANES: tl.constexpr, VECTOR: tl.constexpr, UNROLL: tl.constexpr,
 ):  # fmt: skip
     """One program a row. Each thread keeps its own running maximum, so the loop has no barrier."""
+    BLOCK: tl.constexpr = UNROLL * LANES * VECTOR
+    WHOLE_BLOCKS: tl.constexpr = VALID // BLOCK
     row = tl.program_id(0).to(tl.int64)
     rows = rows.to(tl.int64)
     label = tl.load(labels + row).to(tl.int64)
-    if _is_live(label, mask, row):
-        x_row = _row(logits, row, inner, x_outer, x_inner, ALIGN)
-        r_row = _row(ref_logits, row, inner, r_outer, r_inner, ALIGN)
-        scale = _inverse(temperatures, inverse, row) * LOG2_E
-        BLOCK: tl.constexpr = UNROLL * LANES * VECTOR
-        WHOLE_END: tl.constexpr = VALID // BLOCK * BLOCK
+    live = _is_live(label, mask, row)
+    owned = live & (label >= start) & (label < start + VALID)
+    column = tl.where(owned, label - start, -1).to(tl.int32)
+    x_row = _row(x, row, inner, x_outer, x_inner, ALIGN)
+    r_row = _row(r, row, inner, r_outer, r_inner, ALIGN)
+    scale = _inverse(temperatures, inverse, row) * LOG2_E
+    lowest = tl.full([LANES], LOWEST, tl.float32)
+    zero = tl.zeros([LANES], tl.float32)
+    state = (lowest, zero, zero, lowest, zero, zero)
+    if live:
         tile = (
             tl.arange(0, UNROLL)[:, None, None] * (LANES * VECTOR)
             + tl.arange(0, LANES)[None, :, None] * VECTOR
             + tl.arange(0, VECTOR)[None, None, :]
         )
-        lowest, zero = tl.full([LANES], LOWEST, tl.float32), tl.zeros([LANES], tl.float32)
-        state = (lowest, zero, zero, lowest, zero, zero)
-        for begin in range(0, WHOLE_END, BLOCK):
+        if WHOLE_BLOCKS > 0:
+            # The label's block is set aside, so that the loop needn't compare any column with the label.
+            aside = tl.minimum(tl.maximum(column, 0) // BLOCK, WHOLE_BLOCKS - 1)
+            for step in range(WHOLE_BLOCKS - 1):
+                block = step + (aside <= step).to(tl.int32)
+                state = _stats_step(
+                    state, x_row, r_row, block * BLOCK + tile, scale, None,
+                    X_STRIDE, R_STRIDE, WIDTH, VALID, WHOLE=True, ENTROPY=ENTROPY, EXACT=EXACT,
+                )  # fmt: skip
             state = _stats_step(
-                state, x_row, r_row, begin + tile, scale, X_STRIDE, R_STRIDE, WIDTH, VALID, True, ENTROPY, EXACT
-            )
-        if WHOLE_END < VALID:
+                state, x_row, r_row, aside * BLOCK + tile, scale, column,
+                X_STRIDE, R_STRIDE, WIDTH, VALID, WHOLE=True, ENTROPY=ENTROPY, EXACT=EXACT,
+            )  # fmt: skip
+        if WHOLE_BLOCKS * BLOCK < VALID:
             state = _stats_step(
-                state, x_row, r_row, WHOLE_END + tile, scale, X_STRIDE, R_STRIDE, WIDTH, VALID, False, ENTROPY, EXACT
-            )
-        m, s, u, ref_m, ref_s, w = state
+                state, x_row, r_row, WHOLE_BLOCKS * BLOCK + tile, scale, column,
+                X_STRIDE, R_STRIDE, WIDTH, VALID, WHOLE=False, ENTROPY=ENTROPY, EXACT=EXACT,
+            )  # fmt: skip
+    m, s, u, ref_m, ref_s, w = state
 
-        maximum, shift, total = _combine(m, s, scale)
-        column = label - start
-        target = tl.load(x_row + column * X_STRIDE, mask=(column >= 0) & (column < VALID), other=0.0)
-        tl.store(stats + row, maximum)
-        tl.store(stats + rows + row, total)
-        tl.store(stats + 2 * rows + row, target.to(tl.float32))
-        if ENTROPY:
-            tl.store(stats + 3 * rows + row, tl.sum((u + shift * s) * tl.exp2(shift), 0) * LN_2)
-        else:
-            tl.store(stats + 3 * rows + row, 0.0)
-        if EXACT:
-            ref_maximum, _, ref_total = _combine(ref_m, ref_s, scale)
-            tl.store(stats + 4 * rows + row, ref_maximum)
-            tl.store(stats + 5 * rows + row, ref_total)
-            tl.store(stats + 6 * rows + row, tl.sum(_rescale(w, tl.exp2(shift)), 0) * (scale * LN_2))
-    else:
-        for kind in tl.static_range(7 if EXACT else 4):
-            tl.store(stats + kind * rows + row, 0.0)
+    out = stats + row
+    maximum = tl.max(m, 0)
+    shift, total = _shift_to(maximum, m, s, scale)
+    target = tl.load(x_row + column.to(tl.int64) * X_STRIDE, mask=owned, other=0.0)
+    tl.store(out + _index(NAMES, "maximum") * rows, maximum)
+    tl.store(out + _index(NAMES, "total") * rows, total)
+    tl.store(out + _index(NAMES, "target") * rows, target.to(tl.float32))
+    if ENTROPY:
+        tl.store(out + _index(NAMES, "moment") * rows, tl.sum((u + shift * s) * tl.exp2(shift), 0) * LN_2)
+    if EXACT:
+        ref_maximum = tl.max(ref_m, 0)
+        _, ref_total = _shift_to(ref_maximum, ref_m, ref_s, scale)
+        ref_target = tl.load(r_row + column.to(tl.int64) * R_STRIDE, mask=owned, other=0.0)
+        tl.store(out + _index(NAMES, "ref_maximum") * rows, ref_maximum)
+        tl.store(out + _index(NAMES, "ref_total") * rows, ref_total)
+        tl.store(out + _index(NAMES, "ref_target") * rows, ref_target.to(tl.float32))
+        tl.store(out + _index(NAMES, "gap") * rows, tl.sum(_rescale(w, tl.exp2(shift)), 0))
 
 
 @triton.jit
 def _estimate(d, log_ratio, BASE: tl.constexpr, PLUS: tl.constexpr):
-    """`estimators.value_and_slope`, given the bounded log-ratio."""
+    """`estimators.estimate`, given the bounded log-ratio."""
     bounded = log_ratio
     if BASE == "k1":
-        value, slope = d, tl.full(d.shape, 1.0, tl.float32)
+        value = d
+        slope = tl.full(d.shape, 1.0, tl.float32)
     elif BASE == "k2":
-        value, slope = 0.5 * d * d, d
+        value = 0.5 * d * d
+        slope = d
     elif BASE == "abs":
-        value, slope = tl.abs(d), tl.where(d > 0, 1.0, tl.where(d < 0, -1.0, 0.0))
+        value = tl.abs(d)
+        slope = tl.where(d > 0, 1.0, tl.where(d < 0, -1.0, 0.0))
     else:
         u = _at_most(-d, MAX_EXPONENT)
         # Triton has no portable expm1, so the series reaches further than it does in torch.
@@ -187,20 +217,47 @@ def _estimate(d, log_ratio, BASE: tl.constexpr, PLUS: tl.constexpr):
         slope = tl.where(small, -(series + u), 1 - tl.exp(u))
         if BASE == "low_var_kl":
             capped = value > LOW_VAR_CAP
-            value, slope, u = tl.where(capped, LOW_VAR_CAP, value), tl.where(capped, 0.0, slope), tl.where(capped, 0, u)
+            value = tl.where(capped, LOW_VAR_CAP, value)
+            slope = tl.where(capped, 0.0, slope)
+            u = tl.where(capped, 0, u)
         bounded = _at_most(log_ratio, MAX_EXPONENT - u)
     return tl.exp(bounded) * value, tl.exp(log_ratio) * d if PLUS else tl.exp(bounded) * slope
 
 
+@triton.jit
+def _log1p(x):
+    """log(1 + x) for x >= 0. Triton has no portable one, so small x take the series of 2 atanh(x / (2 + x))."""
+    y = x / (2 + x)
+    square = y * y
+    series = 2 * y * (1 + square * (1 / 3 + square * (1 / 5 + square * (1 / 7 + square / 9))))
+    return tl.where(x < 0.5, series, tl.log(1 + x))
+
+
+@triton.jit
+def _softmax(maxima, totals, targets, inverse):
+    """`softmax.combine`. Returns M, the label's logit and exponent, each shard's base-2 shift, the rest, and log S."""
+    target = tl.sum(targets, 0)
+    maximum = tl.maximum(tl.max(maxima, 0), target)
+    label_exponent = (target - maximum) * inverse
+    shift, rest = _shift_to(maximum, maxima, totals, inverse * LOG2_E)
+    log_total = tl.where(label_exponent == 0, _log1p(rest), tl.log(rest + tl.exp(label_exponent)))
+    return maximum, target, label_exponent, shift, rest, log_total
+
+
+@triton.jit
+def _save(saved, rows, live, NAME: tl.constexpr, value):
+    tl.store(saved + _index(SAVED, NAME) * rows, tl.where(live, value, 0.0))
+
+
 @triton.jit(do_not_specialize=["rows"])
 def merge_kernel(
-    logprobs_out, entropy_out, kl_out, live_out, saved,
-    stats,  # [SHARDS, 4 or 7, rows]
+    logprobs_out, entropy_out, kl_out, live_out, saved_out,
+    stats,  # [SHARDS, COUNT, rows], with a row for each of NAMES
     labels, mask, temperatures, inverse, ref_logprobs, old_logprobs, rows, vocab_size,
-    SHARDS: tl.constexpr, PADDED_SHARDS: tl.constexpr, ENTROPY: tl.constexpr, BASE: tl.constexpr, PLUS: tl.constexpr,
-    BLOCK: tl.constexpr,
+    NAMES: tl.constexpr, COUNT: tl.constexpr, SHARDS: tl.constexpr, PADDED_SHARDS: tl.constexpr,
+    ENTROPY: tl.constexpr, BASE: tl.constexpr, PLUS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """Merge the shards into logprob, entropy and KL, for BLOCK rows."""
+    """`per_token.merge` in one launch, for BLOCK rows a program."""
     rows = rows.to(tl.int64)
     # Lanes past the end redo the last row, and write the same values to it.
     row = tl.minimum(tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK), rows - 1)
@@ -210,28 +267,47 @@ def merge_kernel(
     inverse = _inverse(temperatures, inverse, row)
     if temperatures is not None:
         tl.device_assert(~live | ((inverse > 0) & (inverse < float("inf"))), "a temperature is not finite and > 0")
-    scale = inverse * LOG2_E
 
     shard = tl.arange(0, PADDED_SHARDS)[:, None]
-    first = stats + shard * (7 if BASE == "full" else 4) * rows + row[None, :]
+    first = stats + shard * COUNT * rows + row[None, :]
     there = (shard < SHARDS) & live[None, :]
-    s = tl.load(first + rows, mask=there, other=0.0)
-    maximum, shift, total = _combine(tl.load(first, mask=there, other=LOWEST), s, scale)
-    log_total = tl.log(total)
-    logprobs = (tl.sum(tl.load(first + 2 * rows, mask=there, other=0.0), 0) - maximum) * inverse - log_total
+    totals = tl.load(first + _index(NAMES, "total") * rows, mask=there, other=0.0)
+    maximum, target, label_exponent, shift, rest, log_total = _softmax(
+        tl.load(first + _index(NAMES, "maximum") * rows, mask=there, other=LOWEST),
+        totals,
+        tl.load(first + _index(NAMES, "target") * rows, mask=there, other=0.0),
+        inverse,
+    )
+    label_weight = tl.exp(label_exponent)
+    total = rest + label_weight
+    logprobs = label_exponent - log_total
 
     zero = tl.zeros([BLOCK], tl.float32)
-    entropy, kl, slope, ref_maximum, ref_log_total = zero, zero, zero, zero, zero
+    entropy = zero
     if ENTROPY:
-        u = tl.load(first + 3 * rows, mask=there, other=0.0)
-        entropy = log_total - tl.sum((u + shift * LN_2 * s) * tl.exp2(shift), 0) / total
+        moments = tl.load(first + _index(NAMES, "moment") * rows, mask=there, other=0.0)
+        moment_of_rest = tl.sum((moments + shift * LN_2 * totals) * tl.exp2(shift), 0)
+        entropy = log_total - (moment_of_rest + _rescale(label_exponent, label_weight)) / total
+
+    kl = zero
+    slope = zero
+    mean_gap = zero
+    label_gap = zero
     if BASE == "full":
-        ref_m = tl.load(first + 4 * rows, mask=there, other=LOWEST)
-        ref_maximum, _, ref_total = _combine(ref_m, tl.load(first + 5 * rows, mask=there, other=0.0), scale)
-        ref_log_total = tl.log(ref_total)
-        mean_gap = tl.sum(_rescale(tl.load(first + 6 * rows, mask=there, other=0.0), tl.exp2(shift)), 0) / total
-        kl = mean_gap - (maximum - ref_maximum) * inverse - (log_total - ref_log_total)
-        slope = kl
+        ref_maximum, ref_target, ref_label_exponent, _, _, ref_log_total = _softmax(
+            tl.load(first + _index(NAMES, "ref_maximum") * rows, mask=there, other=LOWEST),
+            tl.load(first + _index(NAMES, "ref_total") * rows, mask=there, other=0.0),
+            tl.load(first + _index(NAMES, "ref_target") * rows, mask=there, other=0.0),
+            inverse,
+        )
+        gaps = tl.load(first + _index(NAMES, "gap") * rows, mask=there, other=0.0)
+        gap_of_rest = tl.sum(_rescale(gaps, tl.exp2(shift)), 0) * inverse
+        gap_of_label = (target - ref_target) * inverse
+        centred_rest = gap_of_rest - _rescale((maximum - ref_maximum) * inverse, rest)
+        centred_label = _rescale(label_exponent - ref_label_exponent, label_weight)
+        kl = _at_least((centred_rest + centred_label) / total - (log_total - ref_log_total), 0.0)
+        mean_gap = (gap_of_rest + _rescale(gap_of_label, label_weight)) / total
+        label_gap = (rest * gap_of_label - gap_of_rest) / total
     elif ref_logprobs is not None:
         log_ratio = zero
         if old_logprobs is not None:
@@ -242,19 +318,30 @@ def merge_kernel(
     tl.store(entropy_out + row, tl.where(live, entropy, 0.0))
     tl.store(kl_out + row, tl.where(live, kl, 0.0))
     tl.store(live_out + row, live)
-    kept = (maximum, log_total, entropy, slope, ref_maximum, ref_log_total)
-    for kind in tl.static_range(6):
-        tl.store(saved + kind * rows + row, tl.where(live, kept[kind], 0.0))
+    saved = saved_out + row
+    _save(saved, rows, live, "maximum", maximum)
+    _save(saved, rows, live, "log_total", log_total)
+    _save(saved, rows, live, "logprob", logprobs)
+    _save(saved, rows, live, "rest_share", rest / total)
+    _save(saved, rows, live, "entropy", entropy)
+    _save(saved, rows, live, "slope", slope)
+    _save(saved, rows, live, "mean_gap", mean_gap)
+    _save(saved, rows, live, "label_gap", label_gap)
+
+
+@triton.jit
+def _saved(saved, stride, NAME: tl.constexpr):
+    return tl.load(saved + _index(SAVED, NAME) * stride.to(tl.int64))
 
 
 @triton.jit(do_not_specialize=["inner", "start", "saved_stride"])
 def grad_kernel(
-    out, o_outer, o_inner,
-    logits, x_outer, x_inner,
-    ref_logits, r_outer, r_inner,
-    labels, mask, temperatures, inverse, inner, start,
-    saved, saved_stride, grad_logprobs, g_stride, grad_entropy, h_stride, grad_kl, k_stride,
-    O_STRIDE: tl.constexpr, X_STRIDE: tl.constexpr, R_STRIDE: tl.constexpr, ALIGN: tl.constexpr,
+    out, out_outer, out_inner,
+    x, x_outer, x_inner,  # the logits
+    r, r_outer, r_inner,  # the reference's
+    labels, mask, temperatures, inverse, inner, start, saved, saved_stride,
+    grad_logprobs, logprobs_stride, grad_entropy, entropy_stride, grad_kl, kl_stride,
+    OUT_STRIDE: tl.constexpr, X_STRIDE: tl.constexpr, R_STRIDE: tl.constexpr, ALIGN: tl.constexpr,
     WIDTH: tl.constexpr, VALID: tl.constexpr, EXACT: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """One program for each BLOCK columns of a row. Each element is read before it is written, by the same thread."""
@@ -264,30 +351,34 @@ def grad_kernel(
     label = tl.load(labels + row).to(tl.int64)
     grad = tl.zeros([BLOCK], tl.float32)
     if _is_live(label, mask, row):
-        x = _load(_row(logits, row, inner, x_outer, x_inner, ALIGN), columns, X_STRIDE, WIDTH, VALID, False)
+        logits = _load(_row(x, row, inner, x_outer, x_inner, ALIGN), columns, X_STRIDE, WIDTH, VALID, WHOLE=False)
         inverse_t = _inverse(temperatures, inverse, row)
-        step = saved_stride.to(tl.int64)
-        maximum, log_total = tl.load(saved + row), tl.load(saved + step + row)
-        slope = tl.load(saved + 3 * step + row)
+        mine = saved + row
         g = tl.zeros([], tl.float32)
         if grad_logprobs is not None:
-            g += tl.load(grad_logprobs + row * g_stride)
+            g += tl.load(grad_logprobs + row * logprobs_stride)
         if grad_kl is not None and not EXACT:
-            g += tl.load(grad_kl + row * k_stride) * slope
+            g += tl.load(grad_kl + row * kl_stride) * _saved(mine, saved_stride, "slope")
+        logprob = _saved(mine, saved_stride, "logprob")
+        at_label = g * _saved(mine, saved_stride, "rest_share")
 
-        log2_p = _at_least((x - maximum) * (inverse_t * LOG2_E) - log_total * LOG2_E, FLOOR)
+        exponent = (logits - _saved(mine, saved_stride, "maximum")) * (inverse_t * LOG2_E)
+        log2_p = _at_least(exponent - _saved(mine, saved_stride, "log_total") * LOG2_E, FLOOR)
         p = tl.exp2(log2_p)
         factor = grad - g
         if grad_entropy is not None:
-            factor -= tl.load(grad_entropy + row * h_stride) * (log2_p * LN_2 + tl.load(saved + 2 * step + row))
+            h = tl.load(grad_entropy + row * entropy_stride)
+            entropy = _saved(mine, saved_stride, "entropy")
+            factor -= h * (log2_p * LN_2 + entropy)
+            at_label -= h * _rescale(logprob + entropy, tl.exp(logprob))
         grad = p * factor
         if grad_kl is not None and EXACT:
-            r = _load(_row(ref_logits, row, inner, r_outer, r_inner, ALIGN), columns, R_STRIDE, WIDTH, VALID, False)
-            ref_maximum, ref_log_total = tl.load(saved + 4 * step + row), tl.load(saved + 5 * step + row)
-            offset = (maximum - ref_maximum) * inverse_t + (log_total - ref_log_total) + slope
-            grad += _rescale((x - r) * inverse_t - offset, p) * tl.load(grad_kl + row * k_stride)
-        grad = tl.where(columns == (label - start).to(tl.int32), grad + g, grad) * inverse_t
+            k = tl.load(grad_kl + row * kl_stride)
+            ref = _load(_row(r, row, inner, r_outer, r_inner, ALIGN), columns, R_STRIDE, WIDTH, VALID, WHOLE=False)
+            grad += k * _rescale((logits - ref) * inverse_t - _saved(mine, saved_stride, "mean_gap"), p)
+            at_label += k * _rescale(_saved(mine, saved_stride, "label_gap"), tl.exp(logprob))
+        grad = tl.where(columns == (label - start).to(tl.int32), at_label, grad) * inverse_t
         if VALID < WIDTH:
             grad = tl.where(columns < VALID, grad, 0.0)
-    offsets = columns if O_STRIDE == 1 else columns.to(tl.int64) * O_STRIDE
-    tl.store(_row(out, row, inner, o_outer, o_inner, ALIGN) + offsets, grad, mask=columns < WIDTH)
+    offsets = columns if OUT_STRIDE == 1 else columns.to(tl.int64) * OUT_STRIDE
+    tl.store(_row(out, row, inner, out_outer, out_inner, ALIGN) + offsets, grad, mask=columns < WIDTH)

@@ -1,0 +1,158 @@
+"""Every divergence between the policy p and the reference q: its names, what it needs, and its formula.
+
+Other modules ask a divergence what it needs, and never compare its name.
+"""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from megatron_kl.ops.softmax import Softmax, combine, ordered_sum_, weighted
+
+MAX_EXPONENT = 20.0
+LOW_VAR_CAP = 10.0
+REVERSE_KL = "full"
+
+
+class Estimate(NamedTuple):
+    value: Tensor
+    slope: Tensor  # the derivative by the policy's logprob
+    exponent: Tensor | None = None  # u, if the value grows as e^u. The off-policy ratio times e^u is bounded.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Divergence:
+    """Each caveat ends the sentence "<name> in the <placement> ...", which users get as a warning."""
+
+    name: str
+    aliases: tuple[str, ...] = ()
+    statistics: tuple[str, ...] = ()  # of kernels/contract.py, beyond those of the logprob
+    caveat_in_loss: str | None = None
+    caveat_in_reward: str | None = "doesn't give the gradient of any KL"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Sampled(Divergence):
+    """Needs the reference's logprob of the sampled token. `formula` takes d = log p - log q of that token."""
+
+    formula: Callable[[Tensor], Estimate]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Dense(Divergence):
+    """Needs the reference's logits. `formula` gives the value, and what the backward pass needs by name."""
+
+    formula: Callable[[Softmax, Mapping[str, Tensor], Tensor], tuple[Tensor, dict[str, Tensor]]]
+
+
+def _k1(d: Tensor) -> Estimate:
+    return Estimate(value=d, slope=torch.ones_like(d))
+
+
+def _k2(d: Tensor) -> Estimate:
+    return Estimate(value=0.5 * d * d, slope=d)
+
+
+def _abs(d: Tensor) -> Estimate:
+    return Estimate(value=d.abs(), slope=d.sign())
+
+
+def _k3(d: Tensor) -> Estimate:
+    """e^u - 1 - u for u = min(-d, 20). Near 0 even expm1(u) - u cancels, so the Taylor series takes over."""
+    u = (-d).clamp(max=MAX_EXPONENT)
+    series = 0.5 * u * u * (1 + u / 3 * (1 + u / 4 * (1 + u / 5 * (1 + u / 6 * (1 + u / 7 * (1 + u / 8))))))
+    growth = torch.expm1(u)
+    return Estimate(value=torch.where(u.abs() < 0.1, series, growth - u), slope=-growth, exponent=u)
+
+
+def _low_var_kl(d: Tensor) -> Estimate:
+    k3 = _k3(d)
+    assert k3.exponent is not None
+    capped = k3.value > LOW_VAR_CAP
+    return Estimate(
+        value=k3.value.masked_fill(capped, LOW_VAR_CAP),
+        slope=k3.slope.masked_fill(capped, 0),
+        exponent=k3.exponent.masked_fill(capped, 0),
+    )
+
+
+def _reverse_kl(
+    policy: Softmax, stats: Mapping[str, Tensor], inverse_temperature: Tensor
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """sum p (log p - log q). With the gap (x - r) / t between the two logits, that is
+
+    E_p[gap] - (M - M_ref) / t - (log S - log S_ref), and its gradient for x is p (gap - E_p[gap]) / t.
+    """
+    reference = combine(
+        maxima=stats["ref_maximum"],
+        totals=stats["ref_total"],
+        targets=stats["ref_target"],
+        inverse_temperature=inverse_temperature,
+    )
+    gap_of_rest = ordered_sum_(weighted(policy.factors, stats["gap"]), 0) * inverse_temperature
+    gap_of_label = (policy.target - reference.target) * inverse_temperature
+    gap_of_maxima = (policy.maximum - reference.maximum) * inverse_temperature
+    # Each term is as small as 1 - p where both models are near certain of the label.
+    centred_rest = gap_of_rest - weighted(policy.rest, gap_of_maxima)
+    centred_label = weighted(policy.label_weight, policy.label_exponent - reference.label_exponent)
+    value = (centred_rest + centred_label) / policy.total - (policy.log_total - reference.log_total)
+    saved = {
+        "mean_gap": (gap_of_rest + weighted(policy.label_weight, gap_of_label)) / policy.total,
+        "label_gap": (policy.rest * gap_of_label - gap_of_rest) / policy.total,
+    }
+    return value.clamp(min=0), saved  # only rounding makes it negative, so the gradient isn't clamped
+
+
+DIVERGENCES: list[Divergence] = [
+    Sampled(
+        name="k1",
+        aliases=("kl",),
+        formula=_k1,
+        caveat_in_loss="has an expected gradient of 0: it adds noise and doesn't regularise",
+        caveat_in_reward=None,
+    ),
+    Sampled(name="k2", aliases=("mse", "mse_kl"), formula=_k2),
+    Sampled(name="k3", formula=_k3),
+    Sampled(name="low_var_kl", formula=_low_var_kl),
+    Sampled(name="abs", formula=_abs),
+    Dense(
+        name=REVERSE_KL,
+        statistics=("ref_maximum", "ref_total", "ref_target", "gap"),
+        formula=_reverse_kl,
+        caveat_in_reward="doesn't depend on the sampled token",
+    ),
+]
+
+
+def _names(kind: type[Divergence]) -> str:
+    chosen = [divergence for divergence in DIVERGENCES if isinstance(divergence, kind)]
+    names = [divergence.name for divergence in chosen]
+    aliases = [alias for divergence in chosen for alias in divergence.aliases]
+    return ", ".join([*names, *aliases])
+
+
+def divergence_of(estimator: str) -> Divergence:
+    """By its name or an alias, in any letter case. The name of a sampled one may end in "+"."""
+    name = estimator.lower() if isinstance(estimator, str) else ""
+    for divergence in DIVERGENCES:
+        bare = name.removesuffix("+") if isinstance(divergence, Sampled) else name
+        if bare == divergence.name or bare in divergence.aliases:
+            return divergence
+    raise ValueError(
+        f"unknown KL estimator {estimator!r}. Valid: {_names(Sampled)}, each with an optional '+'; "
+        f"or, from the reference's logits, {_names(Dense)}"
+    )
+
+
+def canonical_estimator(estimator: str) -> str:
+    """Resolve letter case and aliases: "MSE+" gives "k2+"."""
+    name = divergence_of(estimator).name
+    return f"{name}+" if estimator.endswith("+") else name
+
+
+def is_dense(estimator: str | None) -> bool:
+    """Whether `estimator` needs the reference's whole distribution, and not just its logprobs."""
+    return estimator is not None and isinstance(divergence_of(estimator), Dense)

@@ -1,0 +1,95 @@
+"""The contract on CPUs: its two passes over the logits run in native_kernels.c, on torch's threads."""
+
+import ctypes
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron_kl.ops.kernels import native_build
+from megatron_kl.ops.kernels.contract import Targets, Upstream, by_name
+from megatron_kl.ops.kernels.per_token import gradient_coefficients
+from megatron_kl.ops.kernels.per_token import merge as merge
+
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16)  # in the order of the C enum
+
+
+class _Struct(ctypes.Structure):
+    """The twin of a struct in the C file. A tensor becomes its address, and lives as long as the struct does."""
+
+    def __init__(self, **values: Tensor | int | None) -> None:
+        super().__init__()
+        self._tensors = list(values.values())
+        for name, value in values.items():
+            setattr(self, name, value.data_ptr() if isinstance(value, Tensor) else value)
+
+
+def _fields(kind: Any, *names: str) -> list[tuple[str, Any]]:
+    return [(name, kind) for name in names]
+
+
+class _Matrix(_Struct):
+    _fields_ = (
+        *_fields(ctypes.c_void_p, "data"),
+        *_fields(ctypes.c_int64, "dtype", "outer_stride", "inner_stride", "column_stride"),
+    )
+
+
+class _Shard(_Struct):
+    _fields_ = (
+        *_fields(ctypes.c_int64, "rows", "inner", "width", "columns", "threads"),
+        *_fields(ctypes.c_void_p, "live", "label_column", "inverse_temperature"),
+    )
+
+
+class _Statistics(_Struct):
+    _fields_ = (
+        *_fields(ctypes.c_void_p, "maximum", "total", "target", "moment"),
+        *_fields(ctypes.c_void_p, "ref_maximum", "ref_total", "ref_target", "gap"),
+    )
+
+
+class _Coefficients(_Struct):
+    _fields_ = _fields(ctypes.c_void_p, "maximum", "constant", "by_exponent", "by_gap", "at_label")
+
+
+def _matrix(tensor: Tensor | None) -> Any:
+    if tensor is None:
+        return None
+    outer, inner, column = (stride * tensor.element_size() for stride in tensor.stride())
+    matrix = _Matrix(
+        data=tensor, dtype=_DTYPES.index(tensor.dtype), outer_stride=outer, inner_stride=inner, column_stride=column
+    )
+    return ctypes.byref(matrix)
+
+
+def _shard(targets: Targets, logits: Tensor) -> Any:
+    _, inner, width = logits.shape
+    shard = _Shard(
+        rows=len(targets.labels),
+        inner=inner,
+        width=width,
+        columns=targets.columns(width),
+        threads=torch.get_num_threads(),
+        live=targets.live(),
+        label_column=targets.label_columns(width),
+        inverse_temperature=targets.inverse_temperature(),
+    )
+    return ctypes.byref(shard)
+
+
+def shard_stats(targets: Targets, *, logits: Tensor, ref_logits: Tensor | None) -> Tensor:
+    stats = targets.empty_stats()
+    results = _Statistics(**by_name(targets.statistics(), stats))
+    library = native_build.library()
+    library.shard_stats(_shard(targets, logits), _matrix(logits), _matrix(ref_logits), ctypes.byref(results))
+    return stats
+
+
+def shard_grad(
+    targets: Targets, *, out: Tensor, logits: Tensor, ref_logits: Tensor | None, saved: Tensor, upstream: Upstream
+) -> None:
+    coefficients = _Coefficients(**gradient_coefficients(targets, saved=saved, upstream=upstream)._asdict())
+    native_build.library().shard_grad(
+        _shard(targets, logits), _matrix(out), _matrix(logits), _matrix(ref_logits), ctypes.byref(coefficients)
+    )

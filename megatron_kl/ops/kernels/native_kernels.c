@@ -1,0 +1,400 @@
+// The contract's two passes over the logits, for CPUs. native_backend.py calls them, and native_build.py compiles them.
+//
+// A thread takes a row at a time, and a row is worked through in blocks that stay in the first-level cache. Each block
+// is widened to fp32 once, so the arithmetic knows nothing of dtypes, strides, padding or the label. It is plain C for
+// the compiler's vectoriser, and every sum has a fixed order: a row's bits don't depend on its batch or its thread.
+
+#include <float.h>
+#include <math.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <string.h>
+#ifdef __SSE2__
+#include <xmmintrin.h>
+#endif
+
+#define INLINE static inline __attribute__((always_inline))
+
+enum { BLOCK = 1024, LANES = 32, CACHE_LINE = 64 };
+enum { FP32, BF16, FP16 };
+static const float LOG2_E = 1.4426950408889634f;
+static const double LN_2 = 0.6931471805599453;
+static const float FLOOR = -127.0f;  // the exponent for which power_of_2 gives exactly 0
+
+// ---- Arguments. Each struct has a twin in native_backend.py. A NULL pointer means that the thing isn't wanted.
+
+typedef struct {
+    char *data;
+    int64_t dtype;
+    int64_t outer_stride, inner_stride, column_stride;  // in bytes
+} Matrix;
+
+typedef struct {
+    int64_t rows, inner;     // the rows are [rows / inner, inner]
+    int64_t width, columns;  // all columns, and those that aren't padding
+    int64_t threads;
+    const bool *live;
+    const int64_t *label_column;  // -1 where another shard has the label
+    const float *inverse_temperature;
+} Shard;
+
+typedef struct {
+    float *maximum, *total, *target, *moment, *ref_maximum, *ref_total, *ref_target, *gap;
+} Statistics;
+
+typedef struct {
+    const float *maximum, *constant, *by_exponent, *by_gap, *at_label;
+} Coefficients;
+
+// ---- Number formats
+
+INLINE float as_float(uint32_t bits) {
+    float value;
+    memcpy(&value, &bits, sizeof value);
+    return value;
+}
+
+INLINE uint32_t as_bits(float value) {
+    uint32_t bits;
+    memcpy(&bits, &value, sizeof bits);
+    return bits;
+}
+
+INLINE float from_bf16(uint16_t half) { return as_float((uint32_t)half << 16); }
+
+// To nearest, ties to even. Rounding could carry a NaN over into 0, so a NaN sets every bit.
+INLINE uint16_t to_bf16(float value) {
+    uint32_t bits = as_bits(value);
+    uint32_t rounded = bits + 0x7fff + ((bits >> 16) & 1);
+    return (rounded | -(uint32_t)(value != value)) >> 16;
+}
+
+INLINE float from_fp16(uint16_t half) {
+    int32_t magnitude = half & 0x7fff;
+    uint32_t bias = magnitude >= 0x7c00 ? 224 : 112;  // infinity and NaN keep the largest exponent
+    float normal = as_float(((uint32_t)magnitude << 13) + (bias << 23));
+    float value = magnitude < 0x400 ? magnitude * 0x1p-24f : normal;
+    return as_float(as_bits(value) | (uint32_t)(half & 0x8000) << 16);
+}
+
+// To nearest, ties to even.
+INLINE uint16_t to_fp16(float value) {
+    int32_t magnitude = as_bits(value) & 0x7fffffff;
+    int32_t subnormal = as_bits(as_float(magnitude) + 0.5f) - as_bits(0.5f);  // the last place of 0.5 is 2^-24
+    int32_t normal = (magnitude - (112 << 23) + 0xfff + ((magnitude >> 13) & 1)) >> 13;
+    int32_t half = magnitude < (113 << 23) ? subnormal : normal;
+    half = half > 0x7c00 ? 0x7c00 : half;
+    half = magnitude > 0x7f800000 ? 0x7e00 : half;
+    return half | ((as_bits(value) >> 16) & 0x8000);
+}
+
+#ifdef __F16C__
+// Compilers don't vectorise with these instructions by themselves. <immintrin.h> would double the time of the build.
+typedef float Floats __attribute__((vector_size(32), aligned(4), may_alias));
+typedef short Halves __attribute__((vector_size(16), aligned(2), may_alias));
+#endif
+
+// ---- Moving a block between a row and the cache
+
+typedef struct {
+    char *data;
+    int64_t dtype, stride;
+} Row;
+
+INLINE Row row_of(const Matrix *matrix, const Shard *shard, int64_t row) {
+    int64_t offset = row / shard->inner * matrix->outer_stride + row % shard->inner * matrix->inner_stride;
+    return (Row){matrix->data + offset, matrix->dtype, matrix->column_stride};
+}
+
+INLINE int64_t size_of(int64_t dtype) { return dtype == FP32 ? 4 : 2; }
+
+INLINE int block_length(int64_t begin, int64_t end) { return end - begin < BLOCK ? end - begin : BLOCK; }
+
+static void widen(float *restrict block, const char *restrict source, int64_t dtype, int length) {
+    const uint16_t *halves = (const uint16_t *)source;
+    int i = 0;
+    if (dtype == FP32) {
+        memcpy(block, source, length * sizeof(float));
+    } else if (dtype == BF16) {
+        for (; i < length; i++) block[i] = from_bf16(halves[i]);
+    } else {
+#if defined __F16C__ && !defined __clang__
+        for (; i + 8 <= length; i += 8) *(Floats *)(block + i) = __builtin_ia32_vcvtph2ps256(*(Halves *)(halves + i));
+#endif
+        for (; i < length; i++) block[i] = from_fp16(halves[i]);
+    }
+}
+
+static void narrow(char *restrict target, const float *restrict block, int64_t dtype, int length) {
+    uint16_t *halves = (uint16_t *)target;
+    int i = 0;
+    if (dtype == FP32) {
+        memcpy(target, block, length * sizeof(float));
+    } else if (dtype == BF16) {
+        for (; i < length; i++) halves[i] = to_bf16(block[i]);
+    } else {
+#if defined __F16C__ && !defined __clang__
+        for (; i + 8 <= length; i += 8) *(Halves *)(halves + i) = __builtin_ia32_vcvtps2ph256(*(Floats *)(block + i), 0);
+#endif
+        for (; i < length; i++) halves[i] = to_fp16(block[i]);
+    }
+}
+
+// Fills the last group of lanes with -inf, which adds nothing to any sum.
+static void load(float *block, Row row, int64_t begin, int length) {
+    const char *source = row.data + begin * row.stride;
+    if (row.stride == size_of(row.dtype)) {
+        widen(block, source, row.dtype, length);
+    } else {
+        for (int i = 0; i < length; i++) widen(block + i, source + i * row.stride, row.dtype, 1);
+    }
+    for (int i = length; i % LANES; i++) block[i] = -INFINITY;
+}
+
+static void store(Row row, const float *block, int64_t begin, int length) {
+    char *target = row.data + begin * row.stride;
+    if (row.stride == size_of(row.dtype)) {
+        narrow(target, block, row.dtype, length);
+    } else {
+        for (int i = 0; i < length; i++) narrow(target + i * row.stride, block + i, row.dtype, 1);
+    }
+}
+
+// Asks memory for a group of lanes of the next block, while this one is being computed. It can't fault.
+INLINE void prefetch(Row row, int64_t column) {
+    uintptr_t address = (uintptr_t)row.data + (column + BLOCK) * row.stride;
+    __builtin_prefetch((const void *)address);
+    __builtin_prefetch((const void *)(address + CACHE_LINE));
+}
+
+// ---- Arithmetic
+
+// Results below 1e-38 become 0, because x86 takes a hundred cycles over each subnormal one. Returns the mode before.
+INLINE unsigned flush_subnormals(void) {
+#ifdef __SSE2__
+    unsigned before = _mm_getcsr();
+    _mm_setcsr(before | _MM_FLUSH_ZERO_ON);
+    return before;
+#else
+    return 0;
+#endif
+}
+
+INLINE void restore_mode(unsigned mode) {
+#ifdef __SSE2__
+    _mm_setcsr(mode);
+#endif
+}
+
+// The base-2 exponent of a logit, within [FLOOR, 0] or NaN. Subtracting first keeps large logits exact.
+INLINE float exponent(float x, float maximum, float scale, float floor) {
+    float z = (x - maximum) * scale;
+    return z < floor ? floor : z;
+}
+
+// 2^z for z in [FLOOR, 0], as 2^n 2^f with n whole and |f| <= 1/2. The result is within 2e-7 of the true one.
+INLINE float power_of_2(float z) {
+    const float rounder = 0x1.8p23f + 127;  // adding it leaves n + 127, the bits of 2^n's exponent, in the last places
+    float shifted = z + rounder;
+    float f = z - (shifted - rounder);
+    float polynomial = 0.0013264727f;
+    polynomial = polynomial * f + 0.0096715129f;
+    polynomial = polynomial * f + 0.0555073358f;
+    polynomial = polynomial * f + 0.2402224243f;
+    polynomial = polynomial * f + 0.6931470037f;
+    polynomial = polynomial * f + 1.0f;
+    return polynomial * as_float(as_bits(shifted) << 23);
+}
+
+// FLOOR, hidden from the compiler. A known bound is turned into a branch, and then into slower vector code.
+static const volatile float opaque_floor = FLOOR;
+
+// ---- Forward
+
+// An online softmax of the columns so far. `moment` is in base 2.
+typedef struct {
+    float maximum, target;
+    double total, moment, gap;
+} Running;
+
+INLINE double sum_of(float *lanes) {
+    for (int lane = 0; lane < LANES / 2; lane++) lanes[lane] += lanes[lane + LANES / 2];
+    for (int lane = 0; lane < LANES / 4; lane++) lanes[lane] += lanes[lane + LANES / 4];
+    double sum = 0;
+    for (int lane = 0; lane < LANES / 4; lane++) sum += lanes[lane];
+    return sum;
+}
+
+// A NaN is passed over here. It shows in the sums.
+static float maximum_of(const float *block, int length) {
+    float lanes[LANES];
+    for (int lane = 0; lane < LANES; lane++) lanes[lane] = -FLT_MAX;
+    for (int i = 0; i < length; i += LANES) {
+        for (int lane = 0; lane < LANES; lane++) lanes[lane] = block[i + lane] > lanes[lane] ? block[i + lane] : lanes[lane];
+    }
+    float maximum = -FLT_MAX;
+#pragma omp simd reduction(max : maximum)
+    for (int lane = 0; lane < LANES; lane++) maximum = lanes[lane] > maximum ? lanes[lane] : maximum;
+    return maximum;
+}
+
+// Loads a block without its label, and moves the running sums to the new maximum.
+static void begin_block(Running *running, float *block, Row row, int64_t begin, int length, int64_t label, float scale) {
+    load(block, row, begin, length);
+    if (label >= begin && label < begin + length) {
+        running->target = block[label - begin];
+        block[label - begin] = -INFINITY;
+    }
+    float maximum = maximum_of(block, length);
+    if (maximum > running->maximum) {
+        double shift = fmax(((double)running->maximum - maximum) * scale, FLOOR);
+        double factor = shift > FLOOR ? exp2(shift) : 0;
+        running->moment = (running->moment + shift * running->total) * factor;
+        running->total *= factor;
+        running->gap = factor > 0 ? running->gap * factor : 0;  // no probability, no gap, even an infinite one
+        running->maximum = maximum;
+    }
+}
+
+// Callers pass constant flags, so each gets a loop with only what it needs.
+INLINE void add_block(
+    Running *running, const float *x, const float *r, Row row, int64_t begin, int length, float scale,
+    bool with_moment, bool with_gap
+) {
+    const float maximum = running->maximum;
+    const float floor = opaque_floor;
+    float totals[LANES] = {0};
+    float moments[LANES] = {0};
+    float gaps[LANES] = {0};
+    for (int i = 0; i < length; i += LANES) {
+        prefetch(row, begin + i);
+        for (int lane = 0; lane < LANES; lane++) {
+            float z = exponent(x[i + lane], maximum, scale, floor);
+            float weight = power_of_2(z);
+            totals[lane] += weight;
+            if (with_moment) moments[lane] += weight * z;
+            if (with_gap) {
+                float gap = x[i + lane] - r[i + lane];
+                gaps[lane] += weight * (weight == 0 ? 0 : gap);
+            }
+        }
+    }
+    running->total += sum_of(totals);
+    if (with_moment) running->moment += sum_of(moments);
+    if (with_gap) running->gap += sum_of(gaps);
+}
+
+static void row_statistics(
+    const Shard *shard, const Matrix *logits, const Matrix *ref_logits, const Statistics *out, int64_t row
+) {
+    _Alignas(CACHE_LINE) float x[BLOCK], r[BLOCK];
+    const float scale = shard->inverse_temperature[row] * LOG2_E;
+    const int64_t label = shard->label_column[row];
+    const int64_t columns = shard->live[row] ? shard->columns : 0;
+    const Row x_row = row_of(logits, shard, row);
+    Running policy = {.maximum = -FLT_MAX};
+    Running reference = {.maximum = -FLT_MAX};
+    for (int64_t begin = 0; begin < columns; begin += BLOCK) {
+        int length = block_length(begin, columns);
+        begin_block(&policy, x, x_row, begin, length, label, scale);
+        if (ref_logits) {
+            Row r_row = row_of(ref_logits, shard, row);
+            begin_block(&reference, r, r_row, begin, length, label, scale);
+            add_block(&reference, r, NULL, r_row, begin, length, scale, false, false);
+            add_block(&policy, x, r, x_row, begin, length, scale, true, true);
+        } else if (out->moment) {
+            add_block(&policy, x, NULL, x_row, begin, length, scale, true, false);
+        } else {
+            add_block(&policy, x, NULL, x_row, begin, length, scale, false, false);
+        }
+    }
+    out->maximum[row] = policy.maximum;
+    out->total[row] = policy.total;
+    out->target[row] = policy.target;
+    if (out->moment) out->moment[row] = policy.moment * LN_2;
+    if (ref_logits) {
+        out->ref_maximum[row] = reference.maximum;
+        out->ref_total[row] = reference.total;
+        out->ref_target[row] = reference.target;
+        out->gap[row] = policy.gap;
+    }
+}
+
+void shard_stats(const Shard *shard, const Matrix *logits, const Matrix *ref_logits, const Statistics *out) {
+#pragma omp parallel for num_threads(shard->threads) schedule(dynamic)
+    for (int64_t row = 0; row < shard->rows; row++) {
+        unsigned mode = flush_subnormals();
+        row_statistics(shard, logits, ref_logits, out, row);
+        restore_mode(mode);
+    }
+}
+
+// ---- Backward
+
+// Turns a block of logits into their gradient. `with_gap` is constant, as in add_block.
+INLINE void block_gradient(
+    float *restrict x, const float *restrict r, Row x_row, Row r_row, int64_t begin, int length, float scale,
+    const Coefficients *coefficients, int64_t row, bool with_gap
+) {
+    const float maximum = coefficients->maximum[row];
+    const float constant = coefficients->constant[row];
+    const float by_exponent = coefficients->by_exponent ? coefficients->by_exponent[row] * LN_2 : 0;
+    const float by_gap = with_gap ? coefficients->by_gap[row] : 0;
+    const float floor = opaque_floor;
+    for (int i = 0; i < length; i += LANES) {
+        prefetch(x_row, begin + i);
+        if (with_gap) prefetch(r_row, begin + i);
+        for (int lane = 0; lane < LANES; lane++) {
+            float z = exponent(x[i + lane], maximum, scale, floor);
+            float weight = power_of_2(z);
+            float factor = constant + by_exponent * z;
+            if (with_gap) {
+                float gap = x[i + lane] - r[i + lane];
+                factor += by_gap * (weight == 0 ? 0 : gap);
+            }
+            x[i + lane] = weight * factor;
+        }
+    }
+}
+
+static void row_gradient(
+    const Shard *shard, const Matrix *out, const Matrix *logits, const Matrix *ref_logits,
+    const Coefficients *coefficients, int64_t row
+) {
+    static const float zeros[BLOCK];
+    _Alignas(CACHE_LINE) float x[BLOCK], r[BLOCK];
+    const float scale = shard->inverse_temperature[row] * LOG2_E;
+    const int64_t label = shard->label_column[row];
+    const int64_t columns = shard->live[row] ? shard->columns : 0;
+    const Row x_row = row_of(logits, shard, row);
+    const Row out_row = row_of(out, shard, row);
+    for (int64_t begin = 0; begin < columns; begin += BLOCK) {
+        int length = block_length(begin, columns);
+        load(x, x_row, begin, length);
+        if (coefficients->by_gap) {
+            Row r_row = row_of(ref_logits, shard, row);
+            load(r, r_row, begin, length);
+            block_gradient(x, r, x_row, r_row, begin, length, scale, coefficients, row, true);
+        } else {
+            block_gradient(x, NULL, x_row, x_row, begin, length, scale, coefficients, row, false);
+        }
+        if (label >= begin && label < begin + length) x[label - begin] = coefficients->at_label[row];
+        store(out_row, x, begin, length);
+    }
+    for (int64_t begin = columns; begin < shard->width; begin += BLOCK) {
+        store(out_row, zeros, begin, block_length(begin, shard->width));
+    }
+}
+
+// `out` may be `logits`: each block is read whole before it is written.
+void shard_grad(
+    const Shard *shard, const Matrix *out, const Matrix *logits, const Matrix *ref_logits,
+    const Coefficients *coefficients
+) {
+#pragma omp parallel for num_threads(shard->threads) schedule(dynamic)
+    for (int64_t row = 0; row < shard->rows; row++) {
+        unsigned mode = flush_subnormals();
+        row_gradient(shard, out, logits, ref_logits, coefficients, row);
+        restore_mode(mode);
+    }
+}

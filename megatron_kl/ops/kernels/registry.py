@@ -1,0 +1,89 @@
+"""Each back end's devices and abilities, and the choice among them."""
+
+import dataclasses
+from collections.abc import Callable, Collection
+
+import torch
+
+from megatron_kl._support import MissingExtraError, check_choice, require, warn_once
+from megatron_kl.ops.kernels import native_backend, native_build, torch_backend
+from megatron_kl.ops.kernels.contract import Kernels, Targets
+
+AUTO = "auto"
+_SOFTMAX = frozenset({"maximum", "total", "target", "moment"})
+_REVERSE_KL = frozenset({"ref_maximum", "ref_total", "ref_target", "gap"})
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Backend:
+    name: str
+    device: str | None  # the type of device that it runs on; None for any
+    statistics: frozenset[str]  # those that it computes, together with their terms of the gradient
+    load: Callable[[], Kernels]  # raises if something that it needs is missing here
+    emulated: Callable[[], bool] = lambda: False  # whether it runs on other devices too, slowly, if asked for by name
+    hint: str = ""  # for an error about the device
+
+
+def _load_triton() -> Kernels:
+    require("triton", "triton")
+    from megatron_kl.ops.kernels import triton_backend
+
+    return triton_backend
+
+
+def _load_native() -> Kernels:
+    native_build.library()
+    return native_backend
+
+
+# "auto" takes the first that fits.
+BACKENDS = [
+    Backend(
+        name="triton",
+        device="cuda",
+        statistics=_SOFTMAX | _REVERSE_KL,
+        load=_load_triton,
+        emulated=lambda: getattr(_load_triton(), "INTERPRETED", False),
+        hint=", or set TRITON_INTERPRET=1 before Triton is imported",
+    ),
+    Backend(name="native", device="cpu", statistics=_SOFTMAX | _REVERSE_KL, load=_load_native),
+    Backend(name="torch", device=None, statistics=_SOFTMAX | _REVERSE_KL, load=lambda: torch_backend),
+]
+
+
+def check_backend_name(argument: str, name: str) -> None:
+    check_choice(argument, name, [AUTO, *(backend.name for backend in BACKENDS)])
+
+
+def _first_that_fits(device: torch.device, statistics: Collection[str]) -> Backend:
+    for backend in BACKENDS:
+        if backend.device not in (None, device.type) or not backend.statistics.issuperset(statistics):
+            continue
+        try:
+            backend.load()
+        except (MissingExtraError, native_build.BuildError) as error:
+            warn_once(f"backend='auto' takes a slower back end than {backend.name}: {error}")
+        else:
+            return backend
+    raise RuntimeError(f"no back end computes the statistics {', '.join(statistics)} on {device.type}")
+
+
+def choose_backend(name: str, device: torch.device, statistics: Collection[str] = ()) -> Backend:
+    """The back end that `name` stands for. Raises if it can't compute `statistics` on `device`."""
+    if name == AUTO:
+        return _first_that_fits(device, statistics)
+    check_backend_name("backend", name)
+    backend = next(backend for backend in BACKENDS if backend.name == name)
+    if backend.device is not None and backend.device != device.type and not backend.emulated():
+        raise RuntimeError(
+            f"backend={name!r} needs {backend.device.upper()} tensors, got {device.type} ones. "
+            f"Use backend='auto'{backend.hint}."
+        )
+    if missing := set(statistics) - backend.statistics:
+        raise RuntimeError(f"backend={name!r} doesn't compute {', '.join(sorted(missing))}. Use backend='auto'.")
+    backend.load()
+    return backend
+
+
+def kernels_for(targets: Targets) -> Kernels:
+    return choose_backend(targets.backend, targets.labels.device, targets.statistics()).load()
