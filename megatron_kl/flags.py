@@ -13,6 +13,8 @@ from megatron_kl._support import require
 from megatron_kl.data import text
 
 T = TypeVar("T")
+# One integer, or several with commas between.
+Integers = int | tuple[int, ...]
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
@@ -32,7 +34,17 @@ def _kind(annotation: Any) -> tuple[Any, bool]:
     return annotation, False
 
 
+def _integers(word: str) -> Integers:
+    try:
+        numbers = tuple(int(part) for part in word.split(","))
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"expected an integer, or several with commas between, got {word!r}") from None
+    return numbers[0] if len(numbers) == 1 else numbers
+
+
 def converter(annotation: Any) -> Callable[[str], Any]:
+    if annotation == Integers:
+        return _integers
     kind, optional = _kind(annotation)
     choices = {str(c): c for c in typing.get_args(kind)} if typing.get_origin(kind) is Literal else None
     choices = _BOOLEANS if kind is bool else choices
@@ -60,6 +72,8 @@ def add_flags(parser: Any, kind: type) -> None:
         }
         if plain is bool:
             options["action"] = argparse.BooleanOptionalAction
+        elif field.type == Integers:
+            options.update(type=converter(field.type), metavar="N[,N...]")
         elif typing.get_origin(plain) is Literal:
             options.update(type=converter(field.type), metavar="{" + ",".join(typing.get_args(plain)) + "}")
         else:
