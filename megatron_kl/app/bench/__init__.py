@@ -2,45 +2,60 @@
 
 import dataclasses
 import json
-import os
-import platform
 from pathlib import Path
 
-import torch
 import torch.distributed as dist
 
 from megatron_kl._support import require
 from megatron_kl.app import job
-from megatron_kl.app.bench import display, measure
-from megatron_kl.app.bench.problem import Problem
+from megatron_kl.app.bench import display, hidden_peers, logits_peers, machine, measure, ours, plots
+from megatron_kl.app.bench.contenders import Contender
+from megatron_kl.app.bench.problem import Case, Problem, cases
 from megatron_kl.app.options import BenchOptions
+from megatron_kl.ops import groups
+
+_PEERS = {"logits": logits_peers.PEERS, "hidden": hidden_peers.PEERS}
+
+
+def _line_up(options: BenchOptions) -> list[Contender]:
+    """Those with entropy and then those without, each led by ours."""
+    contenders = [*ours.contenders(options), *_PEERS[options.op]]
+    return sorted(contenders, key=lambda contender: not contender.entropy)
+
+
+def _versions(contenders: list[Contender]) -> dict[str, str | None]:
+    packages = {"triton", *(contender.package for contender in contenders)}
+    return {package: machine.version(package) for package in sorted(packages)}
 
 
 def main(options: BenchOptions) -> None:
+    options.check()
     if options.output:
         require("matplotlib", "plot")
         Path(options.output).parent.mkdir(parents=True, exist_ok=True)
-    with job.process_group(600):
-        if options.vocab % dist.get_world_size():
-            raise ValueError(f"--vocab {options.vocab} isn't divisible by the {dist.get_world_size()} ranks")
-        on_gpu = torch.cuda.is_available()
-        if options.cuda_graph and not on_gpu:
+    with job.process_group(timeout=600):
+        device = groups.device_for(dist.group.WORLD)
+        if options.cuda_graph and device.type != "cuda":
             raise ValueError("--cuda-graph needs a GPU")
-        machine = {
-            "device": torch.cuda.get_device_name() if on_gpu else f"CPU ({platform.machine()})",
-            "ranks": dist.get_world_size(),
-            "threads": torch.get_num_threads(),
-            "huge_pages": os.environ.get("THP_MEM_ALLOC_ENABLE") == "1",
-            "triton_interpreter": os.environ.get("TRITON_INTERPRET") == "1",
-            "torch": str(torch.__version__),
-        }
-        passes = {"train": [True], "forward": [False], "both": [True, False]}[options.passes]
-        tables = []
-        for dtype, backward in ((dtype, backward) for dtype in options.dtypes.split(",") for backward in passes):
-            tables.append(measure.compare(Problem(options, dtype, backward)))
+        planned = cases(options, ranks=dist.get_world_size())
+        backends = {name: ours.resolve_backend(name, device) for name in options.backends}
+        hardware = machine.describe(device)
+        caption = display.caption(hardware, backends)
+        contenders = _line_up(options)
+
+        tables: dict[Case, display.Table] = {}
+        for case in planned:
+            tables[case] = measure.compare(Problem(options, case), contenders)
             if dist.get_rank() == 0:
-                print(display.as_text(tables[-1], machine), flush=True)
+                print(display.as_text(tables[case], caption), flush=True)
+
         if options.output and dist.get_rank() == 0:
-            results = {"options": dataclasses.asdict(options), "machine": machine, "tables": tables}
+            results = {
+                "options": dataclasses.asdict(options),
+                "machine": hardware,
+                "backends": backends,
+                "versions": _versions(contenders),
+                "tables": list(tables.values()),
+            }
             Path(f"{options.output}.json").write_text(json.dumps(results, indent=2))
-            display.plot(tables, machine, Path(f"{options.output}.png"))
+            plots.save(tables, caption, Path(f"{options.output}.png"))

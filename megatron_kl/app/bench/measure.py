@@ -1,9 +1,8 @@
 """Run every contender on one problem, in interleaved rounds."""
 
+import dataclasses
 import functools
-import os
 import re
-import statistics
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -11,26 +10,42 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_kl.app.bench import meters
-from megatron_kl.app.bench.contenders import OURS, Contender, Function, contenders
+from megatron_kl.app.bench import accuracy, machine, meters
+from megatron_kl.app.bench.contenders import Contender, Function
+from megatron_kl.app.bench.formulas import Outputs, with_kl
 from megatron_kl.app.bench.problem import Problem
 
-Work = Callable[[], tuple[Tensor, Tensor | None]]
+# The outputs, and the first input's gradient.
+Results = tuple[Outputs, Tensor | None]
 
 
-def _call(problem: Problem, function: Function, inputs: list[Tensor]) -> tuple[Tensor, Tensor | None]:
-    """The logprobs, and the first input's gradient. Every output gets a per-token upstream gradient."""
-    with torch.set_grad_enabled(problem.backward):
-        logprobs, entropy, kl = function(*inputs)
-        outputs = (logprobs, entropy, problem.k3(logprobs) if kl is None else kl)
-    pairs = [
-        (y, g.to(y.dtype)) for y, g in zip(outputs, problem.upstream, strict=True) if y is not None and y.requires_grad
-    ]
-    grads = torch.autograd.grad([y for y, _ in pairs], inputs, [g for _, g in pairs]) if pairs else [None]
-    return logprobs.detach(), grads[0]
+@dataclasses.dataclass(kw_only=True)
+class _Entry:
+    """A contender that runs. `facts` are all that isn't a time."""
+
+    contender: Contender
+    function: Function
+    facts: dict[str, Any]
+    samples: list[float] = dataclasses.field(default_factory=list)
 
 
-def _work(problem: Problem, contender: Contender, function: Function) -> Work:
+def _call(problem: Problem, function: Function, inputs: list[Tensor]) -> Results:
+    """Every output gets a per-token upstream gradient."""
+    with torch.set_grad_enabled(problem.case.backward):
+        outputs = with_kl(function(*inputs), problem.case.estimator, problem.ref_logprobs)
+    roots = []
+    root_grads = []
+    for output, upstream in zip(outputs, problem.upstream, strict=True):
+        if output is not None and output.requires_grad:
+            roots.append(output)
+            root_grads.append(upstream.to(output.dtype))
+    if not roots:
+        return outputs, None
+    return outputs, torch.autograd.grad(roots, inputs, grad_outputs=root_grads)[0]
+
+
+def _work(problem: Problem, contender: Contender, function: Function) -> Callable[[], Results]:
+    """One run on fresh copies of the inputs, which are made now and so aren't measured."""
     inputs = problem.inputs()
     if not contender.graph:
         return functools.partial(_call, problem, function, inputs)
@@ -39,83 +54,100 @@ def _work(problem: Problem, contender: Contender, function: Function) -> Work:
     with torch.cuda.graph(graph):
         results = _call(problem, function, inputs)
 
-    def replay(_: object = inputs) -> tuple[Tensor, Tensor | None]:  # the graph reads `inputs`, so they must live on
+    def replay(_: object = inputs) -> Results:  # the graph reads `inputs`, so they must live on
         graph.replay()
         return results
 
     return replay
 
 
-def _obstacle(problem: Problem, contender: Contender) -> str | None:
-    if problem.ranks > 1 and not contender.tensor_parallel:
-        return "it has no tensor parallelism"
-    # Liger's kernels run in Triton's interpreter, which is good for a rehearsal and for nothing else.
-    rehearsed = contender.name.startswith("Liger") and os.environ.get("TRITON_INTERPRET") == "1"
-    return "it needs a GPU" if contender.gpu_only and problem.device.type != "cuda" and not rehearsed else None
-
-
-def _first_run(problem: Problem, contender: Contender) -> tuple[Function, dict[str, Any]]:
+def _first_run(problem: Problem, contender: Contender) -> _Entry:
     """Warm up, check against float64, and take all that isn't a time."""
     function = contender.build(problem)
-    logprobs, grad = _work(problem, contender, function)()
-    row: dict[str, Any] = {"logprob_error": None, "grad_error": None}
+    outputs, grad = _work(problem, contender, function)()
+    facts: dict[str, Any] = dict.fromkeys(accuracy.ERRORS)
     if contender.checked:
-        right_logprobs, right_grad = problem.exact(contender.entropy)
-        row["logprob_error"] = (logprobs[: len(right_logprobs)] - right_logprobs).abs().max().item()
-        if grad is not None:
-            row["grad_error"] = ((grad[: len(right_grad)] - right_grad).abs().max() / right_grad.abs().max()).item()
-    del logprobs, grad
+        facts.update(accuracy.errors(problem, outputs, grad))
+    del outputs, grad
     peak = meters.peak_bytes(_work(problem, contender, function))
-    row["peak_bytes"] = None if contender.graph else peak  # a graph's memory is taken when it is captured
-    row["collectives"], row["launches"] = meters.count_operations(_work(problem, contender, function))
-    return function, row
+    facts["peak_bytes"] = None if contender.graph else peak  # a graph's memory is taken when it is captured
+    facts["collectives"], facts["launches"] = meters.count_operations(_work(problem, contender, function))
+    return _Entry(contender=contender, function=function, facts=facts)
 
 
-def _copy_bandwidth(problem: Problem) -> float:
-    """Bytes read and written per second, by a copy that is too large for the caches."""
-    source = torch.ones(1 << (30 if problem.device.type == "cuda" else 26), dtype=torch.uint8, device=problem.device)
-    target = source.clone()
-    return 2000 * source.nbytes / statistics.median(meters.milliseconds(lambda: target.copy_(source)) for _ in range(7))
-
-
-def compare(problem: Problem) -> dict[str, Any]:
-    options, skipped = problem.options, {}
-    running: list[tuple[Contender, Function, dict[str, Any], list[float]]] = []
-    for contender in contenders(options.op, options.cuda_graph):
-        ours = contender.name.startswith(OURS)
-        if not ours and not re.search(options.only or "", contender.name):
+def _enter(problem: Problem, contenders: list[Contender]) -> tuple[list[_Entry], dict[str, str]]:
+    """Those that run, and why each of the others doesn't."""
+    entries = []
+    skipped = {}
+    for contender in contenders:
+        if not contender.ours and not re.search(problem.options.only or "", contender.name):
             continue
-        if obstacle := _obstacle(problem, contender):
+        if obstacle := contender.obstacle(problem):
             skipped[contender.name] = obstacle
             continue
         try:
             with warnings.catch_warnings(action="ignore"):
-                running.append((contender, *_first_run(problem, contender), []))
+                entries.append(_first_run(problem, contender))
         except Exception as error:  # a peer that is absent or fails mustn't cost the others' results
-            if ours:
+            if contender.ours:
                 raise
             absent = error.name if isinstance(error, ModuleNotFoundError) else None
             skipped[contender.name] = f"{absent} is not installed" if absent else f"it failed: {error!r:.200}"
+    return entries, skipped
 
-    for number in range(options.rounds):
-        problem.refill(number + 1)
-        for contender, function, _, times in running:
+
+def _take_samples(problem: Problem, entries: list[_Entry]) -> None:
+    for number in range(problem.options.rounds):
+        problem.refill(seed=number + 1)
+        for entry in entries:
             if problem.device.type == "cpu":
                 # A virtual machine hands idle memory back to its host, and the first to need it again would pay.
-                _work(problem, contender, function)()
-            times.append(meters.milliseconds(_work(problem, contender, function)))
-    bandwidth, rows, baselines = _copy_bandwidth(problem), [], dict[bool, float]()
-    # Live rows are read in each pass, and backward writes every row.
-    traffic = (
-        (problem.live_rows + problem.backward * (problem.live_rows + options.tokens))
-        * problem.width
-        * problem.dtype.itemsize
-    )
-    for contender, _, row, times in running:
-        low, median, high = torch.tensor(times).quantile(torch.tensor([0.1, 0.5, 0.9])).tolist()
-        timing = {"median_ms": median, "p10_ms": low, "p90_ms": high}
-        share = 1000 * traffic / median / bandwidth if options.op == "logits" else None
-        relative = {"time_ratio": median / baselines.setdefault(contender.entropy, median), "bandwidth_share": share}
-        rows.append({"name": contender.name, "entropy": contender.entropy, **timing, **relative, **row})
-    size = options.tokens * problem.width * problem.dtype.itemsize
-    return {"title": problem.title, "logits_bytes": size, "copy_bandwidth": bandwidth, "rows": rows, "skipped": skipped}
+                _work(problem, entry.contender, entry.function)()
+            entry.samples.append(meters.milliseconds(_work(problem, entry.contender, entry.function)))
+
+
+def _rows(problem: Problem, entries: list[_Entry], copy_bandwidth: float) -> list[dict[str, Any]]:
+    rows = []
+    baselines: dict[bool, float] = {}  # the first median with entropy, and the first without
+    for entry in entries:
+        contender = entry.contender
+        samples = torch.tensor(entry.samples, dtype=torch.float64)
+        median = samples.quantile(0.5).item()
+        baseline = baselines.setdefault(contender.entropy, median)
+        share = None
+        if problem.case.op == "logits":
+            share = problem.least_traffic / (median / 1000) / copy_bandwidth
+        row = {
+            "name": contender.name,
+            "entropy": contender.entropy,
+            "backend": contender.backend,
+            "package": contender.package,
+            "version": machine.version(contender.package),
+            "median_ms": median,
+            "p10_ms": samples.quantile(0.1).item(),
+            "p90_ms": samples.quantile(0.9).item(),
+            "samples_ms": entry.samples,
+            "time_ratio": median / baseline,
+            "bandwidth_share": share,
+            **entry.facts,
+        }
+        rows.append(row)
+    return rows
+
+
+def compare(problem: Problem, contenders: list[Contender]) -> dict[str, Any]:
+    """The problem's table, as it goes into the JSON."""
+    # A function that was compiled for another case would turn to dynamic shapes, and after a few to eager mode.
+    torch.compiler.reset()
+    entries, skipped = _enter(problem, contenders)
+    _take_samples(problem, entries)
+    bandwidths = machine.bandwidths(problem.device)
+    return {
+        "title": problem.case.title(),
+        **dataclasses.asdict(problem.case),
+        "logits_bytes": problem.logits_bytes,
+        **bandwidths,
+        "rows": _rows(problem, entries, bandwidths["copy_bandwidth"]),
+        "skipped": skipped,
+        "notes": problem.notes,
+    }

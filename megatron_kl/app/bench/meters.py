@@ -18,9 +18,10 @@ from megatron_kl.ops import groups
 def milliseconds(work: Callable[[], object]) -> float:
     """The slowest rank's time."""
     device = groups.device_for(dist.group.WORLD)
-    groups.all_reduce(torch.zeros((), device=device), dist.group.WORLD)
+    groups.all_reduce(torch.zeros((), device=device), dist.group.WORLD)  # the ranks start together
     if device.type == "cuda":
-        begin, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        begin = torch.cuda.Event(enable_timing=True)
+        end = torch.cuda.Event(enable_timing=True)
         torch.cuda.synchronize()
         torch.cuda._sleep(2_000_000)  # as in training, the host queues work while the device is still busy
         begin.record()
@@ -32,11 +33,14 @@ def milliseconds(work: Callable[[], object]) -> float:
         start = time.perf_counter()
         work()
         elapsed = 1000 * (time.perf_counter() - start)
-    return groups.all_reduce(torch.tensor(elapsed, device=device), dist.group.WORLD, dist.ReduceOp.MAX).item()
+    slowest = groups.all_reduce(torch.tensor(elapsed, device=device), dist.group.WORLD, op=dist.ReduceOp.MAX)
+    return slowest.item()
 
 
 def _resident(field: str) -> int:
-    return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+    status = Path("/proc/self/status").read_text()
+    kibibytes = re.findall(rf"{field}:\s*(\d+)", status)[0]
+    return 1024 * int(kibibytes)
 
 
 def peak_bytes(work: Callable[[], object]) -> int | None:
@@ -50,7 +54,7 @@ def peak_bytes(work: Callable[[], object]) -> int | None:
     before = None
     with contextlib.suppress(OSError, AttributeError):
         ctypes.CDLL(None).malloc_trim(0)  # or the work would reuse freed pages, and seem to need none
-        Path("/proc/self/clear_refs").write_text("5")
+        Path("/proc/self/clear_refs").write_text("5")  # resets the peak
         before = _resident("VmRSS")
     work()
     return None if before is None else _resident("VmHWM") - before
@@ -64,5 +68,11 @@ def count_operations(work: Callable[[], object]) -> tuple[int, int | None]:
         if torch.cuda.is_available():
             torch.cuda.synchronize()
     events = profile.events() or []
-    launches = sum(event.device_type == torch.autograd.DeviceType.CUDA and "nccl" not in event.name for event in events)
-    return sum(event.name.startswith("c10d::") for event in events), launches if torch.cuda.is_available() else None
+    collectives = sum(event.name.startswith("c10d::") for event in events)
+    if not torch.cuda.is_available():
+        return collectives, None
+    launches = 0
+    for event in events:
+        if event.device_type == torch.autograd.DeviceType.CUDA and "nccl" not in event.name:
+            launches += 1
+    return collectives, launches

@@ -1,0 +1,81 @@
+"""The estimators and the right answers in plain torch. They share no code with the ops that they check."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+_LOW_VAR_CAP = 10
+
+
+class Outputs(NamedTuple):
+    """Per-token results. None stands for one that isn't computed."""
+
+    logprobs: Tensor | None = None
+    entropy: Tensor | None = None
+    kl: Tensor | None = None
+
+
+def sampled_kl(estimator: str, logprobs: Tensor, ref_logprobs: Tensor) -> Tensor:
+    """The estimator of this canonical name, with its gradient left to autograd."""
+    gap = logprobs - ref_logprobs
+    base = estimator.removesuffix("+")
+    if base == "k1":
+        value = gap
+    elif base == "k2":
+        value = gap.square() / 2
+    elif base == "abs":
+        value = gap.abs()
+    elif base == "k3":
+        value = (-gap).exp() + gap - 1
+    elif base == "low_var_kl":
+        value = ((-gap).exp() + gap - 1).clamp(max=_LOW_VAR_CAP)
+    else:
+        raise ValueError(f"bench has no formula for the estimator {estimator}")
+    if not estimator.endswith("+"):
+        return value
+    k2 = gap.square() / 2  # "+" keeps the value, and takes k2's gradient
+    return value.detach() + (k2 - k2.detach())
+
+
+def with_kl(outputs: Outputs, estimator: str, ref_logprobs: Tensor) -> Outputs:
+    """Add the sampled estimator to outputs that have no KL yet."""
+    if outputs.kl is not None or outputs.logprobs is None:
+        return outputs
+    return outputs._replace(kl=sampled_kl(estimator, outputs.logprobs, ref_logprobs))
+
+
+def by_definition(logits: Tensor, labels: Tensor, ref_logits: Tensor | None, *, entropy: bool) -> Outputs:
+    """From the log-softmax of the whole vocabulary. The KL is the exact one, if there are reference logits."""
+    log_p = logits.log_softmax(1)
+    outputs = Outputs(logprobs=log_p.gather(1, labels[:, None]).squeeze(1))
+    if not entropy and ref_logits is None:
+        return outputs
+    p = log_p.exp()
+    if entropy:
+        outputs = outputs._replace(entropy=-(p * log_p).sum(1))
+    if ref_logits is not None:
+        outputs = outputs._replace(kl=(p * (log_p - ref_logits.log_softmax(1))).sum(1))
+    return outputs
+
+
+def by_sums(logits: Tensor, labels: Tensor, ref_logits: Tensor | None, *, entropy: bool) -> Outputs:
+    """The same, in the form that compiles best: all sums share one exponential, and none waits for another."""
+    shifted = _shifted(logits)
+    weights = shifted.exp()
+    total = weights.sum(1)
+    logprobs = shifted.gather(1, labels[:, None]).squeeze(1) - total.log()
+    entropies = None
+    if entropy:
+        entropies = total.log() - (weights * shifted).sum(1) / total
+    kl = None
+    if ref_logits is not None:
+        ref_shifted = _shifted(ref_logits)
+        mean_gap = (weights * (shifted - ref_shifted)).sum(1) / total
+        kl = mean_gap - total.log() + ref_shifted.exp().sum(1).log()
+    return Outputs(logprobs=logprobs, entropy=entropies, kl=kl)
+
+
+def _shifted(logits: Tensor) -> Tensor:
+    logits = logits.to(torch.float32)
+    return logits - logits.detach().amax(1, keepdim=True)

@@ -1,0 +1,129 @@
+"""A benchmark's results as a picture: bars for single sizes, and lines for a sweep."""
+
+import dataclasses
+import itertools
+import textwrap
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+from megatron_kl._support import require
+from megatron_kl.app.bench.display import Row, Table
+from megatron_kl.app.bench.problem import Case
+from megatron_kl.app.options import BENCH_SIZES
+
+_MIB = 2**20
+_OUR_COLOURS = ("tab:blue", "navy", "tab:cyan", "slateblue", "teal", "lightsteelblue")
+_PEER_COLOURS = ("tab:orange", "tab:green", "tab:red", "tab:purple", "tab:brown", "tab:pink", "tab:gray", "tab:olive")
+_PEER_MARKERS = "s^vD<>P"
+
+
+def draw(results: dict[Case, Table], caption: str) -> Any:
+    """A matplotlib figure. A sweep is drawn against the size that has the most values."""
+    counts = {name: len({getattr(case, name) for case in results}) for name in BENCH_SIZES}
+    swept = max(BENCH_SIZES, key=counts.__getitem__)
+    figure = require("matplotlib.figure", "plot").Figure(layout="constrained")
+    if counts[swept] == 1:
+        _draw_bars(figure, list(results.values()))
+    else:
+        _draw_sweeps(figure, results, swept)
+    figure.suptitle(textwrap.fill(caption, width=140), fontsize=9)
+    return figure
+
+
+def save(results: dict[Case, Table], caption: str, path: Path) -> None:
+    draw(results, caption).savefig(path, dpi=90)
+
+
+def _label(row: Row) -> str:
+    if row["entropy"] and "entropy" not in row["name"]:
+        return f"{row['name']} (with entropy)"
+    return row["name"]
+
+
+def _is_ours(row: Row) -> bool:
+    return row["backend"] is not None
+
+
+def _draw_bars(figure: Any, tables: list[Table]) -> None:
+    figure.set_size_inches(11, 4 * len(tables))
+    panels = figure.subplots(nrows=len(tables), ncols=2, sharey="row", squeeze=False)
+    for table, (times, memory) in zip(tables, panels, strict=True):
+        rows = table["rows"][::-1]
+        labels = [_label(row) for row in rows]
+        colours = ["tab:blue" if _is_ours(row) else "0.65" for row in rows]
+        below = [row["median_ms"] - row["p10_ms"] for row in rows]
+        above = [row["p90_ms"] - row["median_ms"] for row in rows]
+        times.barh(labels, [row["median_ms"] for row in rows], xerr=[below, above], color=colours)
+        times.set_title(table["title"], loc="left", fontsize=9)
+        times.set_xlabel("ms")
+        memory.barh(labels, [(row["peak_bytes"] or 0) / _MIB for row in rows], color=colours)
+        memory.set_xlabel("extra MiB")
+
+
+def _draw_sweeps(figure: Any, results: dict[Case, Table], swept: str) -> None:
+    """A strip of panels for each combination of the other settings."""
+    sweeps = defaultdict(list)
+    for case, table in results.items():
+        sweeps[case.title(without=swept)].append(table)
+    styles = _styles(list(results.values()))
+    figure.set_size_inches(15, 0.5 + 4 * len(sweeps))
+    strips = figure.subfigures(nrows=len(sweeps), squeeze=False)[:, 0]
+    for strip, (title, tables) in zip(strips, sweeps.items(), strict=True):
+        strip.suptitle(title, fontsize=10)
+        _draw_sweep(strip, sorted(tables, key=lambda table: table[swept]), swept, styles)
+
+
+def _styles(tables: list[Table]) -> dict[str, dict[str, Any]]:
+    """A contender looks the same in every panel. Ours are blue and thick, and those without entropy are dashed."""
+    our_colours = itertools.cycle(_OUR_COLOURS)
+    peer_looks = zip(itertools.cycle(_PEER_COLOURS), itertools.cycle(_PEER_MARKERS))
+    by_name: dict[str, dict[str, Any]] = {}
+    styles = {}
+    for row in itertools.chain.from_iterable(table["rows"] for table in tables):
+        name = row["name"]
+        if name not in by_name and _is_ours(row):
+            by_name[name] = {"color": next(our_colours), "marker": "o", "linewidth": 2.5}
+        elif name not in by_name:
+            colour, marker = next(peer_looks)
+            by_name[name] = {"color": colour, "marker": marker, "linewidth": 1.2}
+        styles[_label(row)] = {**by_name[name], "linestyle": "-" if row["entropy"] else "--"}
+    return styles
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Panel:
+    field: str
+    label: str
+    unit: float = 1.0
+    scale: str = "linear"
+
+
+_TIME = _Panel(field="median_ms", label="median ms", scale="log")
+_SHARE = _Panel(field="bandwidth_share", label="% of copy bandwidth", unit=0.01)
+_MEMORY = _Panel(field="peak_bytes", label="extra MiB", unit=_MIB)
+
+
+def _draw_sweep(strip: Any, tables: list[Table], swept: str, styles: dict[str, dict[str, Any]]) -> None:
+    panels = [_TIME, _SHARE, _MEMORY] if tables[0]["op"] == "logits" else [_TIME, _MEMORY]
+    sizes = [table[swept] for table in tables]
+    all_axes = strip.subplots(ncols=len(panels))
+    for panel, axes in zip(panels, all_axes, strict=True):
+        for label, points in _lines(tables, swept, panel).items():
+            axes.plot(list(points), list(points.values()), label=label, markersize=4, **styles[label])
+        axes.set_xscale("log", base=2)
+        axes.set_xticks(sizes, labels=[str(size) for size in sizes])
+        axes.set(xlabel=swept, ylabel=panel.label, yscale=panel.scale)
+        axes.grid(alpha=0.3)
+    handles, labels = all_axes[0].get_legend_handles_labels()
+    all_axes[-1].legend(handles, labels, loc="upper left", bbox_to_anchor=(1.02, 1), fontsize=8, handlelength=3.5)
+
+
+def _lines(tables: list[Table], swept: str, panel: _Panel) -> dict[str, dict[int, float]]:
+    """Each contender's values by size. One that failed at a size, say for lack of memory, has no point there."""
+    lines: dict[str, dict[int, float]] = defaultdict(dict)
+    for table in tables:
+        for row in table["rows"]:
+            if row[panel.field] is not None:
+                lines[_label(row)][table[swept]] = row[panel.field] / panel.unit
+    return lines
