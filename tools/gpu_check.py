@@ -8,6 +8,7 @@ in Triton's interpreter: that shows that the command works, and its numbers mean
 """
 
 import argparse
+import dataclasses
 import itertools
 import json
 import os
@@ -17,67 +18,129 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 ROOT = Path(__file__).parents[1]
 BUDGET = 465
+HEAD = {"op": "hidden", "tokens": 16384, "vocab": 151936, "hidden": 4096}
 # Options of `megatron-kl bench`, most important first.
 BENCHMARKS = {
     "logits": {"tokens": 8192, "vocab": 131072, "passes": "both"},
     "shard": {"tokens": 4096, "vocab": 18992, "cuda_graph": True, "only": "^$", "rounds": 20},
-    "hidden": {"op": "hidden", "tokens": 16384, "vocab": 151936, "hidden": 4096, "only": "verl fused|GEMM|Cut"},
-    "hidden-masked": {"op": "hidden", "tokens": 16384, "vocab": 151936, "hidden": 4096, "masked": 0.5, "only": "GEMM"},
+    "hidden": {**HEAD, "only": "verl fused|Liger|TRL|GEMM|Cut"},
+    "hidden-masked": {**HEAD, "masked": 0.5, "only": "GEMM"},
     "logits-1024": {"tokens": 1024, "vocab": 151936, "dtypes": "bf16,fp32", "only": "Megatron CE"},
 }
-TINY = {"tokens": 4, "vocab": 64, "hidden": 16, "rounds": 1, "cuda_graph": False, "passes": "train", "dtypes": "fp32"}
+# What a rehearsal puts in their place. It leaves out the peers that take long to compile.
+TINY = {
+    "tokens": 4,
+    "vocab": 64,
+    "hidden": 16,
+    "rounds": 1,
+    "cuda_graph": False,
+    "passes": "train",
+    "dtypes": "fp32",
+    "only": "Liger|TRL|Transformer Engine|Megatron CE|GEMM",
+}
 WITH_TP = ("Megatron", "verl logprob", "Liger vocab", "Transformer Engine")
 
 
-def targets(folder: Path) -> list[tuple[str, float | None, str, float]]:
-    """(what, its value if it was measured, >= or <=, the bound)."""
-    tables = {
-        name: json.loads(path.read_text())["tables"][0]["rows"]
-        for name in BENCHMARKS
-        if (path := folder / f"{name}.json").exists()
-    }
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """`value` is None if it wasn't measured. One of the two bounds is given."""
 
-    def get(table: str, name: str, field: str = "median_ms") -> float | None:
-        return next((row[field] for row in tables.get(table, []) if row["name"] == name), None)
+    what: str
+    value: float | None
+    at_least: float | None = None
+    at_most: float | None = None
 
-    def ratio(top: float | None, bottom: float | None) -> float | None:
-        return top / bottom if top and bottom else None
+    def as_row(self) -> str:
+        wanted = f"<= {self.at_most}" if self.at_least is None else f">= {self.at_least}"
+        if self.value is None:
+            return f"| {self.what} | not measured | {wanted} |  |"
+        met = self.value <= self.at_most if self.at_least is None else self.value >= self.at_least
+        return f"| {self.what} | {self.value:.3g} | {wanted} | {'yes' if met else 'NO'} |"
 
-    def fastest(with_tp: bool) -> float | None:
-        peers = [row for row in tables.get("logits", []) if not row["name"].startswith("megatron-kl")]
-        return min((row["median_ms"] for row in peers if row["name"].startswith(WITH_TP) == with_tp), default=None)
 
-    ours, head, verl = (
-        get("logits", "megatron-kl, in place"),
-        get("hidden", "megatron-kl"),
-        get("hidden", "verl fused head"),
-    )
-    gemms = "bare GEMMs, all rows"  # the yardstick that both runs of the head share
-    whole, masked = (
-        ratio(head, get("hidden", gemms)),
-        ratio(get("hidden-masked", "megatron-kl"), get("hidden-masked", gemms)),
-    )
+class Results:
+    """A benchmark's first table, which is empty if it didn't finish."""
+
+    def __init__(self, path: Path) -> None:
+        table = json.loads(path.read_text())["tables"][0] if path.exists() else {"rows": [], "notes": []}
+        self.rows = table["rows"]
+        self.notes = table["notes"]
+
+    def get(self, name: str, field: str = "median_ms") -> float | None:
+        """From the first row of that name: the one with entropy, where there are two."""
+        for row in self.rows:
+            if row["name"] == name:
+                return row[field]
+        return None
+
+    def fastest_peer(self, *, with_tp: bool) -> float | None:
+        times = []
+        for row in self.rows:
+            is_peer = row["backend"] is None
+            if is_peer and row["name"].startswith(WITH_TP) == with_tp:
+                times.append(row["median_ms"])
+        return min(times, default=None)
+
+    def fastest_liger_head(self) -> float | None:
+        """Beating the torch fallback of its tensor-parallel head would prove nothing, so that doesn't count."""
+        times = [self.get("Liger head")]
+        if not any(note.startswith("Liger TP head ran its torch fallback") for note in self.notes):
+            times.append(self.get("Liger TP head"))
+        return min(filter(None, times), default=None)
+
+
+def ratio(top: float | None, bottom: float | None) -> float | None:
+    return top / bottom if top and bottom else None
+
+
+def logits_targets(folder: Path) -> list[Target]:
+    logits = Results(folder / "logits.json")
+    shard = Results(folder / "shard.json")
+    ours = logits.get("megatron-kl, in place")
+    share = logits.get("megatron-kl, in place", field="bandwidth_share")
+    graph_share = shard.get("megatron-kl, CUDA graph", field="bandwidth_share")
     return [
-        ("score_logits: share of copy bandwidth", get("logits", "megatron-kl, in place", "bandwidth_share"), ">=", 0.9),
-        ("Liger's vocab-parallel CE / ours", ratio(get("logits", "Liger vocab-parallel CE"), ours), ">=", 3),
-        ("Megatron's fused CE / ours", ratio(get("logits", "Megatron fused CE"), ours), ">=", 7),
-        ("the fastest peer with TP / ours", ratio(fastest(True), ours), ">=", 1),
-        ("ours / the fastest peer without TP", ratio(ours, fastest(False)), "<=", 1.05),
-        (
-            "tp=8 shard as a graph: share of copy bandwidth",
-            get("shard", "megatron-kl, CUDA graph", "bandwidth_share"),
-            ">=",
-            0.75,
+        Target("score_logits: share of copy bandwidth", share, at_least=0.9),
+        Target("Liger's vocab-parallel CE / ours", ratio(logits.get("Liger vocab-parallel CE"), ours), at_least=3),
+        Target("Megatron's fused CE / ours", ratio(logits.get("Megatron fused CE"), ours), at_least=7),
+        Target(
+            "Transformer Engine's CE / ours with entropy", ratio(logits.get("Transformer Engine"), ours), at_least=1
         ),
-        ("tp=8 shard: launches", get("shard", "megatron-kl, in place", "launches"), "<=", 4),
-        ("score_hidden / three bare GEMMs", whole, "<=", 1.1),
-        ("verl's fused head / score_hidden", ratio(verl, head), ">=", 1.2),
-        ("half masked / none masked", ratio(masked, whole), "<=", 0.55),
-        ("recompute / verl's fused head", ratio(get("hidden", "megatron-kl, recompute"), verl), "<=", 1.1),
+        Target("the fastest peer with TP / ours", ratio(logits.fastest_peer(with_tp=True), ours), at_least=1),
+        Target("ours / the fastest peer without TP", ratio(ours, logits.fastest_peer(with_tp=False)), at_most=1.05),
+        Target("tp=8 shard as a graph: share of copy bandwidth", graph_share, at_least=0.75),
+        Target("tp=8 shard: launches", shard.get("megatron-kl, in place", field="launches"), at_most=4),
     ]
+
+
+def hidden_targets(folder: Path) -> list[Target]:
+    whole = Results(folder / "hidden.json")
+    masked = Results(folder / "hidden-masked.json")
+    ours = whole.get("megatron-kl")
+    verl = whole.get("verl fused head")
+    gemms = "bare GEMMs, all rows"  # the yardstick that both runs share
+    whole_cost = ratio(ours, whole.get(gemms))
+    masked_cost = ratio(masked.get("megatron-kl"), masked.get(gemms))
+    return [
+        Target("score_hidden / three bare GEMMs", whole_cost, at_most=1.1),
+        Target("verl's fused head / score_hidden", ratio(verl, ours), at_least=1.2),
+        Target("Liger's faster head / score_hidden", ratio(whole.fastest_liger_head(), ours), at_least=1.2),
+        Target("half masked / none masked", ratio(masked_cost, whole_cost), at_most=0.55),
+        Target("recompute / verl's fused head", ratio(whole.get("megatron-kl, recompute"), verl), at_most=1.1),
+    ]
+
+
+def targets_table(folder: Path, *, rehearse: bool) -> str:
+    lines = ["| Target | Measured | Wanted | Met |", "|-|-|-|-|"]
+    for target in [*logits_targets(folder), *hidden_targets(folder)]:
+        if rehearse:
+            target = dataclasses.replace(target, value=None)
+        lines.append(target.as_row())
+    return "\n".join(lines)
 
 
 def sweep(rehearse: bool) -> None:
@@ -106,45 +169,54 @@ def sweep(rehearse: bool) -> None:
                 print(f"| {rows} x {width} | {tiling[0]} | {tiling[1]} | {times[0]:.3f} | {times[1]:.3f} |", flush=True)
 
 
-def benchmarks(folder: Path, rehearse: bool) -> None:
+def benchmarks(folder: Path, *, rehearse: bool) -> None:
     from megatron_kl.app import bench, job
     from megatron_kl.app.options import BenchOptions
 
-    with job.process_group(600):
+    with job.process_group(timeout=600):
         for name, options in BENCHMARKS.items():
-            tiny = {**TINY, "only": "Liger|Megatron CE|GEMM"} if rehearse else {}
-            bench.main(BenchOptions(**{**options, **tiny}, output=str(folder / name)))
+            if rehearse:
+                options = {**options, **TINY}
+            bench.main(BenchOptions(**options, output=str(folder / name)))
 
 
-def stages(folder: Path, rehearse: bool) -> list[tuple[str, int, list[str]]]:
-    """(title, seconds, arguments of Python)."""
-    me = [__file__, "--output", str(folder), *["--rehearse"] * rehearse, "--stage"]
-    tests = (
-        ["tests/test_gpu.py"]
-        if rehearse
-        else ["-m", "gpu", "-k", "not (against_float64 or compile or parallel or tp_1 or drop_in or rank)"]
-    )
-    training = [
-        "--config",
-        "examples/quickstart.yaml",
-        "--tp=1",
-        "--pp=1",
-        f"--steps={2 if rehearse else 100}",
-        "--overwrite",
-    ]
+class Stage(NamedTuple):
+    title: str
+    seconds: int
+    python_arguments: list[str]
+
+
+def stages(folder: Path, *, rehearse: bool) -> list[Stage]:
+    myself = [__file__, "--output", str(folder)]
+    tests = ["-m", "pytest", "-q", "--tb=short"]
+    training = ["-m", "megatron_kl", "train", "--config", "examples/quickstart.yaml", "--tp=1", "--pp=1"]
+    training += ["--kl-penalty-step-lag=20", "--overwrite", "--output", str(folder / "run")]
+    if rehearse:
+        myself.append("--rehearse")
+        tests.append("tests/test_gpu.py")
+        training.append("--steps=2")
+    else:
+        tests += ["-m", "gpu", "-k", "not (against_float64 or compile or parallel or tp_1 or drop_in or rank)"]
+        training.append("--steps=100")
     return [
-        ("Tests", 150, ["-m", "pytest", "-q", "--tb=short", *tests]),
-        ("Benchmarks", 200, [*me, "benchmarks"]),
-        (
-            "Training",
-            50,
-            ["-m", "megatron_kl", "train", *training, "--kl-penalty-step-lag=20", "--output", str(folder / "run")],
-        ),
-        ("Tiling", 65, [*me, "sweep"]),
+        Stage("Tests", seconds=150, python_arguments=tests),
+        Stage("Benchmarks", seconds=200, python_arguments=[*myself, "--stage", "benchmarks"]),
+        Stage("Training", seconds=50, python_arguments=training),
+        Stage("Tiling", seconds=65, python_arguments=[*myself, "--stage", "sweep"]),
     ]
 
 
-def run_stage(arguments: list[str], seconds: float) -> tuple[bool, str]:
+def without_progress_bars(output: str) -> str:
+    kept = []
+    for line in output.splitlines():
+        unfinished_bar = "step/s" in line and "100%" not in line
+        if not unfinished_bar:
+            kept.append(line)
+    return "\n".join(kept)
+
+
+def run_python(arguments: list[str], seconds: float) -> tuple[bool, str]:
+    """Whether it succeeded in time, and its output."""
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "start_new_session": True}
     with subprocess.Popen([sys.executable, *arguments], cwd=ROOT, **options) as process:
         try:
@@ -152,9 +224,38 @@ def run_stage(arguments: list[str], seconds: float) -> tuple[bool, str]:
         except subprocess.TimeoutExpired:
             os.killpg(process.pid, signal.SIGKILL)
             output = f"{process.communicate()[0]}\nStopped after {seconds:.0f} s."
-    return process.returncode == 0, "\n".join(
-        line for line in output.splitlines() if "step/s" not in line or "100%" in line
-    )
+    return process.returncode == 0, without_progress_bars(output)
+
+
+def check(folder: Path, *, rehearse: bool) -> None:
+    deadline = time.monotonic() + BUDGET
+    os.environ.update(HF_HUB_OFFLINE="1", PYTHONUNBUFFERED="1")
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    if rehearse:
+        os.environ.update(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1", MEGATRON_KL_REHEARSE="1")
+    else:
+        has_gpu, _ = run_python(["-c", "import torch; assert torch.cuda.is_available()"], seconds=60)
+        if not has_gpu:
+            sys.exit("torch finds no GPU. Pass --rehearse to try the command on a CPU.")
+    folder.mkdir(parents=True, exist_ok=True)
+    for name in BENCHMARKS:
+        (folder / f"{name}.json").unlink(missing_ok=True)
+
+    failed = []
+    plan = stages(folder, rehearse=rehearse)
+    with (folder / "results.md").open("w", buffering=1) as file:
+        print("# A rehearsal on a CPU: no number here is a result" if rehearse else "# GPU results", file=file)
+        for index, stage in enumerate(plan):
+            # A stage may use what the earlier ones left over.
+            reserved = sum(later.seconds for later in plan[index + 1 :])
+            passed, output = run_python(stage.python_arguments, seconds=deadline - time.monotonic() - reserved)
+            if not passed:
+                failed.append(stage.title)
+            print(f"\n## {stage.title}: {'ran' if passed else 'FAILED'}\n\n```\n{output}\n```", file=file)
+        print(f"\n## Targets\n\n{targets_table(folder, rehearse=rehearse)}", file=file)
+    print((folder / "results.md").read_text())
+    if failed:
+        sys.exit(f"Failed: {', '.join(failed)}")
 
 
 def main() -> None:
@@ -163,36 +264,13 @@ def main() -> None:
     parser.add_argument("--rehearse", action="store_true")
     parser.add_argument("--stage", choices=["benchmarks", "sweep"], help=argparse.SUPPRESS)
     args = parser.parse_args()
-    folder, deadline = args.output.resolve(), time.monotonic() + BUDGET
-    if args.stage:
-        return benchmarks(folder, args.rehearse) if args.stage == "benchmarks" else sweep(args.rehearse)
-    os.environ.update(HF_HUB_OFFLINE="1", PYTHONUNBUFFERED="1")
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-    if args.rehearse:
-        os.environ.update(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1", MEGATRON_KL_REHEARSE="1")
-    elif not run_stage(["-c", "import torch; assert torch.cuda.is_available()"], 60)[0]:
-        sys.exit("torch finds no GPU. Pass --rehearse to try the command on a CPU.")
-    folder.mkdir(parents=True, exist_ok=True)
-    for name in BENCHMARKS:
-        (folder / f"{name}.json").unlink(missing_ok=True)
-
-    failed, plan = [], stages(folder, args.rehearse)
-    with (folder / "results.md").open("w", buffering=1) as file:
-        print("# A rehearsal on a CPU: no number here is a result" if args.rehearse else "# GPU results", file=file)
-        for index, (title, _, arguments) in enumerate(plan):
-            # A stage may use what the earlier ones left over.
-            passed, output = run_stage(
-                arguments, deadline - time.monotonic() - sum(later[1] for later in plan[index + 1 :])
-            )
-            failed += [title] * (not passed)
-            print(f"\n## {title}: {'ran' if passed else 'FAILED'}\n\n```\n{output}\n```", file=file)
-        print("\n## Targets\n\n| Target | Measured | Wanted | Met |\n|-|-|-|-|", file=file)
-        for what, value, sign, bound in targets(folder):
-            met = value is not None and (value >= bound if sign == ">=" else value <= bound)
-            cells = "not measured", "" if value is None or args.rehearse else "yes" if met else "NO"
-            print(f"| {what} | {f'{value:.3g}' if cells[1] else cells[0]} | {sign} {bound} | {cells[1]} |", file=file)
-    print((folder / "results.md").read_text())
-    sys.exit(f"Failed: {', '.join(failed)}" if failed else 0)
+    folder = args.output.resolve()
+    if args.stage == "benchmarks":
+        benchmarks(folder, rehearse=args.rehearse)
+    elif args.stage == "sweep":
+        sweep(rehearse=args.rehearse)
+    else:
+        check(folder, rehearse=args.rehearse)
 
 
 if __name__ == "__main__":
