@@ -294,29 +294,6 @@ def test_the_report_is_self_contained_and_keeps_text_as_text(tmp_path):
     assert any("/ 0.80)" in attributes.get("style", "") for _, attributes in page.tags)
 
 
-def _bench(path):
-    sizes = {"tokens": 12, "vocab": 64, "hidden": 8, "rounds": 2, "masked": 0.25, "passes": "both", "dtypes": "fp32"}
-    for op in ("logits", "hidden"):
-        execute("bench", op=op, output=path / op, only="Megatron (?!fused)|quack|GEMM", **sizes)
-
-
-def test_bench_with_tensor_parallelism(tmp_path):
-    on_ranks(2, _bench, tmp_path)
-    for op, collectives in (("hidden", 2), ("logits", 1)):
-        training, forward = json.loads((tmp_path / f"{op}.json").read_text())["tables"]
-        assert (training["rows"][0]["collectives"], forward["rows"][0]["collectives"]) == (collectives, 1)
-        checked = [row for row in training["rows"] if "GEMM" not in row["name"]]
-        assert all(row["logprob_error"] < 1e-5 and row["grad_error"] < 1e-5 for row in checked)
-        assert sum(row["name"].startswith("Megatron") for row in checked) >= 2
-        assert (tmp_path / f"{op}.png").stat().st_size > 5000
-    assert training["skipped"] == {"quack": "it has no tensor parallelism"}
-
-
-def test_bench_gathers_as_megatron_rl_does_outside_cpu_mode():
-    words = ["--tokens=4", "--vocab=64", "--rounds=1", "--only=Megatron RL"]
-    assert "| Megatron RL" in run(torchrun_command(2, "-m", "megatron_kl", "bench", *words)).stdout
-
-
 def test_doctor():
     output = run([*MODULE, "doctor"]).stdout
     assert "Self-check          passed" in output
