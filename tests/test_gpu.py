@@ -77,7 +77,8 @@ def test_training_with_the_exact_kl_equals_float64(tiny, tmp_path):
     got = train(
         tmp_path, tiny(), layout["tp"], transformer_impl="local", kl_estimator="full", kl_backend="triton", **layout
     )
-    assert_same_metrics(got, Oracle(tiny(), make_rollouts(16), **OPTIONS, kl_estimator="full").run())
+    expected = Oracle(tiny(), make_rollouts(16), **OPTIONS, kl_estimator="full").run()
+    assert_same_metrics(got, expected, estimator="full")
 
 
 @needs_gpu

@@ -17,6 +17,7 @@ import statistics
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -143,30 +144,48 @@ def targets_table(folder: Path, *, rehearse: bool) -> str:
     return "\n".join(lines)
 
 
-def sweep(rehearse: bool) -> None:
-    """Each kernel's time for each tiling."""
+def sweep_shape(*, rows: int, width: int, device: str) -> None:
     import torch
 
-    from megatron_kl.app import job
     from megatron_kl.app.bench.meters import milliseconds
     from megatron_kl.ops.kernels import triton_backend as backend
-    from megatron_kl.ops.kernels.contract import Targets
+    from megatron_kl.ops.kernels.contract import Targets, Upstream
+
+    logits = torch.randn(1, rows, width, dtype=torch.bfloat16, device=device)
+    out = torch.empty_like(logits)
+    ones = logits.new_ones(rows, dtype=torch.float32)
+    targets = Targets(labels=ones.long(), vocab_size=width, ref_logprobs=-ones, estimator="k3", entropy=True)
+    upstream = Upstream(logprobs=ones, entropy=ones, kl=ones)
+
+    def forward() -> torch.Tensor:
+        return backend.shard_stats(targets, logits=logits, ref_logits=None)
+
+    saved = backend.merge(targets, stats=forward()[None]).saved
+
+    def backward() -> None:
+        backend.shard_grad(targets, out=out, logits=logits, ref_logits=None, saved=saved, upstream=upstream)
+
+    def median_ms(kernel: Callable[[], object]) -> float:
+        kernel()  # compiles it
+        return statistics.median(milliseconds(kernel) for _ in range(8))
+
+    for warps, thread_bytes in itertools.product((4, 8, 16), (32, 64, 128)):
+        backend.STATS_TILING = backend.GRAD_TILING = backend.Tiling(warps=warps, thread_bytes=thread_bytes)
+        times = f"{median_ms(forward):.3f} | {median_ms(backward):.3f}"
+        print(f"| {rows} x {width} | {warps} | {thread_bytes} | {times} |", flush=True)
+
+
+def sweep(*, rehearse: bool) -> None:
+    """Each kernel's time for each tiling."""
+    from megatron_kl.app import job
 
     print("| Rows x columns | Warps | Bytes per thread | Forward ms | Backward ms |\n|-|-|-|-|-|")
-    with job.process_group(60):
-        for rows, width in [(2, 64)] if rehearse else [(8192, 131072), (4096, 18992)]:
-            logits = torch.randn(1, rows, width, dtype=torch.bfloat16, device="cpu" if rehearse else "cuda")
-            out, ones = torch.empty_like(logits), logits.new_ones(rows, dtype=torch.float32)
-            asked = Targets(ones.long(), None, None, 1.0, 0, width, "k3", True, "triton")
-            saved = backend.merge(asked, backend.shard_stats(asked, logits, None)[None], ones, None)[-1]
-            kernels = [
-                (backend.shard_stats, (asked, logits, None)),
-                (backend.shard_grad, (asked, out, logits, None, saved, ones, ones, ones)),
-            ]
-            for tiling in itertools.product((4, 8, 16), (32, 64, 128)):
-                backend.STATS_TILING = backend.GRAD_TILING = backend.Tiling(*tiling)
-                times = [statistics.median([milliseconds(lambda: f(*a)) for _ in range(9)][1:]) for f, a in kernels]  # noqa: B023
-                print(f"| {rows} x {width} | {tiling[0]} | {tiling[1]} | {times[0]:.3f} | {times[1]:.3f} |", flush=True)
+    with job.process_group(timeout=60):
+        if rehearse:
+            sweep_shape(rows=2, width=64, device="cpu")
+        else:
+            sweep_shape(rows=8192, width=131072, device="cuda")
+            sweep_shape(rows=4096, width=18992, device="cuda")
 
 
 def benchmarks(folder: Path, *, rehearse: bool) -> None:

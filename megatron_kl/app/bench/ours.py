@@ -10,8 +10,8 @@ from megatron_kl.app.bench.contenders import Contender, Function
 from megatron_kl.app.bench.formulas import Outputs
 from megatron_kl.app.bench.problem import Problem
 from megatron_kl.app.options import BenchOptions
-from megatron_kl.ops import shard
 from megatron_kl.ops.hidden import score_hidden
+from megatron_kl.ops.kernels.registry import choose_backend
 from megatron_kl.ops.logits import score_logits
 
 OURS = "megatron-kl"
@@ -19,15 +19,10 @@ OURS = "megatron-kl"
 
 def resolve_backend(name: str, device: torch.device) -> str:
     """The back end that `name` runs on `device`. One that is unknown or can't run is the user's error."""
-    logits = torch.zeros(1, 2, device=device)
-    labels = torch.zeros(1, dtype=torch.int64, device=device)
     try:
-        score_logits(logits, labels, tp_group=None, backend=name)
-        backend: Any = shard.backend_named(name, device)
+        return choose_backend(name, device).name
     except (ValueError, RuntimeError) as error:
-        reason = " ".join(str(error).split())
-        raise ValueError(f"--backend {name}: {reason}") from error
-    return backend.__name__.rpartition(".")[2].removesuffix("_backend")
+        raise ValueError(f"--backend {name}: {error}") from error
 
 
 def _reference(problem: Problem) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from torch import Tensor
 from megatron_kl.app.options import BenchOptions
 from megatron_kl.mcore.chunks import DTYPES
 from megatron_kl.ops import groups
-from megatron_kl.ops.estimators import FULL, canonical_estimator
+from megatron_kl.ops.divergences import canonical_estimator, is_dense
 
 IGNORED_LABEL = -100
 _LOGIT_SPREAD = 2.0
@@ -37,7 +37,7 @@ class Case:
 
     @property
     def exact(self) -> bool:
-        return self.estimator == FULL
+        return is_dense(self.estimator)
 
     def title(self, without: str | None = None) -> str:
         """`without` names a size to leave out, because it varies."""
@@ -55,7 +55,7 @@ def cases(options: BenchOptions, ranks: int) -> list[Case]:
     for vocab in options.sizes("vocab"):
         if vocab % ranks:
             raise ValueError(f"--vocab {vocab} isn't divisible by the {ranks} ranks")
-    estimator = canonical_estimator(options.estimator, allow_full=True)
+    estimator = canonical_estimator(options.estimator)
     combinations = itertools.product(
         options.dtypes.split(","),
         _BACKWARD[options.passes],

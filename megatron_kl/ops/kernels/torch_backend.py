@@ -20,7 +20,7 @@ _FLOOR = -60.0
 
 
 class _Block(NamedTuple):
-    index: tuple[int, slice]  # into the logits
+    where: tuple[int, slice]  # into the logits
     rows: slice  # into the per-token tensors
     live: bool
 
@@ -60,7 +60,7 @@ def _blocks(logits: Tensor, live: Tensor) -> Iterator[_Block]:
             end = begin + 1
             while end < min(inner, begin + most) and flags[base + end] == flags[base + begin]:
                 end += 1
-            yield _Block(index=(a, slice(begin, end)), rows=slice(base + begin, base + end), live=flags[base + begin])
+            yield _Block(where=(a, slice(begin, end)), rows=slice(base + begin, base + end), live=flags[base + begin])
             begin = end
 
 
@@ -112,8 +112,8 @@ def shard_stats(targets: Targets, *, logits: Tensor, ref_logits: Tensor | None) 
         terms = scratch[:, : block.rows.stop - block.rows.start]
         found = _block_stats(
             dict(zip(sums, terms, strict=True)),
-            logits=logits[block.index][:, :columns],
-            ref_logits=None if ref_logits is None else ref_logits[block.index][:, :columns],
+            logits=logits[block.where][:, :columns],
+            ref_logits=None if ref_logits is None else ref_logits[block.where][:, :columns],
             labels=records.take(labels, block.rows),
             inverse=inverse[block.rows],
         )
@@ -157,16 +157,16 @@ def shard_grad(
 
     for block in _blocks(logits, live):
         if not block.live:
-            out[block.index] = 0
+            out[block.where] = 0
             continue
         grad = _block_grad(
             scratch[:, : block.rows.stop - block.rows.start],
-            logits=logits[block.index][:, :columns],
-            ref_logits=None if ref_logits is None else ref_logits[block.index][:, :columns],
+            logits=logits[block.where][:, :columns],
+            ref_logits=None if ref_logits is None else ref_logits[block.where][:, :columns],
             coefficients=records.take(coefficients, block.rows),
             inverse=inverse[block.rows],
         )
         records.take(labels, block.rows).replace(grad, coefficients.at_label[block.rows, None])
         if not logits.is_cpu:
             grad.masked_fill_(~live[block.rows, None], 0)
-        out[block.index][:, :columns] = grad
+        out[block.where][:, :columns] = grad
