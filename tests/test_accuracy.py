@@ -65,13 +65,13 @@ def test_near_certain_tokens_from_hidden_states(backend):
 @backends
 @pytest.mark.parametrize("lowest", [-math.inf, torch.finfo(torch.float32).min])
 def test_a_banned_token_has_no_gradient_at_all(backend, lowest):
-    logits, ref = Case((), 1).normal(2, 3, 2100)
-    banned = torch.arange(2100, device=DEVICE) % 1500 < 1100  # the whole first block of each back end but Triton's
+    logits, ref = Case((), 1).normal(2, 3, 4300)
+    banned = torch.arange(4300, device=DEVICE) % 3000 < 2200  # the whole first block of each back end but Triton's
     logits[:, banned] = lowest
-    logits[2, 1101:] = lowest  # only the label is left
+    logits[2, 2201:] = lowest  # only the label is left
     ref[1, banned] = lowest
     logits.requires_grad_()
-    labels = torch.full((3,), 1100, device=DEVICE)
+    labels = torch.full((3,), 2200, device=DEVICE)
     scores = score_logits(logits, labels, ref_logits=ref, estimator="full", entropy=True, backend=backend)
     sum(outputs(scores)).sum().backward()
     assert not logits.grad[:, banned].any()

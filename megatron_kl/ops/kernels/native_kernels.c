@@ -15,7 +15,7 @@
 
 #define INLINE static inline __attribute__((always_inline))
 
-enum { BLOCK = 1024, LANES = 32, CACHE_LINE = 64 };
+enum { BLOCK = 2048, LANES = 32, CACHE_LINE = 64 };
 enum { FP32, BF16, FP16 };
 static const float LOG2_E = 1.4426950408889634f;
 static const double LN_2 = 0.6931471805599453;
@@ -88,8 +88,10 @@ INLINE uint16_t to_fp16(float value) {
     return half | ((as_bits(value) >> 16) & 0x8000);
 }
 
-#ifdef __F16C__
-// Compilers don't vectorise with these instructions by themselves. <immintrin.h> would double the time of the build.
+#if defined __AVX2__ && defined __F16C__ && !defined __clang__
+// GCC doesn't find the best conversions by itself. <immintrin.h> would double the time of the build.
+#define X86_CONVERSIONS
+typedef int Ints __attribute__((vector_size(32), aligned(4), may_alias));
 typedef float Floats __attribute__((vector_size(32), aligned(4), may_alias));
 typedef short Halves __attribute__((vector_size(16), aligned(2), may_alias));
 #endif
@@ -116,9 +118,13 @@ static void widen(float *restrict block, const char *restrict source, int64_t dt
     if (dtype == FP32) {
         memcpy(block, source, length * sizeof(float));
     } else if (dtype == BF16) {
+#ifdef X86_CONVERSIONS
+#pragma GCC unroll 4
+        for (; i + 8 <= length; i += 8) *(Ints *)(block + i) = __builtin_ia32_pmovzxwd256(*(Halves *)(halves + i)) << 16;
+#endif
         for (; i < length; i++) block[i] = from_bf16(halves[i]);
     } else {
-#if defined __F16C__ && !defined __clang__
+#ifdef X86_CONVERSIONS
         for (; i + 8 <= length; i += 8) *(Floats *)(block + i) = __builtin_ia32_vcvtph2ps256(*(Halves *)(halves + i));
 #endif
         for (; i < length; i++) block[i] = from_fp16(halves[i]);
@@ -133,7 +139,7 @@ static void narrow(char *restrict target, const float *restrict block, int64_t d
     } else if (dtype == BF16) {
         for (; i < length; i++) halves[i] = to_bf16(block[i]);
     } else {
-#if defined __F16C__ && !defined __clang__
+#ifdef X86_CONVERSIONS
         for (; i + 8 <= length; i += 8) *(Halves *)(halves + i) = __builtin_ia32_vcvtps2ph256(*(Floats *)(block + i), 0);
 #endif
         for (; i < length; i++) halves[i] = to_fp16(block[i]);
@@ -331,9 +337,9 @@ void shard_stats(const Shard *shard, const Matrix *logits, const Matrix *ref_log
 
 // ---- Backward
 
-// Turns a block of logits into their gradient. `with_gap` is constant, as in add_block.
+// Turns a block of logits into their gradient, and spoils `r`. `with_gap` is constant, as in add_block.
 INLINE void block_gradient(
-    float *restrict x, const float *restrict r, Row x_row, Row r_row, int64_t begin, int length, float scale,
+    float *restrict x, float *restrict r, Row x_row, Row r_row, int64_t begin, int length, float scale,
     const Coefficients *coefficients, int64_t row, bool with_gap
 ) {
     const float maximum = coefficients->maximum[row];
@@ -341,15 +347,20 @@ INLINE void block_gradient(
     const float by_exponent = coefficients->by_exponent ? coefficients->by_exponent[row] * LN_2 : 0;
     const float by_gap = with_gap ? coefficients->by_gap[row] : 0;
     const float floor = opaque_floor;
+    // Two short loops overlap their iterations better than one long one.
+    for (int i = 0; i < length; i++) {
+        if (with_gap) r[i] = x[i] - r[i];
+        x[i] = exponent(x[i], maximum, scale, floor);
+    }
     for (int i = 0; i < length; i += LANES) {
         prefetch(x_row, begin + i);
         if (with_gap) prefetch(r_row, begin + i);
         for (int lane = 0; lane < LANES; lane++) {
-            float z = exponent(x[i + lane], maximum, scale, floor);
+            float z = x[i + lane];
             float weight = power_of_2(z);
             float factor = constant + by_exponent * z;
             if (with_gap) {
-                float gap = x[i + lane] - r[i + lane];
+                float gap = r[i + lane];
                 factor += by_gap * (weight == 0 ? 0 : gap);
             }
             x[i + lane] = weight * factor;
