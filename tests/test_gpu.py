@@ -8,12 +8,12 @@ import pytest
 import torch
 
 from megatron_kl import score_hidden, score_logits
+from tests.ops.test_hidden import compare
 from tests.support.commands import arguments, assert_same_metrics
 from tests.support.models import make_rollouts, read_jsonl, write_jsonl
 from tests.support.oracle import Oracle
 from tests.support.ranks import run, torchrun_command
 from tests.support.scoring import DEVICE, DTYPES, Case, outputs
-from tests.test_score_hidden import compare
 
 pytestmark = pytest.mark.gpu
 needs_gpu = pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")

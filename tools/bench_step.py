@@ -22,11 +22,11 @@ job.import_megatron()
 from megatron.core.pipeline_parallel import schedules
 
 from megatron_kl import KLRegularizer
-from megatron_kl.app.models import ModelFiles
-from megatron_kl.layout import Layout
-from megatron_kl.mcore import build
-from megatron_kl.mcore.batches import VARIABLE_SHAPES, Example, collate
-from megatron_kl.mcore.optimizer import Optimizer
+from megatron_kl.app.model import build
+from megatron_kl.app.model.batches import VARIABLE_SHAPES, Example, collate
+from megatron_kl.app.model.folder import ModelFiles
+from megatron_kl.app.model.layout import Layout
+from megatron_kl.app.train.optimizer import Optimizer
 
 ROUNDS = 7
 

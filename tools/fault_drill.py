@@ -109,8 +109,8 @@ def kill(output: Path, count: int = 20) -> None:
 
 def crash(output: Path) -> None:
     (reward := output.with_name("sabotage.py")).write_text(
-        "from megatron_kl.app.builtin import count_up\n"
-        "from megatron_kl.app.trainer import Trainer\n"
+        "from megatron_kl.app.model.builtin import count_up\n"
+        "from megatron_kl.app.train.trainer import Trainer\n"
         "def fail(*_):\n"
         f"    open({str(output.with_name('failed'))!r}, 'w')\n"
         "    raise KeyError('on the last stage')\n"

@@ -11,7 +11,7 @@ import torch
 
 import megatron_kl
 from megatron_kl import cpu
-from megatron_kl.hosts.seams import Adapter
+from megatron_kl.hosts.common.seams import Adapter
 from megatron_kl.ops.kernels import native_build
 from megatron_kl.ops.kernels.registry import AUTO, choose_backend
 

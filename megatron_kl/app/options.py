@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import Literal
 
 from megatron_kl._support import check_choice, check_integer, check_number
+from megatron_kl.app.model.layout import Layout
 from megatron_kl.flags import flag
-from megatron_kl.layout import Layout
 from megatron_kl.settings import SCHEDULE_SETTINGS, RegularizerSettings, option
 
 BENCH_SIZES = ("tokens", "vocab", "hidden")

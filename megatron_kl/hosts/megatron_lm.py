@@ -10,8 +10,8 @@ import torch
 from megatron_kl import flags
 from megatron_kl._support import warn_once
 from megatron_kl.hosts import megatron_rl
-from megatron_kl.hosts.saving import MegatronCheckpoints
-from megatron_kl.hosts.seams import Adapter, Seam, announce
+from megatron_kl.hosts.common.saving import MegatronCheckpoints
+from megatron_kl.hosts.common.seams import Adapter, Seam, announce
 from megatron_kl.mcore import core
 from megatron_kl.mcore.regularizer import KLRegularizer
 from megatron_kl.ops.divergences import REVERSE_KL, is_dense

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from megatron_kl._support import patched, warn_once
-from megatron_kl.hosts.run_state import RunState, check_for_rl_host
-from megatron_kl.hosts.seams import Adapter, Seam, SeamError
-from megatron_kl.mcore.head import HeadInput
+from megatron_kl.hosts.common.run_state import RunState, check_for_rl_host
+from megatron_kl.hosts.common.seams import Adapter, Seam, SeamError
+from megatron_kl.mcore.model.head import HeadInput
 from megatron_kl.ops import groups
 from megatron_kl.ops.divergences import is_dense
 from megatron_kl.ops.estimators import kl_estimate

@@ -18,9 +18,9 @@ from torch import Tensor
 
 from megatron_kl import flags
 from megatron_kl._support import patched, warn_once
-from megatron_kl.hosts.run_state import RunState, check_for_rl_host
-from megatron_kl.hosts.saving import MegatronCheckpoints
-from megatron_kl.hosts.seams import Adapter, Seam, announce
+from megatron_kl.hosts.common.run_state import RunState, check_for_rl_host
+from megatron_kl.hosts.common.saving import MegatronCheckpoints
+from megatron_kl.hosts.common.seams import Adapter, Seam, announce
 from megatron_kl.ops.estimators import kl_estimate
 from megatron_kl.rl.advantages import estimator_for
 from megatron_kl.rl.schedules import make_schedule

@@ -19,12 +19,12 @@ from torch import Tensor
 
 from megatron_kl import flags
 from megatron_kl._support import warn_once
-from megatron_kl.hosts import saving
-from megatron_kl.hosts.run_state import RunState, check_for_rl_host
-from megatron_kl.hosts.seams import Adapter, Seam, announce
+from megatron_kl.hosts.common import saving
+from megatron_kl.hosts.common.run_state import RunState, check_for_rl_host
+from megatron_kl.hosts.common.seams import Adapter, Seam, announce
 from megatron_kl.mcore import core
-from megatron_kl.mcore.chunks import Chunks
-from megatron_kl.mcore.deferred import DeferredHead
+from megatron_kl.mcore.model.chunks import Chunks
+from megatron_kl.mcore.model.deferred import DeferredHead
 from megatron_kl.ops import groups
 from megatron_kl.ops.estimators import kl_estimate
 from megatron_kl.rl.controllers import AdaptiveKLController, FixedKLController, make_controller

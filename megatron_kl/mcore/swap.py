@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from megatron_kl.mcore import core
-from megatron_kl.mcore.chunks import Chunks
+from megatron_kl.mcore.model.chunks import Chunks
 from megatron_kl.rl.reference import RollingReference
 from megatron_kl.rl.schedules import make_schedule
 from megatron_kl.rl.snapshots import Replicated, Snapshot
@@ -66,7 +66,7 @@ class ModelReference(RollingReference):
             for name, tensor in snapshot.items():
                 tensor.copy_(loaded["model"][name])
         else:
-            from megatron_kl.mcore import hf_weights
+            from megatron_kl.mcore.hf import weights as hf_weights
 
             hf_weights.fill_checked(self._sharded(snapshot, "", self._templates(None)), folder, self._chunks)
 

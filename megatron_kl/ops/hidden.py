@@ -8,10 +8,10 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from megatron_kl._support import check_integer
-from megatron_kl.ops import groups, records, shard
+from megatron_kl.ops import groups, operators, records
 from megatron_kl.ops.estimators import check_like
-from megatron_kl.ops.head import Projection, backpropagate, head_grads, head_stats
 from megatron_kl.ops.kernels.contract import Targets, Upstream
+from megatron_kl.ops.projection import Projection, backpropagate, head_grads, head_stats
 from megatron_kl.ops.scores import Scores, check_operand, make_scores, make_targets
 
 # Each chunk reads and writes the weight's fp32 gradient once; this many rows hide that behind the GEMM.
@@ -54,7 +54,7 @@ class _ScoreHidden(torch.autograd.Function):
             chunk_size=plan.chunk_size,
         )
         local = head_stats(targets=targets, head=head, keep=plan.keep)
-        merged = shard.gather_and_merge(targets=targets, stats=local.stats, group=plan.group)
+        merged = operators.gather_and_merge(targets=targets, stats=local.stats, group=plan.group)
         results = _FromForward(kept=local.kept, saved=merged.saved)
         records.save(ctx, results=results, targets=targets.for_backward(), head=head)
         ctx.plan = plan._replace(ref_hidden=None, ref_weight=None, rows=None)  # autograd holds those, and frees them

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from megatron_kl.ops import groups, records, shard
+from megatron_kl.ops import groups, operators, records
 from megatron_kl.ops.estimators import check_like
 from megatron_kl.ops.kernels.contract import Targets, Upstream
 from megatron_kl.ops.kernels.registry import kernels_for
@@ -61,8 +61,8 @@ class _ScoreLogits(torch.autograd.Function):
     def forward(
         ctx: Any, logits: Tensor, ref_logits: Tensor | None, targets: Targets, group: groups.Group, inplace: bool
     ) -> tuple[Tensor, ...]:
-        stats = shard.shard_stats(targets=targets, logits=logits, ref_logits=ref_logits)
-        merged = shard.gather_and_merge(targets=targets, stats=stats, group=group)
+        stats = operators.shard_stats(targets=targets, logits=logits, ref_logits=ref_logits)
+        merged = operators.gather_and_merge(targets=targets, stats=stats, group=group)
         results = _FromForward(logits=logits, ref_logits=ref_logits, saved=merged.saved, inplace=inplace)
         records.save(ctx, results=results, targets=targets.for_backward())
         if not torch.compiler.is_compiling():
@@ -81,7 +81,7 @@ class _ScoreLogits(torch.autograd.Function):
             # A kernel writes behind autograd's back. This makes any other reader of the logits raise.
             torch.autograd.graph.increment_version(results.logits)
         else:
-            grad = shard.shard_grad(targets=targets, logits=results.logits, **shared)
+            grad = operators.shard_grad(targets=targets, logits=results.logits, **shared)
         return grad, None, None, None, None
 
 

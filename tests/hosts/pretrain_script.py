@@ -9,7 +9,7 @@ from megatron.core.models import backends
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.training import argument_utils, arguments, get_args, global_vars, pretrain
 
-from megatron_kl.mcore.layers import CausalAttention
+from megatron_kl.app.model.layers import CausalAttention
 from megatron_kl.rl.sequences import zigzag_positions
 
 

@@ -19,8 +19,8 @@ from megatron.rl import rl_utils
 from megatron.rl.agent.api import TokenRollout
 from megatron.training import get_args, get_tokenizer, training
 
+from megatron_kl.app.model.layers import CausalAttention
 from megatron_kl.hosts import megatron_lm, megatron_rl
-from megatron_kl.mcore.layers import CausalAttention
 from tests.hosts import common
 
 

@@ -4,7 +4,7 @@ import functools
 
 import torch
 
-from megatron_kl.layout import Layout
+from megatron_kl.app.model.layout import Layout
 
 
 class Loop:
@@ -13,8 +13,8 @@ class Loop:
     def __init__(self, folder, rows, layout=None, *, edit=None, distributed=False, overlap=False, **config):
         from megatron.core import parallel_state, tensor_parallel
 
-        from megatron_kl.mcore import build
-        from megatron_kl.mcore.optimizer import Optimizer
+        from megatron_kl.app.model import build
+        from megatron_kl.app.train.optimizer import Optimizer
 
         self.layout, self.folder = Layout(**(layout or {})), folder
         if not parallel_state.model_parallel_is_initialized():
@@ -28,14 +28,14 @@ class Loop:
         self.rows = rows[parallel_state.get_data_parallel_rank() :: parallel_state.get_data_parallel_world_size()]
 
     def examples(self):
-        from megatron_kl.mcore.batches import Example
+        from megatron_kl.app.model.batches import Example
 
         examples = [Example(row["prompt_ids"], row["response_ids"], row) for row in self.rows]
         return [examples[start : start + 2] for start in range(0, len(examples), 2)]
 
     def arguments(self, loss_func=None, fields=("loss_mask",), change=None):
         """The keywords for Megatron's schedule. The default loss is 0."""
-        from megatron_kl.mcore.batches import collate
+        from megatron_kl.app.model.batches import collate
 
         def forward_step(data, model):
             batch = next(data)
@@ -55,7 +55,7 @@ class Loop:
             return get_forward_backward_func()(model=self.model, **arguments)
 
     def load(self, folder):
-        from megatron_kl.mcore import hf_weights
+        from megatron_kl.mcore.hf import weights as hf_weights
 
         for model in self.chunks.models:
             hf_weights.load(model, folder)
@@ -65,7 +65,8 @@ class Loop:
 
     def check_grads(self, oracle):
         """Each of this rank's gradients, against its part of the transformers model's."""
-        from megatron_kl.mcore import hf_names, hf_weights
+        from megatron_kl.mcore.hf import names as hf_names
+        from megatron_kl.mcore.hf import weights as hf_weights
 
         expected, architecture = dict(oracle.named_parameters()), hf_weights.read_architecture(self.folder)
         for entry in (entry for model in self.chunks.models for entry in model.sharded_state_dict().values()):

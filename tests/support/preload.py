@@ -14,7 +14,7 @@ from megatron_kl.app import job
 
 job.import_megatron()
 
-import megatron_kl.app.train_loop
+import megatron_kl.app.train.loop
 import megatron_kl.ops.kernels.triton_backend  # noqa: F401
 
 with contextlib.suppress(ImportError):

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megatron_kl.app.options import BenchOptions
-from megatron_kl.mcore.chunks import DTYPES
+from megatron_kl.mcore.model.chunks import DTYPES
 from megatron_kl.ops import groups
 from megatron_kl.ops.divergences import canonical_estimator, is_dense
 

@@ -1,0 +1,74 @@
+"""Token lists into a micro-batch for this rank: shifted first, then padded or packed, then split over CP."""
+
+import dataclasses
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from megatron.core.packed_seq_params import PackedSeqParams
+from torch import Tensor
+
+from megatron_kl.app.model.layout import Layout
+from megatron_kl.mcore.model.chunks import Chunks
+from megatron_kl.ops import groups
+from megatron_kl.rl.sequences import Sequences, zigzag_positions
+
+# The schedule requires these two, and ignores them when the stages exchange each micro-batch's shape.
+VARIABLE_SHAPES: dict[str, Any] = {"seq_length": 1, "micro_batch_size": 1}
+
+
+@dataclasses.dataclass(frozen=True)
+class Example:
+    """`per_token` holds values for each response token, `loss_mask` among them, under the model's keywords."""
+
+    prompt: Sequence[int]
+    response: Sequence[int]
+    per_token: Mapping[str, Sequence[float]]
+
+    @property
+    def scored(self) -> slice:
+        """The positions that predict the response."""
+        return slice(len(self.prompt) - 1, len(self.prompt) - 1 + len(self.response))
+
+
+def padded_length(example: Example, layout: Layout) -> int:
+    multiple = (2 * layout.cp if layout.cp > 1 else 1) * (layout.tp if layout.sequence_parallel else 1)
+    return -(-max(example.scored.stop, 1) // multiple) * multiple
+
+
+def _starts(examples: Sequence[Example], layout: Layout) -> list[int]:
+    lengths = [padded_length(example, layout) for example in examples]
+    return [0, *itertools.accumulate(lengths if layout.packed else [max(lengths)] * len(lengths))]
+
+
+def collate(examples: Sequence[Example], fields: Sequence[str], layout: Layout, chunks: Chunks) -> dict[str, Any]:
+    """The keywords for the model, on its device. No examples give filler: one sequence with nothing to score."""
+    examples = examples or [Example([0], [], dict.fromkeys(fields, ()))]
+    starts = _starts(examples, layout)
+    flat = {name: torch.zeros(starts[-1], dtype=torch.long) for name in ("input_ids", "labels", "position_ids")}
+    flat.update({name: torch.zeros(starts[-1]) for name in fields})
+    for example, (begin, end) in zip(examples, itertools.pairwise(starts), strict=True):
+        tokens = torch.tensor([*example.prompt, *example.response])
+        flat["input_ids"][begin : begin + len(tokens) - 1] = tokens[:-1]
+        flat["labels"][begin : begin + len(tokens) - 1] = tokens[1:]
+        flat["position_ids"][begin:end] = torch.arange(end - begin)
+        for name in fields:
+            flat[name][begin:end][example.scored] = torch.tensor(example.per_token[name], dtype=torch.float32)
+
+    boundaries = torch.tensor(starts, dtype=torch.int32)
+    _, mine = zigzag_positions(boundaries, starts[-1] // layout.cp, layout.cp, groups.rank(chunks.cp))
+    rows = 1 if layout.packed else len(examples)
+    batch: dict[str, Any] = {name: values[mine].view(rows, -1).to(chunks.device) for name, values in flat.items()}
+    if layout.packed:
+        # Padding counts as the end of its sequence, where causal attention makes it harmless.
+        longest, offsets = int(boundaries.diff().max()), boundaries.to(chunks.device)
+        batch["packed_seq_params"] = PackedSeqParams("thd", offsets, offsets, offsets, offsets, longest, longest)
+    return {**batch, "attention_mask": None}
+
+
+def responses(values: Tensor, sequences: Sequences, examples: Sequence[Example], layout: Layout) -> list[Tensor]:
+    """Undo `collate` for per-token `values` [b, s]: each example's response, on the CPU. A collective over CP."""
+    whole = sequences.unsplit(values).cpu()
+    starts = _starts(examples, layout) if examples else []
+    return [whole[begin:][example.scored] for example, begin in zip(examples, starts, strict=False)]

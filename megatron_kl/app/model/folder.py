@@ -1,0 +1,87 @@
+"""From a model's name to its folder, architecture and tokenizer."""
+
+import functools
+import re
+import tempfile
+import zlib
+from pathlib import Path
+from typing import Any
+
+from megatron_kl._support import require
+from megatron_kl.app.model import builtin
+from megatron_kl.mcore.hf.weights import SIDE_FILES, open_tensors, read_architecture, read_json
+
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+
+
+def _download(name: str, patterns: list[str]) -> Path:
+    hub = require("huggingface_hub", "train")
+    try:
+        return Path(hub.snapshot_download(name, allow_patterns=patterns))
+    except Exception as error:  # the hub's client has its own kinds, and its HTTP library's
+        raise ValueError(
+            f"{name} is no folder here, and couldn't be downloaded: {str(error).splitlines()[0]}"
+        ) from None
+
+
+class ModelFiles:
+    """A checked Hugging Face folder."""
+
+    def __init__(self, name: str, seed: int = 0) -> None:
+        self.name, self.folder = name, Path(name)
+        if name == builtin.NAME:
+            self._scratch = tempfile.TemporaryDirectory()
+            self.folder = Path(self._scratch.name)
+            builtin.write_model(self.folder, seed)
+        elif not self.folder.exists():
+            if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name):
+                raise ValueError(
+                    f"the model {name} doesn't exist: give a folder, or a Hugging Face name such as org/model"
+                )
+            read_architecture(_download(name, ["config.json"]))  # refuse before the large download
+            self.folder = _download(name, [*SIDE_FILES, "model*.safetensors", "model.safetensors.index.json"])
+        self.architecture = read_architecture(self.folder)
+        open_tensors(self.folder, self.architecture)
+
+    def fingerprint(self) -> str:
+        """Tells one set of weights from another wherever they lie, by the start of every tensor."""
+        tensors = open_tensors(self.folder, self.architecture)
+        starts = [tensors[name][:64].flatten()[:64].tolist() for name in sorted(tensors)]
+        return f"{zlib.crc32(repr(starts).encode()):08x}"
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return any((self.folder / name).is_file() for name in _TOKENIZER_FILES)
+
+    @functools.cached_property
+    def tokenizer(self) -> Any:
+        if not self.has_tokenizer:
+            raise ValueError(f"{self.name} has no tokenizer, which text needs: add one, or give token ids")
+        transformers = require("transformers", "train")
+        try:
+            return transformers.AutoTokenizer.from_pretrained(self.folder)
+        except Exception as error:  # the tokenizers library raises plain Exception
+            raise ValueError(f"the tokenizer in {self.folder} can't be read: {error}") from error
+
+    def stop_tokens(self) -> set[int]:
+        paths = [path for name in ("config.json", "generation_config.json") if (path := self.folder / name).is_file()]
+        found = [read_json(path).get("eos_token_id") for path in paths]
+        found += [self.tokenizer.eos_token_id] if self.has_tokenizer else []
+        return {
+            token for entry in found for token in (entry if isinstance(entry, list) else [entry]) if token is not None
+        }
+
+    def check_same_vocabulary(self, other: "ModelFiles") -> None:
+        sizes = self.architecture.vocab_size, other.architecture.vocab_size
+        if sizes[0] != sizes[1]:
+            raise ValueError(
+                f"the models' vocabularies differ: {self.name} has {sizes[0]} tokens, and {other.name} {sizes[1]}"
+            )
+        if self.has_tokenizer and other.has_tokenizer:
+            mine, theirs = ({index: token for token, index in m.tokenizer.get_vocab().items()} for m in (self, other))
+            for index in sorted(mine.keys() & theirs.keys()):
+                if mine[index] != theirs[index]:
+                    raise ValueError(
+                        f"the models' vocabularies differ: token {index} is {mine[index]!r} in {self.name}, "
+                        f"and {theirs[index]!r} in {other.name}"
+                    )

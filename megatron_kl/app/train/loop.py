@@ -1,0 +1,125 @@
+"""A training run from start to end: check the inputs, resume, step, log and save."""
+
+import contextlib
+import random
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from megatron_kl._support import require, warn_once
+from megatron_kl.app.model import build
+from megatron_kl.app.model.folder import ModelFiles
+from megatron_kl.app.options import TrainOptions
+from megatron_kl.app.run_folder import EXPORT, RunFolder
+from megatron_kl.app.train import resume
+from megatron_kl.app.train.file_source import FileSource
+from megatron_kl.app.train.prompt_source import PromptSource
+from megatron_kl.app.train.trainer import Trainer
+from megatron_kl.mcore.hf import weights as hf_weights
+from megatron_kl.mcore.regularizer import check_settings
+from megatron_kl.ops import groups
+from megatron_kl.ops.kernels.registry import choose_backend
+
+
+def _check(options: TrainOptions) -> None:
+    """Before a download or a model's loading can take minutes."""
+    check_settings(options)
+    try:
+        choose_backend(options.kl_backend, groups.device_for(dist.group.WORLD))
+    except RuntimeError as error:
+        raise ValueError(f"--kl-backend: {error}") from None
+    for message in options.idle():
+        warn_once(message)
+
+
+def _models(options: TrainOptions) -> tuple[ModelFiles, ModelFiles | None]:
+    model = ModelFiles(str(options.model), options.seed)
+    build.check_fit(model.architecture, options)
+    if options.ref_model is None:
+        return model, None
+    reference = ModelFiles(options.ref_model, options.seed)
+    model.check_same_vocabulary(reference)
+    if differences := model.architecture.differences(reference.architecture):
+        raise ValueError(
+            f"--ref-model is swapped into the policy's tensors, so its architecture must be the same, but has "
+            f"{', '.join(differences)}. For another architecture, run `score` and train on its output."
+        )
+    return model, reference
+
+
+@contextlib.contextmanager
+def _noting_sigterm() -> Iterator[threading.Event]:
+    asked = threading.Event()
+    before = signal.signal(signal.SIGTERM, lambda *_: asked.set())
+    try:
+        yield asked
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+def _seed(seed: int, step: int) -> None:
+    """For reward functions that draw random numbers: a resumed step then draws the same ones."""
+    random.seed(f"{seed} {step} {dist.get_rank()}")
+    np.random.seed(random.getrandbits(32))
+    torch.manual_seed(random.getrandbits(63))
+
+
+def train(options: TrainOptions) -> None:
+    world, first = dist.group.WORLD, dist.get_rank() == 0
+    with contextlib.ExitStack() as stack:
+        with groups.failing_together(world):
+            tqdm = require("tqdm", "train").tqdm
+            _check(options)
+            model, reference = _models(options)
+            source = PromptSource(options, model) if options.prompts else FileSource(options, model)
+            saver = resume.Saver(options, model, reference, precomputed="ref_logprobs" in source.fields)
+            folder = stack.enter_context(contextlib.closing(RunFolder(options))) if first else None
+            manifest = saver.newest() if folder and folder.resumes else None
+        manifest = groups.gather_objects(manifest, world)[0]
+        start, source.position = (manifest["step"], manifest["data_position"]) if manifest else (0, 0)
+        if isinstance(source, FileSource):
+            source.check_steps(options.steps - start)
+
+        build.start_model_parallel(options, options.seed, options.timeout)
+        trainer = Trainer(options, model, reference, source.fields)
+        if isinstance(source, PromptSource):
+            source.chunks = trainer.chunks
+        if manifest:
+            resume.restore(trainer, manifest["path"])
+        with groups.failing_together(world):
+            if folder:
+                folder.start(start)
+
+        asked_to_stop = stack.enter_context(_noting_sigterm())
+        bar = stack.enter_context(tqdm(initial=start, total=options.steps, unit="step", disable=not first))
+        for step in range(start, options.steps):
+            _seed(options.seed, step)
+            metrics = trainer.step(source.next_batch(step))
+            stop = groups.all_reduce(
+                torch.tensor(int(asked_to_stop.is_set()), device=trainer.chunks.device), world
+            ).item()
+            due = (step + 1) % (options.save_interval or options.steps) == 0 or step + 1 == options.steps
+            save = stop or (due and options.save_interval != 0)
+            with groups.failing_together(world):
+                if folder:
+                    folder.log(metrics)
+                    if save:
+                        folder.flush()
+            bar.set_postfix({name: metrics[name] for name in ("reward", "kl/mean", "kl/coef")}, refresh=False)
+            bar.update()
+            if save:
+                saver.save(trainer, source.position)
+            if stop:
+                if first:
+                    bar.write(
+                        f"Stopped by SIGTERM and saved after {step + 1} steps. Pass --resume to go on.", sys.stderr
+                    )
+                return
+        if options.export:
+            hf_weights.export(trainer.chunks, model.folder, Path(str(options.output)) / EXPORT)

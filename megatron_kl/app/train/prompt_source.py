@@ -1,0 +1,141 @@
+"""Rollout batches that the policy samples from prompts."""
+
+import dataclasses
+import random
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from megatron_kl.app.model import builtin
+from megatron_kl.app.model.folder import ModelFiles
+from megatron_kl.app.options import TrainOptions
+from megatron_kl.app.train.rewards import Reward
+from megatron_kl.app.train.sampling import Response, sample
+from megatron_kl.data.prompts import Prompt, read_prompts
+from megatron_kl.data.records import Record
+from megatron_kl.data.rollouts import Rollout
+from megatron_kl.mcore.model.chunks import Chunks
+from megatron_kl.ops import groups
+from megatron_kl.rl.dispatch import dispatch
+
+
+def _encode(prompt: Prompt, model: ModelFiles, chat: bool) -> list[int]:
+    if prompt.ids is not None:
+        return prompt.ids
+    tokenizer, content = model.tokenizer, prompt.content
+    if isinstance(content, str) and not chat:
+        return tokenizer.encode(content)
+    if not tokenizer.chat_template:
+        raise ValueError(f"{prompt.where}: chat messages need a chat template, and {model.name} has none")
+    messages = [{"role": "user", "content": content}] if isinstance(content, str) else content
+    try:
+        text = tokenizer.apply_chat_template(
+            messages, tools=prompt.columns.get("tools") or None, add_generation_prompt=True, tokenize=False
+        )
+    except Exception as error:  # a template is a program, and raises what it likes
+        raise ValueError(f"{prompt.where}: the chat template refused these messages: {error}") from None
+    return tokenizer.encode(text, add_special_tokens=False)
+
+
+def tokenized_prompts(options: TrainOptions, model: ModelFiles) -> list[tuple[Prompt, list[int]]]:
+    """Every prompt with its ids, after --long-prompts has dealt with those that don't fit."""
+    columns = {"prompt_column": options.prompt_column, "answer_column": options.answer_column}
+    source = (
+        builtin.prompts() if options.prompts == builtin.NAME else read_prompts(Path(str(options.prompts)), **columns)
+    )
+    limit = options.max_prompt_tokens
+    if limit is None:
+        limit = model.architecture.max_length - options.max_new_tokens
+    if limit < 1:
+        raise ValueError("there is no room for a prompt: raise --max-prompt-tokens, or lower --max-new-tokens")
+    kept, long = [], 0
+    for prompt in source:
+        ids = Record(prompt.where, {}).check_vocabulary(
+            "the prompt", _encode(prompt, model, options.chat), model.architecture.vocab_size
+        )
+        if not ids:
+            raise ValueError(f"{prompt.where}: the prompt has no tokens")
+        if len(ids) > limit and options.long_prompts == "error":
+            raise ValueError(
+                f"{prompt.where}: the prompt has {len(ids)} tokens, over the limit of {limit}. Raise "
+                "--max-prompt-tokens, or set --long-prompts to skip, keep-start or keep-end."
+            )
+        long += len(ids) > limit
+        if len(ids) <= limit or options.long_prompts != "skip":
+            kept.append((prompt, ids[-limit:] if options.long_prompts == "keep-end" else ids[:limit]))
+    if not kept:
+        raise ValueError(f"all {long} prompts in {options.prompts} are over the limit of {limit} tokens")
+    if long:
+        fate = "skipped" if options.long_prompts == "skip" else "cut short"
+        warnings.warn(f"{long} prompt(s) are over the limit of {limit} tokens, and were {fate}.", stacklevel=1)
+    return kept
+
+
+class PromptSource:
+    """Each lap over the prompts has its own order. `chunks` has to be set before the first batch."""
+
+    chunks: Chunks
+
+    def __init__(self, options: TrainOptions, model: ModelFiles) -> None:
+        self._options, self._model, self.position = options, model, 0
+        self.fields = ["loss_mask", "sampler_logprobs"]
+        self._reward, self._prompts = Reward(str(options.reward)), tokenized_prompts(options, model)
+        for prompt, _ in self._prompts:
+            self._reward.check_columns(prompt.where, prompt.columns)
+        needs_text = model.has_tokenizer or self._reward.required & {"prompt", "response"}
+        self._tokenizer, self._stop_tokens = model.tokenizer if needs_text else None, model.stop_tokens()
+        self._lap, self._order = -1, list(range(len(self._prompts)))
+
+    def _next_prompt(self) -> tuple[Prompt, list[int]]:
+        lap, index = divmod(self.position, len(self._prompts))
+        if lap != self._lap:
+            self._lap, self._order = lap, sorted(self._order)
+            random.Random(f"prompts {self._options.seed} {lap}").shuffle(self._order)
+        self.position += 1
+        return self._prompts[self._order[index]]
+
+    def next_batch(self, step: int) -> list[Rollout]:
+        """The whole batch, on every rank."""
+        size = self._options.group_size
+        chosen = [self._next_prompt() for _ in range(self._options.batch_size // size)]
+        items = [item for item in chosen for _ in range(size)]
+        responses = self._sample([ids for _, ids in items], step)
+        rollouts = [
+            Rollout(prompt.where, ids, tokens, [1] * len(tokens), group=str(index // size), logprobs=logprobs)
+            for index, ((prompt, ids), (tokens, logprobs)) in enumerate(zip(items, responses, strict=True))
+        ]
+        rank, ranks = dist.get_rank(), dist.get_world_size()
+        with groups.failing_together(dist.group.WORLD):
+            mine = [self._judge(items[index][0], rollouts[index]) for index in range(rank, len(items), ranks)]
+        rewards = groups.gather_objects(mine, dist.group.WORLD)
+        return [dataclasses.replace(r, reward=rewards[i % ranks][i // ranks]) for i, r in enumerate(rollouts)]
+
+    def _sample(self, prompts: list[list[int]], step: int) -> list[Response]:
+        options, samplers = self._options, self.chunks.dp_cp
+        generator = torch.Generator().manual_seed(random.Random(f"samples {options.seed} {step}").getrandbits(63))
+        uniforms = torch.rand(len(prompts), options.max_new_tokens, dtype=torch.float64, generator=generator)
+        plan = dispatch(
+            list(map(len, prompts)), dp_size=groups.size(samplers), micro_batch_size=options.sample_batch_size
+        )
+        mine: list[Response] = []
+        for indices in plan.steps[0][groups.rank(samplers)]:
+            rows = indices or [0]  # a rank with nothing left still takes part
+            mine += sample(
+                self.chunks,
+                [prompts[row] for row in rows],
+                uniforms[rows],
+                temperature=options.temperature,
+                vocab_size=self._model.architecture.vocab_size,
+                stop_tokens=self._stop_tokens,
+            )[: len(indices)]
+        return plan.restore(groups.gather_objects(mine, samplers))
+
+    def _judge(self, prompt: Prompt, rollout: Rollout) -> float:
+        values: dict[str, Any] = {"prompt_ids": rollout.prompt_ids, "response_ids": rollout.response_ids}
+        if self._tokenizer is not None:
+            values["prompt"] = prompt.content or self._tokenizer.decode(rollout.prompt_ids)
+            values["response"] = self._tokenizer.decode(rollout.response_ids, skip_special_tokens=True)
+        return self._reward(prompt.where, {**prompt.columns, **values})

@@ -1,0 +1,144 @@
+"""One step of GRPO, built on `KLRegularizer` as a user's loop would be."""
+
+import functools
+import statistics
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from megatron.core import parallel_state
+from torch import Tensor
+
+from megatron_kl.app import job
+from megatron_kl.app.model.batches import VARIABLE_SHAPES, Example, collate, padded_length
+from megatron_kl.app.model.build import build_model
+from megatron_kl.app.model.folder import ModelFiles
+from megatron_kl.app.options import TrainOptions
+from megatron_kl.app.train.optimizer import Optimizer
+from megatron_kl.data.rollouts import Rollout
+from megatron_kl.mcore.regularizer import KLRegularizer
+from megatron_kl.mcore.regularizer.microbatch import MiniBatch
+from megatron_kl.ops import groups
+from megatron_kl.rl.advantages import group_advantages
+from megatron_kl.rl.aggregation import weighted_sum
+from megatron_kl.rl.meters import Totals
+from megatron_kl.rl.policy_loss import clipped_policy_loss
+from megatron_kl.settings import RegularizerSettings, values_of
+
+_FULL_RECOMPUTATION = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
+
+
+def _example(rollout: Rollout) -> Example:
+    per_token = {"sampler_logprobs": rollout.logprobs, "ref_logprobs": rollout.ref_logprobs}
+    given = {name: values for name, values in per_token.items() if values is not None}
+    return Example(rollout.prompt_ids, rollout.response_ids, {"loss_mask": rollout.loss_mask, **given})
+
+
+class Trainer:
+    """`fields` names the per-token data of the rollouts that it will get."""
+
+    def __init__(
+        self, options: TrainOptions, model: ModelFiles, reference: ModelFiles | None, fields: Sequence[str]
+    ) -> None:
+        self._options, self._fields = options, fields
+        overrides = _FULL_RECOMPUTATION if options.recompute_activations else {}
+        self.optimizer = Optimizer(
+            build_model(model.folder, options, calculate_per_token_loss=options.calculate_per_token_loss, **overrides),
+            distributed=options.distributed_optimizer,
+            overlap=options.overlap,
+            lr=options.lr,
+            adam_eps=options.adam_eps,
+            weight_decay=options.weight_decay,
+            clip_grad=options.clip_grad,
+            initial_loss_scale=options.initial_loss_scale,
+            hysteresis=1,
+        )
+        self.chunks = self.optimizer.chunks
+        self.kl = KLRegularizer(
+            self.chunks.wrapped,
+            vocab_size=model.architecture.vocab_size,
+            entropy=True,
+            ref_checkpoint=reference.folder if reference else None,
+            ref_precomputed="ref_logprobs" in fields,
+            **values_of(options, RegularizerSettings),
+        )
+        self._totals = Totals(["policy_loss", "entropy", "tokens"], self.chunks.world)
+        self._advantages = torch.zeros(0)
+
+    def step(self, rollouts: Sequence[Rollout]) -> dict[str, Any]:
+        """Train on a rollout batch, which every rank holds whole, and return its metrics."""
+        options, examples = self._options, [_example(rollout) for rollout in rollouts]
+        plan = job.plan([padded_length(example, options) for example in examples], options, options.optimizer_steps)
+        shares = [step[parallel_state.get_data_parallel_rank()] for step in plan.steps]
+        # Filler has the index just past the end, where rewards and advantages are 0.
+        indices = [
+            torch.tensor(micro or [len(examples)], device=self.chunks.device) for share in shares for micro in share
+        ]
+        batches = [
+            collate([examples[i] for i in micro], self._fields, options, self.chunks)
+            for share in shares
+            for micro in share
+        ]
+        minibatches = self.kl.prepare(
+            forward_step_func=self._forward_step,
+            data_iterator=[zip(indices, batches, strict=True) for _ in self.chunks.wrapped],
+            num_microbatches=[len(share) for share in shares],
+            **VARIABLE_SHAPES,
+        )
+        self._advantages = self._compute_advantages(rollouts, minibatches, indices)
+
+        step, norms = self.kl.steps_done, []
+        for minibatch in minibatches:
+            self.optimizer.zero_grad()
+            self.kl.train(minibatch)
+            if (norm := self.optimizer.step()) is not None:
+                norms.append(norm)
+        if skipped := len(minibatches) - len(norms):
+            warnings.warn(
+                f"step {step}: the gradient wasn't finite, so all ranks skipped {skipped} update(s).", stacklevel=1
+            )
+        kl_metrics, totals = self.kl.step(updated=bool(norms)), self._totals.reduce()
+        return {
+            "step": step,
+            "reward": statistics.fmean(rollout.reward or 0 for rollout in rollouts),
+            "loss": totals["policy_loss"] / len(minibatches) + (kl_metrics["kl/loss"] or 0),
+            "grad_norm": statistics.fmean(norms) if norms else None,
+            "entropy": totals["entropy"] / totals["tokens"] if totals["tokens"] else None,
+            "response_length": statistics.fmean(len(rollout.response_ids) for rollout in rollouts),
+            "skipped": skipped,
+            **({"loss_scale": self.optimizer.loss_scale} if self.chunks.config.fp16 else {}),
+            **kl_metrics,
+        }
+
+    def _compute_advantages(
+        self, rollouts: Sequence[Rollout], minibatches: list[MiniBatch], indices: list[Tensor]
+    ) -> Tensor:
+        rewards = torch.tensor([rollout.reward for rollout in rollouts], dtype=torch.float64)
+        if self._options.kl_reward_level == "sequence":
+            # A group's rollouts may be on different ranks, and its baseline has to see all their penalties.
+            change = torch.zeros(len(rollouts) + 1, device=self.chunks.device)
+            for micro, rows in zip((m for batch in minibatches for m in batch.microbatches), indices, strict=False):
+                change[rows] = micro.penalize_rewards(change.new_zeros(len(rows)))
+            speaks = self.chunks.reports and groups.rank(self.chunks.cp) == 0
+            rewards += groups.all_reduce(change * speaks, self.chunks.world)[:-1].cpu()
+        ids: dict[str | None, int] = {}
+        group_ids = torch.tensor([ids.setdefault(rollout.group, len(ids)) for rollout in rollouts])
+        advantages = group_advantages(rewards, group_ids, normalize=self._options.normalize_advantages)
+        return torch.nn.functional.pad(advantages, (0, 1)).to(self.chunks.device)
+
+    def _forward_step(self, data: Iterator[tuple[Tensor, dict[str, Any]]], model: Any) -> tuple[Tensor, Any]:
+        rows, batch = next(data)
+        return model(**batch), functools.partial(self._loss, rows)
+
+    def _loss(self, rows: Tensor, _: Tensor) -> tuple[Tensor, Tensor, dict[str, Any]]:
+        micro, options = self.kl.current, self._options
+        advantages = micro.penalize_advantages(micro.sequences.spread(self._advantages[rows]))
+        per_token = micro.importance_weights * clipped_policy_loss(
+            micro.logprobs, micro.old_logprobs, advantages, options.clip_low, options.clip_high
+        )
+        if self.chunks.reports and micro.entropy is not None:
+            self._totals.add(
+                policy_loss=weighted_sum(per_token, micro.weights), entropy=micro.entropy, tokens=micro.mask
+            )
+        return *micro.aggregate(per_token), {}

@@ -1,0 +1,129 @@
+"""Run the same micro-batches through the user's forward step and Megatron's schedule more than once."""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from megatron_kl.mcore import core
+from megatron_kl.mcore.model.chunks import Chunks
+from megatron_kl.mcore.model.head import Head, HeadInput
+from megatron_kl.mcore.model.intercept import Arguments, intercepted
+
+# Per-token data that a forward step may pass to the model. It is meant for us, and the model never sees it.
+EXTRA_ARGUMENTS = ("ref_logprobs", "sampler_logprobs")
+LossFunc = Callable[..., Any]
+
+
+class _Recording:
+    """An iterator that can start again. It hands out copies, because forward steps often edit their batch."""
+
+    def __init__(self, source: Iterator[Any]) -> None:
+        self._source: Iterator[Any] | None = source
+        self._items: list[Any] = []
+        self._position = 0
+
+    def __iter__(self) -> "_Recording":
+        return self
+
+    def __next__(self) -> Any:
+        if self._source is not None:
+            self._items.append(next(self._source))
+        if self._position == len(self._items):
+            raise RuntimeError("the forward step read more batches than it did the first time")
+        self._position += 1
+        return tree_map_only(Tensor, torch.clone, self._items[self._position - 1])
+
+    def rewind(self) -> None:
+        self._source, self._position = None, 0
+
+
+class Replay:
+    """One optimizer step's micro-batches. `schedule` holds the other arguments of Megatron's schedule."""
+
+    def __init__(
+        self, forward_step: Callable[..., Any], data_iterator: Any, num_microbatches: int, schedule: Arguments
+    ) -> None:
+        sources = data_iterator if isinstance(data_iterator, list) else [data_iterator]
+        self._recordings = [None if source is None else _Recording(source) for source in sources]
+        self._forward_step, self.num_microbatches, self._schedule = forward_step, num_microbatches, schedule
+        self._labels: list[Tensor] = []
+
+    def survey(self, chunks: Chunks) -> list[Arguments]:
+        """Read the batches, and return what the forward step passes to the last stage. The model doesn't run."""
+        if len(self._recordings) != len(chunks.wrapped):
+            raise ValueError(f"{len(chunks.wrapped)} model chunks need a list of as many data iterators")
+        calls: list[Arguments] = []
+
+        def note(model: Any, _: object, arguments: Arguments) -> Tensor:
+            labels = arguments.get("labels")
+            if model is not chunks.last:
+                return torch.zeros(0, device=chunks.device)
+            if labels is None:
+                raise ValueError("the forward step must pass labels= to the model: they are the tokens to score")
+            calls.append(arguments)
+            return torch.zeros_like(labels, dtype=torch.float32)
+
+        with torch.no_grad(), intercepted(chunks, note):
+            for _, (recording, chunk) in itertools.product(
+                range(self.num_microbatches), zip(self._recordings, chunks.wrapped, strict=True)
+            ):
+                try:
+                    self._forward_step(recording, chunk)
+                except StopIteration:
+                    raise ValueError(f"the data ran out before {self.num_microbatches} micro-batches") from None
+        if chunks.last is not None and len(calls) != self.num_microbatches:
+            raise ValueError("the forward step must call the model exactly once for each micro-batch")
+        self._labels = [call["labels"].clone() for call in calls]
+        return calls
+
+    def run(
+        self,
+        chunks: Chunks,
+        head: Head | None,
+        on_head: Callable[[int, HeadInput], Tensor],
+        wrap_loss: Callable[[int, LossFunc], LossFunc] | None = None,
+    ) -> list[Any]:
+        """One pass of Megatron's schedule: forward and backward with `wrap_loss`, and only forward without.
+
+        `on_head(micro-batch number, ...)` gives the last stage's output, in place of the cross-entropy.
+        """
+        index = -1
+
+        def call(model: Any, forward: Callable[..., Any], arguments: Arguments) -> Any:
+            nonlocal index
+            arguments = {name: value for name, value in arguments.items() if name not in EXTRA_ARGUMENTS}
+            if head is None or model is not head.model:
+                return forward(**arguments)
+            index += 1
+            torch._assert_async(
+                (arguments["labels"] == self._labels[index]).all(),
+                "the forward step gave other labels when it was replayed: it must depend on its data iterator alone",
+            )
+            return head.forward(forward, arguments, functools.partial(on_head, index))
+
+        def forward_step(data_iterator: Any, chunk: Any, *args: Any) -> tuple[Any, LossFunc | None]:
+            output, loss_func = self._forward_step(data_iterator, chunk, *args)
+            return output, None if wrap_loss is None else wrap_loss(index, loss_func)
+
+        for recording in filter(None, self._recordings):
+            recording.rewind()
+        config, schedules = chunks.config, core("pipeline_parallel.schedules")
+        schedule = schedules.get_forward_backward_func(
+            config.pipeline_model_parallel_size, config.virtual_pipeline_model_parallel_size
+        )
+        mode = chunks.scoring() if wrap_loss is None else contextlib.nullcontext()
+        with intercepted(chunks, call), chunks.safe_p2p(), mode:
+            return schedule(
+                forward_step_func=forward_step,
+                data_iterator=self._recordings,
+                model=chunks.wrapped,
+                num_microbatches=self.num_microbatches,
+                forward_only=wrap_loss is None,
+                **self._schedule,
+            )

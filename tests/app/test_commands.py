@@ -1,0 +1,302 @@
+"""The commands as a user meets them."""
+
+import html.parser
+import json
+import statistics
+import sys
+
+import pytest
+import torch
+import yaml
+
+from megatron_kl.app import cli
+from megatron_kl.app.model.folder import ModelFiles
+from megatron_kl.app.options import TrainOptions
+from megatron_kl.app.train import rewards
+from tests.app.train.test_resume import BUILT_IN
+from tests.mcore.hf.test_weights import check_scores, score
+from tests.support.commands import arguments, assert_same_metrics, execute, refusal, train
+from tests.support.models import load, make_rollouts, read_jsonl, write_jsonl
+from tests.support.ranks import on_ranks, run, torchrun_command
+
+MODULE = [sys.executable, "-m", "megatron_kl"]
+
+
+def test_the_built_in_task_is_learnt_under_torchrun_and_logged(tmp_path):
+    words = [
+        "train",
+        "--config",
+        "examples/quickstart.yaml",
+        "--output",
+        tmp_path,
+        "--steps",
+        40,
+        "--tp",
+        1,
+        "--tensorboard",
+    ]
+    assert "40/40" in run(torchrun_command(2, "-m", "megatron_kl", *words)).stdout
+    rows = read_jsonl(tmp_path / "metrics.jsonl")
+    assert statistics.fmean(row["reward"] for row in rows[-5:]) > 2 * rows[0]["reward"]
+    assert load(tmp_path / "hf").config.vocab_size == 16
+    assert yaml.safe_load((tmp_path / "config.yaml").read_text())["steps"] == 40
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    logged = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("kl/coef")
+    assert [event.value for event in logged] == pytest.approx([row["kl/coef"] for row in rows])
+
+
+def test_wandb_offline(tmp_path, monkeypatch):
+    pytest.importorskip("wandb")
+    words = arguments("train", **BUILT_IN, steps=2, output=tmp_path, wandb_project="kl", save_interval=0)
+    run([*MODULE, *words], env={"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"})
+    assert b"kl/coef" in next(tmp_path.glob("wandb/offline-run-*/*.wandb")).read_bytes()
+
+
+def test_bad_input_under_torchrun_is_one_line_and_no_traceback_of_ours(tmp_path):
+    done = run(
+        torchrun_command(2, "-m", "megatron_kl", *arguments("train", **BUILT_IN, output=tmp_path, tp=3)), check=False
+    )
+    assert done.returncode != 0
+    assert "error: the world size 2 isn't divisible by tp 3" in done.stdout
+    assert "megatron_kl/" not in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("ranks", "change", "message"),
+    [
+        (3, {"tp": 3}, "4 attention heads aren't divisible by tp 3"),
+        (3, {"pp": 3}, "4 layers aren't divisible by pp 3"),
+        (2, {"rollouts": "absent.jsonl"}, "absent.jsonl doesn't exist"),
+        (2, {"model": "/absent"}, "/absent doesn't exist"),
+        (2, {"batch_size": 6}, "splits the group '1'"),
+        (2, {"temperature": 0}, "--temperature must be"),
+        (2, {"kl_estimator": "k9"}, "unknown KL estimator"),
+        (2, {"kl_penalty_step_lag": 0}, "kl_penalty_step_lag"),
+        (2, {"group_size": 8}, "would do nothing with --rollouts"),
+        (2, {"row": {"response_ids": [101], "loss_mask": None}}, "line 8: response_ids holds the token id 101"),
+        (
+            2,
+            {"row": {"response_ids": [5], "loss_mask": None, "logprobs": [-9999]}},
+            "no logprob. Pass --recompute-old-logprobs",
+        ),
+        (2, {"row": {"reward": None}}, "line 8: the field reward is missing"),
+        (1, {"row": {"prompt_ids": [1] * 30}, "packed": True, "max_tokens": 30}, "line 8: the rollout takes"),
+        (1, {"importance_threshold": 3}, "only applies with importance_sampling"),
+        (1, {"seed": 10**23}, "--seed must be below"),
+    ],
+)
+def test_bad_input_stops_every_rank_with_the_same_message(tiny, tmp_path, ranks, change, message):
+    rows, change = make_rollouts(), dict(change)
+    rows[-1].update(change.pop("row", {}))
+    options = {
+        "model": tiny(),
+        "rollouts": write_jsonl(tmp_path / "in.jsonl", rows),
+        "batch_size": 8,
+        "output": tmp_path / "run",
+    }
+    assert message in refusal(ranks, "train", **{**options, **change})
+    assert not (tmp_path / "run" / "metrics.jsonl").exists()
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("1 / 0", "raised ZeroDivisionError"),
+        ("float('nan')", "returned nan"),
+        ("__import__('torch').ones(2)", "returned tensor"),
+    ],
+)
+def test_a_failing_reward_names_its_sample(tmp_path, body, message):
+    (tmp_path / "reward.py").write_text(f"def judge(response, level):\n    return {body} if level == '2' else 0\n")
+    (tmp_path / "prompts.csv").write_text("prompt,level\n0,1\nab,2\n")
+    options = {**BUILT_IN, "prompts": tmp_path / "prompts.csv", "reward": f"{tmp_path}/reward.py:judge", "pp": 2}
+    for said in on_ranks(2, _message, {**options, "output": tmp_path / "run"}):
+        assert "prompts.csv, line 3, for the response '" in said
+        assert message in said
+
+
+def _message(options):
+    with pytest.raises(ValueError, match="the reward") as caught:
+        execute("train", **options)
+    return str(caught.value)
+
+
+def test_built_in_rewards():
+    assert [rewards.exact(text, "Paris") for text in (" paris.", "Paris, France")] == [1, 0]
+    assert [rewards.contains(text, 4) for text in ("It is 4.", "It is 42", "It is -4", "It is 4.5")] == [1, 0, 0, 0]
+    assert rewards.f1("the city Paris", "Paris") == 0.5
+    with pytest.raises(ValueError, match="Did you mean exact"):
+        rewards.Reward("exakt")
+    with pytest.raises(ValueError, match="line 1: the reward exact needs 'answer'"):
+        rewards.Reward("exact").check_columns("line 1", {})
+
+
+def test_exact_answers_keep_their_arithmetic():
+    wrong = [("1/2", "1+2"), ("x>3", "x<3"), (".5", "5"), ("-x", "x"), ("5", "\N{MINUS SIGN}5"), ("a-b", "a*b")]
+    right = [("5", 5.0), ("Paris", ["Lutetia", "paris"]), ("**Paris**", "Paris"), ("x > 3", "x>3"), ("?", "?")]
+    right += [("well-known", "well known"), ("2 * 3", "2*3")]
+    assert [rewards.exact(*case) for case in wrong + right] == [0] * len(wrong) + [1] * len(right)
+    assert rewards.contains("答案是北京", "北京") == rewards.contains("<answer>4</answer>", 4) == 1
+    with pytest.raises(ValueError, match="line 1: the answer is blank"):
+        rewards.Reward("exact").check_columns("line 1", {"answer": None})
+
+
+def test_a_reward_cannot_edit_the_batch(tmp_path):
+    (tmp_path / "r.py").write_text("def f(prompt_ids, response_ids):\n    prompt_ids += response_ids\n    return 1\n")
+    values = {"prompt_ids": [1], "response_ids": [2]}
+    assert (rewards.Reward(f"{tmp_path}/r.py:f")("here", values), values["prompt_ids"]) == (1, [1])
+
+
+def test_options_without_effect_are_named(tmp_path):
+    options = {**BUILT_IN, "steps": 1, "save_interval": 0, "output": tmp_path, "kl_coef": 0, "kl_penalty_step_lag": 2}
+    (said,) = on_ranks(1, execute, "train", **options, chat=True)
+    assert [line.split()[0] for line in said if "has no effect" in line] == ["--kl-penalty-step-lag", "--chat"]
+
+
+def test_the_maths_reward():
+    pytest.importorskip("math_verify")
+    cases = [(r"So \boxed{0.5}", r"\frac{1}{2}"), ("It is 72.", "48 + 24\n#### 72"), (r"\boxed{3}", 4)]
+    assert [rewards.math_verify(*case) for case in cases] == [1, 1, 0]
+
+
+def _prompt_ids(**options):
+    from megatron_kl.app.train.prompt_source import tokenized_prompts
+
+    model = ModelFiles("builtin")
+    model.tokenizer.chat_template = (
+        "{% for m in messages %}f{{ m.content }}{% endfor %}{{ 'e' if add_generation_prompt }}"
+    )
+    given = {**options, "max_prompt_tokens": 4}
+    with pytest.raises(ValueError, match="line 2: the prompt has 6 tokens, over the limit of 4"):
+        tokenized_prompts(TrainOptions(**given), model)
+    modes = ("skip", "keep-start", "keep-end")
+    with pytest.warns(UserWarning, match="1 prompt"):
+        return [
+            [ids for _, ids in tokenized_prompts(TrainOptions(**given, long_prompts=mode), model)] for mode in modes
+        ]
+
+
+def test_chat_templates_and_long_prompts(tmp_path):
+    path = write_jsonl(tmp_path / "p.jsonl", [{"prompt": [{"role": "user", "content": "1"}]}, {"prompt": "012345"}])
+    assert on_ranks(1, _prompt_ids, prompts=str(path))[0] == [
+        [[15, 1, 14]],
+        [[15, 1, 14], [0, 1, 2, 3]],
+        [[15, 1, 14], [2, 3, 4, 5]],
+    ]
+
+
+def test_flags_override_a_config_file(tmp_path):
+    lines = ["model: m", "rollouts: r", "output: o", "LR: 1e-5", "kl-coef: '0.3'", "export: no", "packed: yes"]
+    (tmp_path / "c.yaml").write_bytes("\r\n".join([*lines, "steps: 7"]).encode("utf-16"))
+    _, options = cli.parse(["train", "--config", str(tmp_path / "c.yaml"), "--steps", "9", "--no-packed"])
+    assert not options.packed
+    assert (options.lr, options.kl_coef, options.export, options.steps, options.seed) == (1e-5, 0.3, False, 9, 0)
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ("kl_coeff: 1", "line 1: unknown key 'kl_coeff'. Did you mean kl_coef"),
+        ("steps: 1\nsteps: 2", "line 2: steps is set twice"),
+        ("steps: 1.5", "expected an integer"),
+        ("kl:\n  coef: 1", "aren't nested"),
+        ("steps: [", "invalid YAML"),
+    ],
+)
+def test_a_bad_config_file(tmp_path, config, message):
+    (tmp_path / "c.yaml").write_text(config)
+    with pytest.raises(ValueError, match=message):
+        cli.parse(["train", "--config", str(tmp_path / "c.yaml")])
+
+
+def test_an_unknown_flag_gets_a_suggestion():
+    with pytest.raises(ValueError, match="Did you mean --kl-target"):
+        cli.parse(["train", "--kl-traget", "1"])
+
+
+def test_score_summarises_and_its_output_is_a_precomputed_reference(tiny, tmp_path):
+    policy, reference = tiny(), tiny(drift=0.02)
+    rows = make_rollouts(sampler=load(policy))
+    scored = score(
+        tmp_path, 4, rows, model=policy, ref_model=reference, temperature=0.8, cp=2, packed=True, max_tokens=40
+    )
+    check_scores(scored, rows, load(policy), load(reference), 0.8)
+    summary = json.loads((tmp_path / "out.summary.json").read_text())
+    masks = [torch.tensor(row["loss_mask"]) for row in scored]
+    sums = torch.stack([(torch.tensor(row["kl"]) * mask).sum() for row, mask in zip(scored, masks, strict=True)])
+    counts = torch.stack([mask.sum() for mask in masks])
+    mean = sums.sum() / counts.sum()
+    error = (sums - mean * counts).std() / counts.float().mean() / len(rows) ** 0.5
+    assert summary["per_token"]["exact"] == pytest.approx(
+        {"mean": mean.item(), "standard_error": error.item()}, rel=1e-4
+    )
+    assert {"k1", "k2", "k3", "mismatch_kl"} < summary["per_token"].keys()
+
+    options = {
+        "model": policy,
+        "rollouts": tmp_path / "out.jsonl",
+        "steps": 2,
+        "batch_size": 8,
+        "lr": 1e-4,
+        "temperature": 0.8,
+    }
+    swapped = train(1, tmp_path / "a", **options, ref_model=reference, precomputed_reference=False)
+    assert_same_metrics(train(1, tmp_path / "b", **options), swapped)
+    assert "made at temperature 0.8" in refusal(1, "train", **{**options, "temperature": 1, "output": tmp_path / "c"})
+
+
+def test_score_refuses_other_vocabularies_and_leaves_no_half_file(tiny, tmp_path):
+    options = {
+        "model": tiny(),
+        "rollouts": write_jsonl(tmp_path / "in.jsonl", make_rollouts()),
+        "output": tmp_path / "out.jsonl",
+    }
+    assert "vocabularies differ" in refusal(2, "score", **options, ref_model=tiny(vocab_size=102))
+    assert "isn't finite" in refusal(2, "score", **options, ref_model=tiny(drift=float("nan")))
+    assert [path.name for path in tmp_path.iterdir()] == ["in.jsonl"]
+
+
+class Page(html.parser.HTMLParser):
+    def __init__(self, source):
+        super().__init__()
+        self.tags, self.text = [], ""
+        self.feed(source)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_the_report_is_self_contained_and_keeps_text_as_text(tmp_path):
+    hostile = "<script>alert(1)</script>"
+    for name in ("<b>one", "two"):
+        (tmp_path / name).mkdir()
+        rows = [
+            {"step": i, "reward": i / 9, "kl/mean": None if i == 3 else 0.1, "kl/coef": 1, "kl/ref_step": 0}
+            for i in range(9)
+        ]
+        write_jsonl(tmp_path / name / "metrics.jsonl", rows)
+    scores = {"response_ids": [1, 2], "policy_logprobs": [-1, -1], "ref_logprobs": [-2, -2]}
+    rows = [
+        {**scores, "kl": [kl, 0], "response_tokens": [text, '"']}
+        for kl, text in ((0.1, "mild"), (2, hostile), (1, "middle"))
+    ]
+    inputs = [tmp_path / "<b>one", tmp_path / "two", write_jsonl(tmp_path / "scores.jsonl", rows)]
+    cli.main(["report", *map(str, inputs), "--worst", "2", "--output", str(tmp_path / "report.html")])
+    page = Page((tmp_path / "report.html").read_text())
+    assert "<b>one" in page.text
+    assert 0 < page.text.index(hostile) < page.text.index("middle")
+    assert "mild" not in page.text
+    assert not {"script", "b", "link"} & {tag for tag, _ in page.tags}
+    assert [attributes["src"][:15] for tag, attributes in page.tags if tag == "img"] == ["data:image/png;"] * 5
+    assert any("/ 0.80)" in attributes.get("style", "") for _, attributes in page.tags)
+
+
+def test_doctor():
+    output = run([*MODULE, "doctor"]).stdout
+    assert "Self-check          passed" in output
+    assert "Back end            native" in output
+    assert "its seams fit" in output
