@@ -18,7 +18,10 @@ import torch.distributed as dist
 import megatron_kl as mkl
 
 SCHEDULE = mkl.FlowSchedule(torch.linspace(1000, 100, 10))
-SAMPLES, SDE_STEPS, OPTIMIZER_STEPS, MICRO_BATCH = 128, 4, 2, 64
+SAMPLES = 128
+SDE_STEPS = 4
+OPTIMIZER_STEPS = 2
+MICRO_BATCH = 64
 DEVICE = (
     torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))) if torch.cuda.is_available() else torch.device("cpu")
 )
@@ -26,7 +29,8 @@ DEVICE = (
 
 class Flow(torch.nn.Sequential):
     def __init__(self, fp16: bool = False) -> None:
-        linear, silu = torch.nn.Linear, torch.nn.SiLU
+        linear = torch.nn.Linear
+        silu = torch.nn.SiLU
         super().__init__(linear(3, 96), silu(), linear(96, 96), silu(), linear(96, 96), silu(), linear(96, 2))
         self.fp16 = fp16
 
@@ -46,11 +50,10 @@ def pretrain(model: Flow, steps: int) -> None:
     adam = torch.optim.Adam(model.parameters())
     decay = torch.optim.lr_scheduler.OneCycleLR(adam, 1e-2, total_steps=steps)
     for _ in range(steps):
-        angle, noise = torch.randint(8, (256,), device=DEVICE) * math.pi / 4, torch.randn(2, 256, 2, device=DEVICE)
-        data, sigma = (
-            2 * torch.stack([angle.cos(), angle.sin()], 1) + 0.15 * noise[0],
-            torch.rand(256, 1, device=DEVICE),
-        )
+        angle = torch.randint(8, (256,), device=DEVICE) * math.pi / 4
+        noise = torch.randn(2, 256, 2, device=DEVICE)
+        data = 2 * torch.stack([angle.cos(), angle.sin()], 1) + 0.15 * noise[0]
+        sigma = torch.rand(256, 1, device=DEVICE)
         velocity = model.velocity((1 - sigma) * data + sigma * noise[1], 1000 * sigma[:, 0])
         adam.zero_grad()
         ((velocity - (noise[1] - data)) ** 2).mean().backward()
@@ -61,9 +64,11 @@ def pretrain(model: Flow, steps: int) -> None:
 @torch.no_grad()
 def sample(model: Flow, count: int, *, explore: bool = True):
     """Latents [count, J + 1, 2] and log-probabilities [count, J], by SDE steps; or by plain ODE steps."""
-    latents, log_probs = [torch.randn(count, 2, device=DEVICE)], []
+    latents = [torch.randn(count, 2, device=DEVICE)]
+    log_probs = []
     for timestep in SCHEDULE.timesteps:
-        x, timesteps = latents[-1], timestep.to(DEVICE).expand(count)
+        x = latents[-1]
+        timesteps = timestep.to(DEVICE).expand(count)
         step = model.transition(x, timesteps)
         latents.append(
             step.mean + step.std * torch.randn_like(x) if explore else x - step.step_size * model.velocity(x, timesteps)
@@ -76,7 +81,8 @@ def roll_out(model: Flow, step: int) -> list:
     """The same pairs on every rank, standing in for a rollout fleet."""
     torch.manual_seed(step)
     latents, log_probs = sample(model, SAMPLES)
-    rewards, timesteps = reward(latents[:, -1]), SCHEDULE.timesteps.to(DEVICE)
+    rewards = reward(latents[:, -1])
+    timesteps = SCHEDULE.timesteps.to(DEVICE)
     advantages = (rewards - rewards.mean()) / (rewards.std() + 1e-4)
     samples = [
         {
@@ -101,7 +107,9 @@ def collate(pairs: list, indices: list[int]) -> dict:
 
 class Tuner:
     def __init__(self, model: Flow, controller, *, lag: int, micro_batch_size: int = MICRO_BATCH) -> None:
-        self.model, self.controller, self.micro_batch_size = model, controller, micro_batch_size
+        self.model = model
+        self.controller = controller
+        self.micro_batch_size = micro_batch_size
         self.reference = mkl.RollingReference(model, mkl.ReferenceSchedule(step_lag=lag), group=dist.group.WORLD)
         self.optimizer = torch.optim.Adam(model.parameters(), 2e-4)
         self.scaler = torch.amp.GradScaler(DEVICE.type, enabled=model.fp16)
@@ -192,7 +200,8 @@ def main() -> None:
     for name, controller in controllers.items():
         models[name] = copy.deepcopy(models["before"])
         models[name].fp16 = args.fp16
-        tuner, saved = Tuner(models[name], controller, lag=50), args.output / f"{name}, rank {dist.get_rank()}.pt"
+        tuner = Tuner(models[name], controller, lag=50)
+        saved = args.output / f"{name}, rank {dist.get_rank()}.pt"
         if saved.exists():
             tuner.load_state_dict(torch.load(saved, map_location="cpu"))
         for step in range(tuner.reference.step, args.steps):

@@ -21,7 +21,9 @@ from megatron.core.transformer import TransformerConfig
 
 from megatron_kl import KLRegularizer  # KL
 
-VOCAB, LENGTH, MICRO_BATCH = 64, 16, 8
+VOCAB = 64
+LENGTH = 16
+MICRO_BATCH = 8
 
 
 def batches():
@@ -34,7 +36,8 @@ def batches():
 
 
 def loss_func(loss_mask, losses):
-    total, count = (losses * loss_mask).sum(), loss_mask.sum().int()
+    total = (losses * loss_mask).sum()
+    count = loss_mask.sum().int()
     return total, count, {"lm loss": total.detach() / count}
 
 
@@ -49,7 +52,8 @@ def main():
     torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     torch.distributed.init_process_group("nccl")
     size = torch.distributed.get_world_size()
-    tp, pp = 2 if size % 2 == 0 else 1, 2 if size % 4 == 0 else 1
+    tp = 2 if size % 2 == 0 else 1
+    pp = 2 if size % 4 == 0 else 1
     parallel_state.initialize_model_parallel(tp, pp)
     tensor_parallel.model_parallel_cuda_manual_seed(0)
 
@@ -58,7 +62,8 @@ def main():
         num_layers=2, hidden_size=32, num_attention_heads=4, hidden_dropout=0, attention_dropout=0, **layout
     )
     config.finalize_model_grads_func = finalize_model_grads
-    first, last = parallel_state.is_pipeline_first_stage(), parallel_state.is_pipeline_last_stage()
+    first = parallel_state.is_pipeline_first_stage()
+    last = parallel_state.is_pipeline_last_stage()
     model = GPTModel(config, get_gpt_layer_local_spec(), VOCAB, LENGTH, pre_process=first, post_process=last).cuda()
     model = DistributedDataParallel(config, DistributedDataParallelConfig(), model)
     optimizer = get_megatron_optimizer(OptimizerConfig(lr=1e-3), [model])

@@ -22,6 +22,7 @@ _HOMES = {
     "kl_estimate": "ops.estimators",
     "kl_penalized_advantages": "rl.advantages",
     "reference_step": "rl.schedules",
+    "register_estimator": "ops.divergences",
     "scaled_step": "rl.grad_scaler",
     "score_hidden": "ops.hidden",
     "score_logits": "ops.logits",
@@ -33,6 +34,7 @@ __version__ = "0.1.0"
 if TYPE_CHECKING:
     from megatron_kl.mcore.cross_entropy import vocab_parallel_cross_entropy as vocab_parallel_cross_entropy
     from megatron_kl.mcore.regularizer import KLRegularizer as KLRegularizer
+    from megatron_kl.ops.divergences import register_estimator as register_estimator
     from megatron_kl.ops.estimators import kl_estimate as kl_estimate
     from megatron_kl.ops.hidden import score_hidden as score_hidden
     from megatron_kl.ops.logits import score_logits as score_logits

@@ -1,10 +1,13 @@
 """What every layer shares: optional imports, one-time warnings, temporary patches and checks of settings."""
 
 import contextlib
+import difflib
 import importlib
+import logging
 import math
+import sys
 import warnings
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from numbers import Integral, Real
 from types import ModuleType
 
@@ -35,6 +38,24 @@ def warn_once(message: str) -> None:
     if message not in _warned:
         _warned.add(message)
         warnings.warn(message, stacklevel=3)
+
+
+def announce(text: str) -> None:
+    """Say this once for the job, at a level that shows without any set-up of logging."""
+    distributed = sys.modules.get("torch.distributed")
+    if distributed is None or not distributed.is_initialized() or distributed.get_rank() == 0:
+        logging.getLogger("megatron_kl").warning("megatron-kl: %s", text)
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """A sentence to append to an error about a misspelt `word`, or an empty string."""
+    nearest = difflib.get_close_matches(word, list(known), n=1, cutoff=0.5)
+    return f" Did you mean {nearest[0]}?" if nearest else ""
+
+
+def first_that_applies(reasons: Mapping[str, object]) -> str | None:
+    """The first key whose value is true."""
+    return next((reason for reason, applies in reasons.items() if applies), None)
 
 
 def check_number(name: str, value: object, *, allow_zero: bool = False) -> float:
@@ -78,4 +99,7 @@ def patched(target: object, **attributes: object) -> Iterator[None]:
         yield
     finally:
         for name in attributes:
-            setattr(target, name, before[name]) if name in before else delattr(target, name)
+            if name in before:
+                setattr(target, name, before[name])
+            else:
+                delattr(target, name)

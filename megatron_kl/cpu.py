@@ -104,7 +104,8 @@ def _redirect_tensors() -> None:
     # torch caches the factories by identity. Without the originals in there, `with torch.device("meta")` stops working.
     torch.utils._device._device_constructors()
     _assign(torch, **{name: _placed(getattr(torch, name)) for name in _FACTORIES})
-    to, type_of = torch.Tensor.to, torch.Tensor.type
+    to = torch.Tensor.to
+    type_of = torch.Tensor.type
 
     def move(self: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         return to(self, *map(_on_cpu, args[:1]), *args[1:], **kwargs)
@@ -175,7 +176,9 @@ def _redirect_runtime() -> None:
 
 
 def _redirect_collectives() -> None:
-    init, all_to_all, all_gather = dist.init_process_group, dist.all_to_all_single, dist.all_gather
+    init = dist.init_process_group
+    all_to_all = dist.all_to_all_single
+    all_gather = dist.all_gather
 
     @functools.wraps(init)
     def init_on_gloo(backend: str | None = None, *args: Any, **kwargs: Any) -> None:

@@ -2,14 +2,13 @@
 
 import argparse
 import dataclasses
-import difflib
 import types
 import typing
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from megatron_kl._support import require
+from megatron_kl._support import require, suggestion
 from megatron_kl.data import text
 
 T = TypeVar("T")
@@ -20,11 +19,6 @@ _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False,
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
-
-
-def suggestion(word: str, known: Iterable[str]) -> str:
-    nearest = difflib.get_close_matches(word, list(known), n=1, cutoff=0.5)
-    return f" Did you mean {nearest[0]}?" if nearest else ""
 
 
 def _kind(annotation: Any) -> tuple[Any, bool]:
@@ -109,10 +103,12 @@ def read_config(path: Path, kind: type) -> dict[str, Any]:
         raise ValueError(
             f"{where}: invalid YAML: {getattr(error, 'problem', None) or 'it is nested too deeply'}"
         ) from None
-    if root is not None and not isinstance(root, yaml.MappingNode):
+    if root is None:
+        return {}
+    if not isinstance(root, yaml.MappingNode):
         raise ValueError(f"{path} must hold lines of the form key: value")
     items = []
-    for key, value in root.value if root else []:
+    for key, value in root.value:
         where = f"{path}, line {key.start_mark.line + 1}"
         if not isinstance(key, yaml.ScalarNode) or not isinstance(value, yaml.ScalarNode):
             raise ValueError(f"{where}: settings aren't nested. Write each as its flag is named, such as kl_coef: 0.1")

@@ -9,6 +9,14 @@ from typing import Any, Literal
 
 SCHEDULE_SETTINGS = ("kl_penalty_step_lag", "kl_ref_step", "kl_ref_reset_interval", "kl_ref_ema_decay")
 
+Unit = Literal["token", "sequence_mean", "sequence_sum"]
+BackendName = Literal["auto", "triton", "native", "torch"]
+Placement = Literal["loss", "reward", "advantage"]
+RewardLevel = Literal["token", "sequence"]
+Source = Literal["learner", "sampler"]
+Correction = Literal["token-truncate", "token-mask", "sequence-truncate", "sequence-mask"]
+Aggregation = Literal["token-mean", "seq-mean-token-mean", "seq-mean-token-sum", "seq-mean-token-sum-norm"]
+
 
 def option(default: Any, text: str) -> Any:
     """A dataclass field with the help text of its flag."""
@@ -21,8 +29,8 @@ class KLSettings:
 
     kl_coef: float = option(0.04, "the KL coefficient, or its starting value")
     kl_target: float | None = option(None, "adapt the coefficient, so that the mean KL reaches this")
-    kl_horizon: float | None = option(None, "adapt by the 2019 rule with this horizon in sequences, not by PI control")
-    kl_unit: Literal["token", "sequence_mean", "sequence_sum"] = option("token", "how the mean KL is taken")
+    kl_horizon: float | None = option(None, "use Ziegler's rule with this horizon in sequences, and not PI control")
+    kl_unit: Unit = option("token", "how the mean KL is taken")
     kl_min_coef: float | None = option(None, "the adaptive coefficient's floor; by default its start / 1000")
     kl_max_coef: float | None = option(None, "the adaptive coefficient's ceiling; by default its start * 1000")
     kl_estimator: str | None = option(None, "k1, k2, k3, low_var_kl or abs, each with an optional +; or full")
@@ -34,31 +42,27 @@ class KLSettings:
     kl_fused_head: bool = option(True, "score from hidden states, so that masked tokens skip the head")
     kl_recompute_logits: bool = option(False, "hold one chunk of logits at a time, for a fourth GEMM")
     kl_fp32_logits: bool = option(False, "keep the head's fp32 result, rather than round it to the weights' dtype")
-    kl_backend: Literal["auto", "triton", "native", "torch"] = option(
-        "auto", "the kernels; auto takes Triton on a GPU and the native ones on a CPU"
-    )
+    kl_backend: BackendName = option("auto", "the kernels; auto takes Triton on a GPU and the native ones on a CPU")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RegularizerSettings(KLSettings):
     """What `KLRegularizer` adds for a loop whose loss it has a hand in."""
 
-    kl_placement: Literal["loss", "reward", "advantage"] = option("loss", "where the KL acts")
-    kl_reward_level: Literal["token", "sequence"] = option(
+    kl_placement: Placement = option("loss", "where the KL acts")
+    kl_reward_level: RewardLevel = option(
         "token", "in the reward: each token's KL to the end of its sequence, or the whole sequence's"
     )
-    kl_source: Literal["learner", "sampler"] = option("learner", "whose logprobs a reward or advantage penalty uses")
+    kl_source: Source = option("learner", "whose logprobs a reward or advantage penalty uses")
     kl_off_policy_ratio: bool = option(True, "weight the KL in the loss by the ratio to the old logprobs")
     kl_log_always: bool = option(False, "measure the KL even with coefficient 0")
     kl_log_initial: bool = option(False, "also measure k3 to step 0, for one more pass and snapshot")
     recompute_old_logprobs: bool = option(False, "old logprobs come from the step's starting weights, not the sampler")
-    importance_sampling: Literal["token-truncate", "token-mask", "sequence-truncate", "sequence-mask"] | None = option(
+    importance_sampling: Correction | None = option(
         None, "correct for the sampler's mismatch; needs recomputed old logprobs"
     )
     importance_threshold: float = option(2.0, "the largest importance weight")
-    aggregation: Literal["token-mean", "seq-mean-token-mean", "seq-mean-token-sum", "seq-mean-token-sum-norm"] = option(
-        "token-mean", "how per-token losses become one"
-    )
+    aggregation: Aggregation = option("token-mean", "how per-token losses become one")
     norm_length: float | None = option(None, "the constant that seq-mean-token-sum-norm divides by")
     temperature: float = option(1.0, "the temperature at which tokens are sampled and scored")
 
@@ -70,6 +74,9 @@ class HostSettings(KLSettings):
     kl_coef: float | None = option(None, "the KL coefficient, or its starting value; by default the host's own")  # type: ignore[assignment]
     kl_vocab_size: int | None = option(None, "the true vocabulary size, to keep padding out of the softmax")
     kl_ref_checkpoint: str | None = option(None, "for pre-training and SFT: the reference is this checkpoint folder")
+    kl_off_policy_ratio: bool | None = option(
+        None, "for RL: weight kl_estimator in the loss by the ratio to the old logprobs; by default as the host does"
+    )
 
 
 def describe_changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:

@@ -22,12 +22,11 @@ def head() -> None:
     from megatron_kl.app.bench.meters import peak_bytes
 
     device, first = ("cuda", 2048) if torch.cuda.is_available() else ("cpu", 256)
-    weight, extra = torch.randn(49152, 576, device=device, requires_grad=True), []
+    weight = torch.randn(49152, 576, device=device, requires_grad=True)
+    extra = []
     for tokens in (first, first, 10 * first):  # the first warms up
-        hidden, labels = (
-            torch.randn(tokens, 576, device=device, requires_grad=True),
-            torch.arange(tokens, device=device),
-        )
+        hidden = torch.randn(tokens, 576, device=device, requires_grad=True)
+        labels = torch.arange(tokens, device=device)
 
         def work(hidden=hidden, labels=labels):
             torch.autograd.grad(score_hidden(hidden, weight, labels, recompute=True).logprobs.sum(), [hidden, weight])
@@ -43,11 +42,10 @@ def dispatch() -> None:
     lengths = [min(32768, 1 + int(rng.lognormvariate(7, 1))) for _ in range(100_000)]
     for items in (lengths[:4096], lengths):
         for limit in ({"micro_batch_size": 4}, {"max_tokens": 32768}):
-            start, plan = time.perf_counter(), dispatch(items, dp_size=64, **limit)
-            seconds, busiest = (
-                time.perf_counter() - start,
-                max(sum(items[i] for i in plan.indices(r)) for r in range(64)),
-            )
+            start = time.perf_counter()
+            plan = dispatch(items, dp_size=64, **limit)
+            seconds = time.perf_counter() - start
+            busiest = max(sum(items[i] for i in plan.indices(r)) for r in range(64))
             print(f"{len(items)} items, {limit}: {seconds:.2f} s, busiest / mean {busiest * 64 / sum(items):.4f}")
 
 

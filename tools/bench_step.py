@@ -32,20 +32,26 @@ ROUNDS = 7
 
 
 def main(name: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
-    files, layout, rng = ModelFiles(name), Layout(dtype="fp32"), random.Random(0)
+    files = ModelFiles(name)
+    layout = Layout(dtype="fp32")
+    rng = random.Random(0)
     build.start_model_parallel(layout)
     optimizer = Optimizer(build.build_model(files.folder, layout), lr=1e-6)
-    chunks, vocab = optimizer.chunks, files.architecture.vocab_size
+    chunks = optimizer.chunks
+    vocab = files.architecture.vocab_size
     tokens = [rng.choices(range(vocab), k=128) for _ in range(4)]
     batch = collate(
         [Example(row[:64], row[64:], {"loss_mask": [1] * 64}) for row in tokens], ["loss_mask"], layout, chunks
     )
     sizes = {"data_iterator": None, "model": chunks.wrapped, "num_microbatches": 1, **VARIABLE_SHAPES}
-    kl, mask = KLRegularizer(chunks.wrapped, vocab_size=vocab), batch["loss_mask"]
-    schedule, spent = schedules.forward_backward_no_pipelining, []
+    kl = KLRegularizer(chunks.wrapped, vocab_size=vocab)
+    mask = batch["loss_mask"]
+    schedule = schedules.forward_backward_no_pipelining
+    spent = []
 
     def timed_schedule(**arguments):
-        start, result = time.perf_counter(), schedule(**arguments)
+        start = time.perf_counter()
+        result = schedule(**arguments)
         spent.append(1000 * (time.perf_counter() - start))
         return result
 
@@ -85,7 +91,9 @@ def main(name: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
             schedule(forward_step_func=functools.partial(gathered, ref=ref), **sizes)
         optimizer.step()
 
-    reference, bookkeeping, steps = copies(), [], {"megatron-kl": ours, "gathered logits": plain}
+    reference = copies()
+    bookkeeping = []
+    steps = {"megatron-kl": ours, "gathered logits": plain}
     schedules.forward_backward_no_pipelining = timed_schedule
     ours()
     peaks = {name: meters.peak_bytes(step) for name, step in steps.items()}

@@ -24,8 +24,15 @@ from megatron_kl.rl.controllers import make_controller
 from megatron_kl.rl.schedules import make_schedule
 from megatron_kl.settings import KLSettings
 
-TOKENS, WIDTH, BATCH, GROUP, LENGTH, LR = 16, 32, 256, 8, 8, 3e-3
-TARGETS, STARTS, SEEDS = (0.1, 0.3), (10, 0.1), range(301, 306)
+TOKENS = 16
+WIDTH = 32
+BATCH = 256
+GROUP = 8
+LENGTH = 8
+LR = 3e-3
+TARGETS = (0.1, 0.3)
+STARTS = (10, 0.1)
+SEEDS = range(301, 306)
 HORIZONS = (5, 10, 15, 20, 30, 40)  # in batches
 STEPS = 900
 
@@ -46,19 +53,25 @@ class Policy(torch.nn.Module):
 def run(seed: int, **options: float) -> Iterator[dict[str, float]]:
     """Endless GRPO steps, with `KLSettings(**options)`."""
     torch.manual_seed(seed)
-    policy, settings, group_ids = Policy(), KLSettings(**options), torch.arange(BATCH) // GROUP
+    policy = Policy()
+    settings = KLSettings(**options)
+    group_ids = torch.arange(BATCH) // GROUP
     adam = torch.optim.Adam(policy.parameters(), LR, fused=True)
-    controller, reference = make_controller(settings, None), RollingReference(policy, make_schedule(settings))
+    controller = make_controller(settings, None)
+    reference = RollingReference(policy, make_schedule(settings))
     initial = policy().detach()
     while True:
         with reference.swapped(), torch.no_grad():
             ref_table = policy()
-        table, tokens = policy(), [group_ids % TOKENS]
+        table = policy()
+        tokens = [group_ids % TOKENS]
         cumulative = table.detach().exp().cumsum(-1)[:, :-1]
         for uniform in torch.rand(LENGTH, BATCH, 1):
             tokens.append((cumulative[tokens[-1]] < uniform).sum(-1))
-        before, after = torch.stack(tokens[:-1], 1), torch.stack(tokens[1:], 1)
-        rewards, logprobs = (after == (before + 1) % TOKENS).float().mean(1), table[before, after]
+        before = torch.stack(tokens[:-1], 1)
+        after = torch.stack(tokens[1:], 1)
+        rewards = (after == (before + 1) % TOKENS).float().mean(1)
+        logprobs = table[before, after]
         kl = kl_estimate(logprobs, ref_table[before, after], "k3+")
         loss = clipped_policy_loss(logprobs, logprobs, group_advantages(rewards, group_ids)[:, None])
         adam.zero_grad()
@@ -89,7 +102,8 @@ def worst_late_ratio(kls: list[float], target: float) -> float:
 
 def settling_step(rows: Iterator[dict[str, float]], target: float, limit: int) -> int | None:
     """The first step from which the trailing 10-step mean stays within 15% for 50 steps, if that is before `limit`."""
-    kls, since = [], 9
+    kls = []
+    since = 9
     for step, row in enumerate(rows):
         kls.append(row["kl"])
         if step >= 9 and abs(statistics.fmean(kls[-10:]) / target - 1) > 0.15:
@@ -110,7 +124,8 @@ def hold() -> None:
     )
     for seed, start in itertools.product(SEEDS, STARTS):
         rows = list(itertools.islice(run(seed, kl_coef=start * right, kl_target=target, kl_horizon=20 * BATCH), STEPS))
-        worst, rewards = worst_late_ratio([row["kl"] for row in rows], target), [row["reward"] for row in rows]
+        worst = worst_late_ratio([row["kl"] for row in rows], target)
+        rewards = [row["reward"] for row in rows]
         fixed = statistics.fmean(column(STEPS, "kl", seed, kl_coef=start * right)[600:]) / target
         rise = f"{statistics.fmean(rewards[:50]):.2f}, {statistics.fmean(rewards[-50:]):.2f}"
         print(f"| {seed} | {start}x | {worst:.2f} | {fixed:.2g} | {rise} |", flush=True)
@@ -123,7 +138,8 @@ def settle() -> None:
     print("| Target | Start | PI settles at | Best horizon's step (horizon) | Ratios |\n|-|-|-|-|-|")
     ratios = []
     for (target, start), axis in zip(itertools.product(TARGETS, STARTS), axes.flat, strict=True):
-        options, cases = {"kl_coef": start * right_coefficient(target), "kl_target": target}, []
+        options = {"kl_coef": start * right_coefficient(target), "kl_target": target}
+        cases = []
         for seed in SEEDS:
             best = (STEPS, 0)  # each seed gets its own best horizon, which favours the 2019 rule
             for horizon in sorted(HORIZONS, key=lambda h: abs(h - 20)):
@@ -150,7 +166,8 @@ def moving() -> None:
     print("|-|-|-|-|-|-|-|")
     for reference, target in itertools.product(references, (0.1, 0.003)):
         rows = list(itertools.islice(run(SEEDS[0], kl_coef=0.3, kl_target=target, **reference), 600))
-        ratio, last = statistics.fmean(row["kl"] for row in rows[50:150]) / target, rows[-1]
+        ratio = statistics.fmean(row["kl"] for row in rows[50:150]) / target
+        last = rows[-1]
         name = ", ".join(f"{key}={value}" for key, value in reference.items()) or "frozen"
         coefs = f"{rows[150]['coef']:.2g} | {last['coef']:.2g}"
         print(

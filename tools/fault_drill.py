@@ -85,7 +85,10 @@ def assert_as_uninterrupted(output: Path, *options: object) -> None:
 
 
 def kill(output: Path, count: int = 20) -> None:
-    rng, steps, partial, inside = random.Random(0), 8 * count + 8, output / "checkpoints" / "partial", 0
+    rng = random.Random(0)
+    steps = 8 * count + 8
+    partial = output / "checkpoints" / "partial"
+    inside = 0
     with launched(
         output, "--steps", steps, "--save-interval", 3, launcher=("--nproc-per-node", 2, "--max-restarts", count)
     ) as agent:
@@ -118,7 +121,8 @@ def crash(output: Path) -> None:
     )
     with launched(output, "--reward", f"{reward}:count_up") as agent:
         wait_until(output.with_name("failed").exists, agent)
-        start, ranks = time.monotonic(), agent.children()
+        start = time.monotonic()
+        ranks = agent.children()
         assert agent.wait(60) != 0
         assert not psutil.wait_procs(ranks, 1)[1]
     assert "on the last stage" in output.with_suffix(".log").read_text()
@@ -126,7 +130,8 @@ def crash(output: Path) -> None:
 
 
 def nodes(output: Path) -> None:
-    port, options = free_port(), ("--steps", 10, "--save-interval", 5)
+    port = free_port()
+    options = ("--steps", 10, "--save-interval", 5)
     with contextlib.ExitStack() as stack:
         launchers = [("--nnodes", 2, "--node-rank", rank, "--nproc-per-node", 1) for rank in range(2)]
         for agent in [stack.enter_context(launched(output, *options, launcher=each, port=port)) for each in launchers]:
@@ -135,7 +140,8 @@ def nodes(output: Path) -> None:
 
 
 def soak(output: Path, steps: int = 2000) -> None:
-    samples, stride = [], steps // 20
+    samples = []
+    stride = steps // 20
     with launched(output, "--steps", steps + 5, "--save-interval", stride) as agent:
         for mark in range(stride, steps + 1, stride):
             while steps_logged(output) < mark + 2:  # just past a save
@@ -150,7 +156,8 @@ def soak(output: Path, steps: int = 2000) -> None:
     for name, values, slack in zip(
         ("ms a step", "MiB", "open files"), zip(*rows, strict=True), (1.2, 1.02, 1.0), strict=True
     ):
-        early, late = statistics.median(values[:5]), statistics.median(values[-5:])
+        early = statistics.median(values[:5])
+        late = statistics.median(values[-5:])
         print(f"{name}: {early:.1f} early, {late:.1f} late")
         assert late <= slack * early, f"{name} grew"
 

@@ -95,7 +95,9 @@ def inspect(name: str, kernel, dtype: torch.dtype, inputs: int) -> tuple[str, li
     registers, stack, lines = disassemble(kernel)
     faults = [f"spills {stack} bytes"] if stack else []
     if name == "merge":
-        return f"{registers} | {stack} | | ", faults + ["has no assertion"] * ("__assertfail" not in kernel.asm["ptx"])
+        if "__assertfail" not in kernel.asm["ptx"]:
+            faults.append("has no assertion")
+        return f"{registers} | {stack} | | ", faults
     body = main_loop(lines) if name == "stats" else lines
     wide = {kind: sum(bool(re.search(rf"{kind}\.\S*128", line)) for line in body) for kind in ("LDG", "STG")}
     needed = triton_backend.STATS_TILING.thread_bytes // 16 // inputs

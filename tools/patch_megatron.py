@@ -15,10 +15,8 @@ from pathlib import Path
 class Patch:
     def __init__(self, path: Path) -> None:
         text = path.read_text()
-        self.name, self.hashes = (
-            path.name,
-            {name: digest for digest, name in re.findall(r"^sha256 (\w+) (\S+)$", text, re.M)},
-        )
+        self.name = path.name
+        self.hashes = {name: digest for digest, name in re.findall(r"^sha256 (\w+) (\S+)$", text, re.M)}
         self.target = re.findall(r"^\+\+\+ b/(\S+)$", text, re.M)[0]
         self.added = "".join(line[1:] for line in text.split(" @@\n")[1].splitlines(keepends=True)).encode()
 
@@ -46,9 +44,10 @@ def main() -> None:
             f"No patch fits {args.tree}. The nearest, {patch.name}, differs in: {', '.join(misfits)}. "
             "`megatron-kl run` needs no patch."
         )
-    target, original = args.tree / patch.target, patch.unpatched(args.tree, patch.target)
+    target = args.tree / patch.target
+    original = patch.unpatched(args.tree, patch.target)
     if args.action != "check":
-        target.write_bytes(original + patch.added * (args.action == "apply"))
+        target.write_bytes(original + patch.added if args.action == "apply" else original)
     print(f"{patch.name} fits, and is {'not ' * (target.read_bytes() == original)}applied.")
 
 

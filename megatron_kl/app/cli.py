@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 import megatron_kl
 from megatron_kl import flags
-from megatron_kl._support import USER_ERRORS, MissingExtraError
+from megatron_kl._support import USER_ERRORS, MissingExtraError, suggestion
 from megatron_kl.app import options
 
 _WITH_OPTIONS = {
@@ -57,7 +57,7 @@ def parse(argv: Sequence[str]) -> tuple[str, Any]:
     namespace, unknown = parser.parse_known_args(argv)
     if unknown:
         known = commands[namespace.command]._option_string_actions
-        raise ValueError(f"unknown argument {unknown[0]}.{flags.suggestion(unknown[0].split('=')[0], known)}")
+        raise ValueError(f"unknown argument {unknown[0]}.{suggestion(unknown[0].split('=')[0], known)}")
     if namespace.command not in _WITH_OPTIONS:
         return namespace.command, namespace
     kind, _ = _WITH_OPTIONS[namespace.command]

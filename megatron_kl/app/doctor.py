@@ -64,8 +64,10 @@ def _native() -> str:
 def _self_check(device: str) -> str:
     """Both ops' values and gradients, against float64 autograd."""
     torch.manual_seed(0)
-    hidden, weight = torch.randn(16, 32, device=device, requires_grad=True), torch.randn(5008, 32, device=device) / 3
-    labels, ref = torch.randint(5003, (16,), device=device), torch.full((16,), -10.0, device=device)
+    hidden = torch.randn(16, 32, device=device, requires_grad=True)
+    weight = torch.randn(5008, 32, device=device) / 3
+    labels = torch.randint(5003, (16,), device=device)
+    ref = torch.full((16,), -10.0, device=device)
     everything = (hidden.double() @ weight.double().T / 0.7)[:, :5003].log_softmax(1)
     chosen = everything.gather(1, labels[:, None])[:, 0]
     totals = [chosen - (everything.exp() * everything).sum(1) + (chosen - ref) ** 2 / 200]

@@ -36,7 +36,9 @@ def process_group(timeout: float) -> Iterator[None]:
             )
         torch.cuda.set_device(local_rank)
     limit = datetime.timedelta(seconds=timeout)
-    store, rank, size = dist.HashStore(), 0, 1
+    store = dist.HashStore()
+    rank = 0
+    size = 1
     if "RANK" in os.environ:
         store, rank, size = next(dist.rendezvous("env://", timeout=limit))
     # torchrun's store outlives a restart, and still holds the addresses of the ranks that died.

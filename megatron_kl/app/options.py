@@ -139,12 +139,12 @@ class TrainOptions(RegularizerSettings, PromptOptions, JobOptions):
             ("vllm_logprobs reward_key", self.prompts is not None, "with --prompts"),
             ("chat prompt_column answer_column", self.prompts == "builtin", "with the built-in prompts"),
         ]
-        return [
-            f"{flag(name)} has no effect {when}."
-            for names, applies, when in cases
-            for name in names.split()
-            if applies and getattr(self, name) != getattr(TrainOptions, name)
-        ]
+        sentences = []
+        for names, applies, when in cases:
+            changed = [name for name in names.split() if getattr(self, name) != getattr(TrainOptions, name)]
+            if applies:
+                sentences += [f"{flag(name)} has no effect {when}." for name in changed]
+        return sentences
 
 
 def _check_distinct(name: str, values: Sequence[object]) -> None:

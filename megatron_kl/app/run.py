@@ -15,9 +15,8 @@ def main(arguments: argparse.Namespace) -> None:
     script = Path(arguments.script)
     check_file(script)
     sys.argv = [str(script), *arguments.arguments]
-    sys.path.insert(
-        0, str(script.resolve().parent)
-    )  # as Python does, so that a checkout's own Megatron is the one found
+    # As Python does, so that a checkout's own Megatron is the one found.
+    sys.path.insert(0, str(script.resolve().parent))
     on_cpu = cpu.enable()
     core()
     if importlib.util.find_spec("megatron.training") is None:

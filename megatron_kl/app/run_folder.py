@@ -15,7 +15,11 @@ from megatron_kl._support import require
 from megatron_kl.app.options import TrainOptions
 from megatron_kl.settings import values_of
 
-METRICS, CONFIG, CHECKPOINTS, EXPORT, TENSORBOARD = "metrics.jsonl", "config.yaml", "checkpoints", "hf", "tensorboard"
+METRICS = "metrics.jsonl"
+CONFIG = "config.yaml"
+CHECKPOINTS = "checkpoints"
+EXPORT = "hf"
+TENSORBOARD = "tensorboard"
 _PARTS = (METRICS, CONFIG, CHECKPOINTS, EXPORT, TENSORBOARD)
 _LOCK = ".lock"
 
@@ -36,7 +40,8 @@ class RunFolder:
     """Rank 0's hold on the folder. Nothing in it changes before `start`."""
 
     def __init__(self, options: TrainOptions) -> None:
-        self._options, self.path = options, Path(str(options.output))
+        self._options = options
+        self.path = Path(str(options.output))
         self._closing = contextlib.ExitStack()
         self._writers: list[Any] = []
         for wanted, module, extra in (

@@ -24,7 +24,8 @@ class Options:
 
 def with_fields(raw: Fields, fields: Fields) -> Fields:
     """`raw` plus `fields`. A different value of `raw`'s under the same name moves to input_<name>."""
-    kept, taken = {}, {*map(normal_key, raw), *fields}
+    kept = {}
+    taken = {*map(normal_key, raw), *fields}
     for key, value in raw.items():
         if (name := normal_key(key)) not in fields:
             kept[key] = value
@@ -102,7 +103,8 @@ def _nemo_rl(record: Record) -> Fields:
 
     scalars = ("rewards", "input_lengths", "sample_loss_mask")
     row = Record(record.where, {key: single(value, key in scalars) for key, value in record.fields.items()})
-    tokens, length = row.token_ids("token_ids"), int(row.number("input_lengths"))
+    tokens = row.token_ids("token_ids")
+    length = int(row.number("input_lengths"))
     mask = [as_number(value) for value in row.items("token_loss_mask")]
     if not 0 < length <= len(tokens) == len(mask) or None in mask:
         raise record.error("token_ids, token_loss_mask and input_lengths don't fit each other")

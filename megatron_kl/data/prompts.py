@@ -80,7 +80,8 @@ def _answer(record: Record) -> Any:
 def read_prompts(path: Path, *, prompt_column: str | None = None, answer_column: str | None = None) -> Iterator[Prompt]:
     empty = True
     for where, row in tables.rows(path, [prompt_column] if prompt_column else _PROMPT_COLUMNS):
-        empty, record = False, Record(where, {"prompt": row} if isinstance(row, str | list) else row)
+        empty = False
+        record = Record(where, {"prompt": row} if isinstance(row, str | list) else row)
         column = normal_key(prompt_column or _prompt_column(record))
         columns = {name: value for name, value in record.fields.items() if name != column}
         if (answer := record.need(answer_column) if answer_column else _answer(record)) is not None:

@@ -79,7 +79,8 @@ def _temperature_fault(record: Record, temperature: float) -> str | None:
 
 
 def _rollout(record: Record, vocab_size: int | None, options: foreign.Options) -> Rollout:
-    prompt, response = record.token_ids("prompt_ids"), record.token_ids("response_ids")
+    prompt = record.token_ids("prompt_ids")
+    response = record.token_ids("response_ids")
     if not prompt:
         raise record.error("prompt_ids is empty, so nothing predicts the first response token")
     if vocab_size is not None:
@@ -113,7 +114,8 @@ def read_rollouts(
     path: Path, *, vocab_size: int | None = None, options: foreign.Options | None = None
 ) -> Iterator[Rollout]:
     """Yield every rollout in the file's order. JSON Lines, CSV and Parquet stream."""
-    empty, options = True, options or foreign.Options()
+    empty = True
+    options = options or foreign.Options()
     for where, row in tables.rows(path, _COLUMNS):
         for record in foreign.translate(Record(where, row), options):
             empty = False

@@ -22,7 +22,8 @@ def rows(path: Path, columns: Collection[str]) -> Rows:
 
     A table's header is the first line that has one of `columns`.
     """
-    head, kind = text.first_bytes(path), Path(path.name.lower().removesuffix(".gz")).suffix
+    head = text.first_bytes(path)
+    kind = Path(path.name.lower().removesuffix(".gz")).suffix
     if head.startswith(b"PAR1"):
         return _parquet(path)
     if head.startswith(b"PK\x03\x04") and kind in (".xlsx", ".ods"):
@@ -98,7 +99,8 @@ def _row(names: list[str], cells: list[str], where: str, delimiter: str) -> dict
 
 
 def _parquet(path: Path) -> Rows:
-    pyarrow, parquet = require("pyarrow", "parquet"), require("pyarrow.parquet", "parquet")
+    pyarrow = require("pyarrow", "parquet")
+    parquet = require("pyarrow.parquet", "parquet")
     try:
         with text.open_bytes(path) as file:
             batches = parquet.ParquetFile(file).iter_batches(1024)

@@ -47,7 +47,8 @@ def _encoding(head: bytes) -> str:
     if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return "utf-16"
     # Without a mark, UTF-16 shows as zeros in every other byte.
-    odd, even = head[1::2].count(0), head[::2].count(0)
+    odd = head[1::2].count(0)
+    even = head[::2].count(0)
     if max(odd, even) > len(head) / 4:
         return "utf-16-le" if odd > even else "utf-16-be"
     return "utf-8"
@@ -55,7 +56,8 @@ def _encoding(head: bytes) -> str:
 
 def lines(path: Path) -> Iterator[tuple[int, str]]:
     """Numbered lines, each with "\\n" for its ending."""
-    encoding, number = _encoding(first_bytes(path)), 0
+    encoding = _encoding(first_bytes(path))
+    number = 0
     errors = "surrogateescape" if encoding == "utf-8" else "strict"
     with io.TextIOWrapper(open_bytes(path), encoding, errors) as file:
         try:
@@ -107,7 +109,8 @@ def json_values(path: Path) -> Iterator[tuple[str, Any]]:
         rest = []
         document = parse_json(line + "".join(text for _, text in numbered), path, number)
     else:
-        document, rest = parse_json(line, path, number), list(itertools.islice(filled, 1))
+        document = parse_json(line, path, number)
+        rest = list(itertools.islice(filled, 1))
     if isinstance(document, list) and not rest:
         yield from ((f"{path}, item {index}", item) for index, item in enumerate(document, 1))
         return

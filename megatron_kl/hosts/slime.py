@@ -10,136 +10,181 @@ import dataclasses
 import math
 import os
 import sys
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from megatron_kl import flags
-from megatron_kl._support import patched, warn_once
-from megatron_kl.hosts.common.run_state import RunState, check_for_rl_host
-from megatron_kl.hosts.common.saving import MegatronCheckpoints
-from megatron_kl.hosts.common.seams import Adapter, Seam, announce
-from megatron_kl.ops.estimators import kl_estimate
-from megatron_kl.rl.advantages import estimator_for
+from megatron_kl._support import announce, patched
+from megatron_kl.hosts.common.hooks import read_settings
+from megatron_kl.hosts.common.megatron_hooks import CHECKPOINT_SEAMS, MegatronHooks, check_checkpoint_format
+from megatron_kl.hosts.common.run_state import RunState, check_for_rl_host, host_term
+from megatron_kl.hosts.common.seams import Adapter, Original, Seam
+from megatron_kl.mcore.model.request import Request
 from megatron_kl.rl.schedules import make_schedule
 from megatron_kl.settings import HostSettings
 
-_MODEL, _LOSS, _CP = (f"slime.backends.megatron_utils.{name}" for name in ("model", "loss", "cp_utils"))
+_MODEL = "slime.backends.megatron_utils.model"
+_LOSS = "slime.backends.megatron_utils.loss"
+_CP = "slime.backends.megatron_utils.cp_utils"
 _REPLAY_STAGE = "ROUTING_REPLAY_STAGE"
-Original = Callable[..., Any]
 
 
-def _needs_logits(args: Any) -> str | None:
-    reasons = {
-        "top-p replay": getattr(args, "rollout_top_p", 1.0) != 1.0,
-        f"--loss-type {args.loss_type}": args.loss_type not in ("policy_loss", "sft_loss"),
-        "--recompute-loss-function": args.recompute_loss_function,
-        "multi-token prediction": getattr(args, "mtp_num_layers", None),
-    }
-    return next((reason for reason, applies in reasons.items() if applies), None)
+class _PostponedPass(NamedTuple):
+    forward_only: Original
+    arguments: dict[str, Any]
+    replay_stage: str | None
 
 
-class _Hooks:
-    """Each method wraps the function of its name."""
+def _settings(args: Any) -> HostSettings:
+    given = getattr(args, "megatron_kl", None) or {}
+    settings = read_settings("megatron_kl in --custom-config-path", given.items())
+    if getattr(args, "ref_update_interval", None):
+        if make_schedule(settings).chosen():
+            raise ValueError("--ref-update-interval conflicts with megatron-kl's reference schedule: choose one")
+        settings = dataclasses.replace(settings, kl_ref_reset_interval=args.ref_update_interval)
+    check_for_rl_host(settings, "slime")
+    return settings
+
+
+@contextlib.contextmanager
+def _routing_replay_stage(stage: str | None) -> Iterator[None]:
+    if stage is None:
+        yield
+        return
+    before = os.environ[_REPLAY_STAGE]
+    os.environ[_REPLAY_STAGE] = stage
+    try:
+        yield
+    finally:
+        os.environ[_REPLAY_STAGE] = before
+
+
+class _Hooks(MegatronHooks[RunState]):
+    """Each public method wraps the function of its name."""
+
+    host = "slime"
 
     def __init__(self, args: Any) -> None:
-        given = getattr(args, "megatron_kl", None) or {}
-        items = [("megatron_kl in --custom-config-path", key, str(value)) for key, value in given.items()]
-        settings = HostSettings(**flags.parse_values(HostSettings, items))
-        if getattr(args, "ref_update_interval", None):
-            if make_schedule(settings).chosen():
-                raise ValueError("--ref-update-interval conflicts with megatron-kl's reference schedule: choose one")
-            settings = dataclasses.replace(settings, kl_ref_reset_interval=args.ref_update_interval)
-        check_for_rl_host(settings, "slime")
-        uses_kl = args.use_kl_loss or args.kl_coef != 0
-        if not uses_kl and (
-            settings.kl_coef or settings.kl_target or settings.kl_estimator or make_schedule(settings).chosen()
-        ):
+        settings = _settings(args)
+        super().__init__(settings)
+        in_reward = args.kl_coef != 0
+        self._args = args
+        self._uses_kl = args.use_kl_loss or in_reward
+        self._coefficient = "kl_coef" if in_reward else "kl_loss_coef"
+        needs_kl = settings.kl_coef or settings.kl_target or settings.kl_estimator or make_schedule(settings).chosen()
+        if needs_kl and not self._uses_kl:
             raise ValueError("megatron-kl's KL settings need slime's --use-kl-loss, or its --kl-coef above 0")
-        self._args, self._settings, self._uses_kl = args, settings, uses_kl
-        self._coefficient = "kl_coef" if args.kl_coef != 0 else "kl_loss_coef"
-        if settings.kl_estimator:
-            estimator_for("reward" if args.kl_coef != 0 else "loss", settings.kl_estimator)
-        if reason := _needs_logits(args):
-            warn_once(f"megatron-kl can't honour {reason} in its fused head, so slime computes the logprobs itself.")
-        self._reference_pass: tuple[Original, dict[str, Any], str | None] | None = None
-        self._logprobs: list[Tensor] = []
+        if settings.kl_off_policy_ratio is not None:
+            if in_reward:
+                raise ValueError("kl_off_policy_ratio only applies to --use-kl-loss")
+            args.use_unbiased_kl = settings.kl_off_policy_ratio  # slime then passes the ratio on
+        # The ratio is there exactly when it is wanted.
+        self._term = host_term(settings, placement="reward" if in_reward else "loss", host_ratio=True)
+        self._fuses = self.can_fuse(
+            {
+                "top-p replay": getattr(args, "rollout_top_p", 1.0) != 1.0,
+                f"--loss-type {args.loss_type}": args.loss_type not in ("policy_loss", "sft_loss"),
+                "--recompute-loss-function": args.recompute_loss_function,
+                "multi-token prediction": getattr(args, "mtp_num_layers", None),
+            }
+        )
+        self._postponed: _PostponedPass | None = None
+        self._logprobs: list[Tensor] = []  # of the latest micro-batch
         self._updated = False
 
-    def _state(self, model: Any) -> RunState | None:
+    def _state_of(self, model: Any) -> RunState | None:
         """The actor's state, made when its model is first seen. A critic has none."""
         if getattr(model[0], "role", "actor") != "actor":
             return None
-        if checkpoints.state is None:
-            state = RunState(model, self._settings, getattr(self._args, self._coefficient))
-            checkpoints.adopt(state, self._args)
+        if self.state is None:
+            check_checkpoint_format(self._args)
+            state = self.adopt(RunState(model, self.settings, host_coef=getattr(self._args, self._coefficient)))
             setattr(self._args, self._coefficient, state.controller.value)
-        return checkpoints.state
+        return self.state
 
     def _fused(self, state: RunState | None) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext() if state is None or _needs_logits(self._args) else state.deferred.holding_back()
+        if state is None or not self._fuses:
+            return contextlib.nullcontext()
+        return state.deferred.holding_back()
 
     def forward_only(self, original: Original, **arguments: Any) -> Any:
-        state = self._state(arguments["model"])
+        state = self._state_of(arguments["model"])
         if state is not None and state.rolling is not None and arguments.get("store_prefix") == "ref_":
             # The model now holds slime's own reference. Ours is swapped in once the policy is back.
-            self._reference_pass = original, arguments, os.environ.get(_REPLAY_STAGE)
+            self._postponed = _PostponedPass(original, arguments, replay_stage=os.environ.get(_REPLAY_STAGE))
             return {}
         with self._fused(state):
             return original(**arguments)
 
     def compute_advantages_and_returns(self, original: Original, args: Any, rollout_data: Any) -> Any:
-        if self._reference_pass is not None:
-            (forward_only, arguments, stage), self._reference_pass = self._reference_pass, None
-            before = {_REPLAY_STAGE: os.environ[_REPLAY_STAGE]} if stage else {}
-            os.environ.update(dict.fromkeys(before, stage or ""))
-            with checkpoints.state.reference_weights(), self._fused(checkpoints.state):
-                rollout_data.update(forward_only(**arguments))
-            os.environ.update(before)
+        postponed = self._postponed
+        self._postponed = None
+        if postponed is not None:
+            assert self.state is not None
+            with _routing_replay_stage(postponed.replay_stage), self.state.reference_pass(), self._fused(self.state):
+                rollout_data.update(postponed.forward_only(**postponed.arguments))
         return original(args, rollout_data)
 
     def get_log_probs_and_entropy(self, original: Original, **arguments: Any) -> Any:
-        args, deferred = self._args, checkpoints.state and checkpoints.state.deferred
-
-        def score(_: Tensor, tokens: Tensor, *__: Any, with_entropy: bool, with_entropy_grad: bool, **___: Any) -> Any:
-            # A KL in the reward and distillation use the logprobs of tool tokens too.
-            mask = None if args.kl_coef != 0 or getattr(args, "use_opd", False) else deferred.loss_mask
-            temperature = getattr(args, "rollout_temperature", 1.0)
-            scores = deferred.score(tokens[None], mask=mask, entropy=with_entropy, temperature=temperature)
-            entropy = None if scores.entropy is None else scores.entropy[0]
-            return scores.logprobs.T, entropy if entropy is None or with_entropy_grad else entropy.detach()
-
-        held = deferred and deferred.given is not None
-        with patched(sys.modules[_LOSS], calculate_log_probs_and_entropy=score) if held else contextlib.nullcontext():
+        if self.state is not None and self.state.deferred.held is not None:
+            with patched(sys.modules[_LOSS], calculate_log_probs_and_entropy=self._score):
+                result = original(**arguments)
+        else:
             result = original(**arguments)
-        self._logprobs = [values.detach() for values in result[1]["log_probs"]]
+        _, per_sample = result
+        self._logprobs = [values.detach() for values in per_sample["log_probs"]]
         return result
+
+    def _score(
+        self, _stand_in: Tensor, tokens: Tensor, *_: Any, with_entropy: bool, with_entropy_grad: bool, **__: Any
+    ) -> tuple[Tensor, Tensor | None]:
+        """Stands in for slime's `calculate_log_probs_and_entropy`."""
+        assert self.state is not None and self.state.deferred.held is not None
+        # A KL in the reward and distillation use the logprobs of tool tokens too.
+        needs_all = self._args.kl_coef != 0 or getattr(self._args, "use_opd", False)
+        request = Request(
+            labels=tokens[None],
+            mask=None if needs_all else self.state.deferred.held.loss_mask,
+            temperature=getattr(self._args, "rollout_temperature", 1.0),
+            entropy=with_entropy,
+        )
+        scores = self.state.deferred.score(request)
+        if scores.entropy is None:
+            return scores.logprobs.T, None
+        return scores.logprobs.T, scores.entropy[0] if with_entropy_grad else scores.entropy[0].detach()
 
     def compute_approx_kl(self, original: Original, **arguments: Any) -> Tensor:
-        if not self._settings.kl_estimator:
+        if self._term is None:
             return original(**arguments)
-        logprobs, ratio = arguments["log_probs"], arguments.get("importance_ratio")
-        old = None if ratio is None else logprobs - ratio.log()
-        return kl_estimate(logprobs, arguments["log_probs_base"], self._settings.kl_estimator, old_logprobs=old)
+        logprobs = arguments["log_probs"]
+        ratio = arguments.get("importance_ratio")
+        old_logprobs = None if ratio is None else logprobs - ratio.log()
+        return self._term.estimate(logprobs, arguments["log_probs_base"], old_logprobs=old_logprobs)
 
     def loss_function(self, original: Original, **arguments: Any) -> Any:
-        result, batch = original(**arguments), arguments["batch"]
+        result = original(**arguments)
+        batch = arguments["batch"]
         if self._uses_kl and self._args.loss_type != "value_loss" and batch.get("ref_log_probs"):
-            # Without an old policy's pass there is one optimizer step, or else the sampler's logprobs are the old ones.
-            sampler = batch.get("rollout_log_probs") if self._args.use_rollout_logprobs else None
-            start = torch.cat(batch.get("log_probs") or sampler or self._logprobs)
-            kl = sys.modules[_LOSS].compute_approx_kl(start, torch.cat(batch["ref_log_probs"]), self._args.kl_loss_type)
-            samples = zip(batch["loss_masks"], batch["total_lengths"], batch["response_lengths"], strict=True)
-            counts = torch.cat(
-                [sys.modules[_CP].slice_log_prob_with_cp(m * m.sum(), *lengths) for m, *lengths in samples]
-            )
-            checkpoints.state.observe(kl, counts, seq_tokens=counts, split_over_cp=True)
+            self._observe(batch)
         return result
 
+    def _observe(self, batch: dict[str, Any]) -> None:
+        assert self.state is not None
+        # Without an old policy's pass there is one optimizer step, or else the sampler's logprobs are the old ones.
+        sampler = batch.get("rollout_log_probs") if self._args.use_rollout_logprobs else None
+        start = torch.cat(batch.get("log_probs") or sampler or self._logprobs)
+        kl = sys.modules[_LOSS].compute_approx_kl(start, torch.cat(batch["ref_log_probs"]), self._args.kl_loss_type)
+        this_ranks_part = sys.modules[_CP].slice_log_prob_with_cp
+        samples = zip(batch["loss_masks"], batch["total_lengths"], batch["response_lengths"], strict=True)
+        seq_tokens = torch.cat(
+            [this_ranks_part(mask * mask.sum(), total, response) for mask, total, response in samples]
+        )
+        self.state.observe(kl, seq_tokens != 0, seq_tokens=seq_tokens, split_over_cp=True)
+
     def train_one_step(self, original: Original, **arguments: Any) -> Any:
-        state = self._state(arguments["model"])
+        state = self._state_of(arguments["model"])
         with self._fused(state):
             losses, grad_norm = original(**arguments)
         self._updated |= grad_norm is None or math.isfinite(grad_norm)
@@ -148,49 +193,44 @@ class _Hooks:
         return losses, grad_norm
 
     def train(self, original: Original, **arguments: Any) -> Any:
-        state, self._updated = self._state(arguments["model"]), False
+        state = self._state_of(arguments["model"])
+        self._updated = False
         result = original(**arguments)
         if state is not None and self._uses_kl:
-            announce(f"rollout {arguments['rollout_id']}: {state.finish(self._updated)}")
+            metrics = state.finish(updated=self._updated)
+            announce(f"rollout {arguments['rollout_id']}: {metrics}")
             setattr(self._args, self._coefficient, state.controller.value)
         return result
 
 
-_hooks: _Hooks | None = None
-checkpoints = MegatronCheckpoints()
-
-
-def _seam(module: str, name: str, parameters: str) -> Seam:
-    return Seam(module, name, parameters, lambda original, **arguments: getattr(_hooks, name)(original, **arguments))
-
-
-ADAPTER = Adapter(
-    "slime",
-    ("commit 624b824a8",),
-    [
-        _seam(_MODEL, "forward_only", "model store_prefix"),
-        _seam(_MODEL, "train_one_step", "model"),
-        _seam(_MODEL, "train", "rollout_id model"),
-        _seam(_LOSS, "compute_advantages_and_returns", "args rollout_data"),
-        _seam(_LOSS, "get_log_probs_and_entropy", "logits with_entropy"),
-        _seam(_LOSS, "compute_approx_kl", "log_probs log_probs_base kl_loss_type importance_ratio"),
-        _seam(_LOSS, "loss_function", "batch logits"),
+ADAPTER: Adapter[_Hooks] = Adapter(
+    _Hooks.host,
+    tested=("commit 624b824a8",),
+    seams=[
+        Seam(_MODEL, "forward_only", "model store_prefix", _Hooks.forward_only),
+        Seam(_MODEL, "train_one_step", "model", _Hooks.train_one_step),
+        Seam(_MODEL, "train", "rollout_id model", _Hooks.train),
+        Seam(_LOSS, "compute_advantages_and_returns", "args rollout_data", _Hooks.compute_advantages_and_returns),
+        Seam(_LOSS, "get_log_probs_and_entropy", "logits with_entropy", _Hooks.get_log_probs_and_entropy),
+        Seam(
+            _LOSS,
+            "compute_approx_kl",
+            "log_probs log_probs_base kl_loss_type importance_ratio",
+            _Hooks.compute_approx_kl,
+        ),
+        Seam(_LOSS, "loss_function", "batch logits", _Hooks.loss_function),
         Seam(_LOSS, "calculate_log_probs_and_entropy", "logits tokens with_entropy with_entropy_grad"),
         Seam(_CP, "slice_log_prob_with_cp", "total_length response_length"),
-        *checkpoints.seams,
+        *CHECKPOINT_SEAMS,
     ],
 )
 
 
 def install(args: Any) -> None:
-    global _hooks
-    hooks = _hooks or _Hooks(args)
-    ADAPTER.install()
-    _hooks = hooks
+    """The function for slime's --custom-megatron-init-path. `args` are slime's."""
+    ADAPTER.install(ADAPTER.hooks or _Hooks(args))
 
 
 def uninstall() -> None:
-    global _hooks
+    """Give slime its own functions back."""
     ADAPTER.uninstall()
-    checkpoints.reset()
-    _hooks = None

@@ -40,7 +40,8 @@ class ModelReference(RollingReference):
         self, chunks: Chunks, settings: KLSettings, *, checkpoint: str | Path | None = None, keep_initial: bool = False
     ) -> None:
         # Frozen parameters are the same at every step, so only another checkpoint needs copies of them.
-        self._chunks, self._tensors = chunks, _weights(chunks, frozen_too=checkpoint is not None)
+        self._chunks = chunks
+        self._tensors = _weights(chunks, frozen_too=checkpoint is not None)
         super().__init__(
             self._tensors,
             make_schedule(settings),
@@ -87,7 +88,8 @@ class ModelReference(RollingReference):
             # The last of a replica's coordinates is its data-parallel rank. Among those, the owner has the only copy.
             replica = template.replica_id
             changes: dict[str, Any] = {"replica_id": (*replica[:-1], 0) if isinstance(replica, tuple) else 0}
-            changes.update({"dtype": data.dtype} if hasattr(template, "dtype") else {})
+            if hasattr(template, "dtype"):
+                changes["dtype"] = data.dtype
             sharded[name] = dataclasses.replace(template, key=prefix + template.key, data=data, **changes)
         return sharded
 

@@ -4,6 +4,8 @@ Other modules ask a divergence what it needs, and never compare its name.
 """
 
 import dataclasses
+import math
+import re
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
@@ -125,6 +127,44 @@ DIVERGENCES: list[Divergence] = [
         caveat_in_reward="doesn't depend on the sampled token",
     ),
 ]
+
+
+def register_estimator(name: str, *, value: Callable[[Tensor], Tensor], slope: Callable[[Tensor], Tensor]) -> None:
+    """Add a sampled estimator of your own. Everything that takes an estimator's name then takes `name` and `name+`.
+
+    Call it once in every process, before the name is used. Both functions work element by element on
+    d = logprobs - ref_logprobs, in plain torch. They may give anything at masked tokens.
+
+    Args:
+        name: Lower-case letters, digits and underscores.
+        value: The estimate at each token.
+        slope: Its derivative by d. It is checked against autograd here, because a wrong one would fail silently.
+    """
+    if not isinstance(name, str) or not re.fullmatch(r"[a-z][a-z0-9_]*", name):
+        raise ValueError(f"an estimator's name has lower-case letters, digits and underscores, got {name!r}")
+    if any(name == known.name or name in known.aliases for known in DIVERGENCES):
+        raise ValueError(f"there already is an estimator named {name}")
+    _check_slope(name, value=value, slope=slope)
+    DIVERGENCES.append(Sampled(name=name, formula=lambda d: Estimate(value=value(d), slope=slope(d))))
+
+
+def _check_slope(name: str, *, value: Callable[[Tensor], Tensor], slope: Callable[[Tensor], Tensor]) -> None:
+    # Odd numbers, so that none lies on a kink.
+    d = torch.tensor([-4.3, -1.7, -0.61, -0.037, 0.023, 0.41, 1.3, 3.9], dtype=torch.float64, device="cpu")
+    with torch.enable_grad():
+        values = value(d.requires_grad_())
+        claimed = slope(d.detach())
+        for what, result in {"value": values, "slope": claimed}.items():
+            if not isinstance(result, Tensor) or result.shape != d.shape:
+                raise ValueError(f"the {what} of {name} must return a tensor of its argument's shape")
+        if not values.requires_grad:
+            raise ValueError(f"the value of {name} must be computed from its argument with torch's operations")
+        (actual,) = torch.autograd.grad(values.sum(), d)
+    for point, got, wanted in zip(d.tolist(), claimed.tolist(), actual.tolist(), strict=True):
+        if not math.isclose(got, wanted, rel_tol=1e-6, abs_tol=1e-9):
+            raise ValueError(
+                f"the slope of {name} is {got:g} at d = {point:g}, but its value's derivative is {wanted:g}"
+            )
 
 
 def _names(kind: type[Divergence]) -> str:

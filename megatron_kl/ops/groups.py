@@ -92,7 +92,9 @@ def failing_together(group: Group) -> Iterator[None]:
     if failure is not None:
         raise failure
     source, (users, message) = next((index, report) for index, report in enumerate(reports) if report)
-    raise ValueError(message) if users else RuntimeError(f"rank {source} failed: {message}")
+    if users:
+        raise ValueError(message)
+    raise RuntimeError(f"rank {source} failed: {message}")
 
 
 def gather_objects(value: R, group: Group) -> list[R]:

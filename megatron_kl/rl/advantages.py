@@ -3,28 +3,9 @@
 import torch
 from torch import Tensor
 
-from megatron_kl._support import check_choice, check_number, warn_once
+from megatron_kl._support import check_number
 from megatron_kl.ops import groups
-from megatron_kl.ops.divergences import canonical_estimator, divergence_of
 from megatron_kl.ops.estimators import check_like
-
-PLACEMENTS = ("loss", "reward", "advantage")
-
-
-def estimator_for(placement: str, estimator: str | None) -> str:
-    """The canonical estimator, by default the one with the right gradient there. Warns of a useless one."""
-    check_choice("placement", placement, PLACEMENTS)
-    if estimator is None:
-        return "k3+" if placement == "loss" else "k1"
-    estimator = canonical_estimator(estimator)
-    divergence = divergence_of(estimator)
-    if placement == "loss" and divergence.caveat_in_loss and not estimator.endswith("+"):
-        warn_once(f"{estimator} in the loss {divergence.caveat_in_loss}. Use k3+.")
-    if placement != "loss" and divergence.caveat_in_reward:
-        warn_once(
-            f"{estimator} in the {placement} {divergence.caveat_in_reward}. Use k1 there, or place the KL in the loss."
-        )
-    return estimator
 
 
 def group_advantages(rewards: Tensor, group_ids: Tensor, *, normalize: bool = True) -> Tensor:
@@ -74,5 +55,7 @@ def kl_penalized_advantages(
     totals = masked_totals(kl, mask)
     if groups.size(group) > 1:
         totals = groups.all_reduce(totals.to(groups.device_for(group)), group).to(kl.device)
-    # 0 * inf is NaN, and coefficient 0 has to mean no KL at all.
-    return (advantages.detach().double() + (coef * centred_penalty(kl, mask, totals) if coef else 0)).to(dtype)
+    result = advantages.detach().double()
+    if coef > 0:  # 0 * inf is NaN, and coefficient 0 has to mean no KL at all
+        result = result + coef * centred_penalty(kl, mask, totals)
+    return result.to(dtype, copy=True)

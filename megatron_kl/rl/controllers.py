@@ -31,7 +31,8 @@ class KLController:
     def __init__(self, coef: float, unit: str, group: groups.Group) -> None:
         check_choice("unit", unit, UNITS)
         self.value = check_number("coef", coef, allow_zero=True)
-        self.unit, self.group = unit, group
+        self.unit = unit
+        self.group = group
         self._sums: Tensor | None = None
 
     def observe(self, kl: Tensor, mask: Tensor, *, seq_tokens: Tensor | None = None) -> None:
@@ -53,7 +54,8 @@ class KLController:
 
         With no tokens or a non-finite KL it returns None, and the coefficient stays.
         """
-        sums, self._sums = torch.zeros(5, dtype=torch.float64) if self._sums is None else self._sums, None
+        sums = torch.zeros(5, dtype=torch.float64) if self._sums is None else self._sums
+        self._sums = None
         sums = groups.all_reduce(sums.to(groups.device_for(self.group)), self.group)
         total, of_means, squares, tokens, sequences = sums.tolist()
         if tokens == 0 or not all(map(math.isfinite, (total, of_means, sequences))):
@@ -65,11 +67,12 @@ class KLController:
                 "The mean KL estimate is clearly negative, so these tokens weren't sampled from the scored policy. "
                 "Check the sampling settings (greedy, top-k, top-p, temperature), or use k3 or the exact KL."
             )
-        mean = (
-            total / tokens
-            if self.unit == "token"
-            else (of_means if self.unit == "sequence_mean" else total) / sequences
-        )
+        if self.unit == "token":
+            mean = total / tokens
+        elif self.unit == "sequence_mean":
+            mean = of_means / sequences
+        else:
+            mean = total / sequences
         if update:
             self.update(mean, sequences)
         return mean
@@ -123,7 +126,8 @@ class _TargetController(KLController):
         return min(max(coef, self.min_coef), self.max_coef)
 
     def update(self, current_kl: float | Tensor, n_steps: float | Tensor) -> None:
-        ratio, sequences = float(current_kl) / self.target, check_number("n_steps", float(n_steps), allow_zero=True)
+        ratio = float(current_kl) / self.target
+        sequences = check_number("n_steps", float(n_steps), allow_zero=True)
         if not math.isfinite(ratio) or sequences == 0:
             return
         wanted = min(max(self._wanted(ratio, sequences), self.value / _MOST_CHANGE), self.value * _MOST_CHANGE)
@@ -131,7 +135,11 @@ class _TargetController(KLController):
         self._warn_if_stuck(ratio)
 
     def _warn_if_stuck(self, ratio: float) -> None:
-        side = 1 if ratio > 2 else -1 if ratio < 0.5 else 0
+        side = 0
+        if ratio > 2:
+            side = 1
+        elif ratio < 0.5:
+            side = -1
         self._streak = self._streak + side if self._streak * side > 0 else side
         advice = (
             "Raise the target, or lower the learning rate."
@@ -199,14 +207,16 @@ class PIKLController(_TargetController):
         group: groups.Group = None,
     ) -> None:
         super().__init__(coef, target, min_coef, max_coef, unit, group)
-        self.kp, self.ki = check_number("kp", kp, allow_zero=True), check_number("ki", ki)
+        self.kp = check_number("kp", kp, allow_zero=True)
+        self.ki = check_number("ki", ki)
         self._base = self.value
 
     def _wanted(self, ratio: float, sequences: float) -> float:
         error = math.log(min(max(ratio, math.exp(-_MOST_ERROR)), math.exp(_MOST_ERROR)))
         proportional = math.exp(self.kp * error)
         wanted = self._base * proportional
-        if wanted < self.max_coef if error > 0 else wanted > self.min_coef:
+        has_room = wanted < self.max_coef if error > 0 else wanted > self.min_coef
+        if has_room:
             self._base = self._bounded(self._base * math.exp(self.ki * error))
         return self._base * proportional
 
@@ -219,9 +229,13 @@ class PIKLController(_TargetController):
 
 
 def make_controller(settings: KLSettings, group: groups.Group) -> KLController:
-    """Fixed without a target, the 2019 rule with a horizon, and PI otherwise; bounded at 1000x either side."""
-    coef, target, horizon, unit = settings.kl_coef, settings.kl_target, settings.kl_horizon, settings.kl_unit
-    low, high = settings.kl_min_coef, settings.kl_max_coef
+    """Fixed without a target, Ziegler's rule with a horizon, and PI otherwise; bounded at 1000x either side."""
+    coef = settings.kl_coef
+    target = settings.kl_target
+    horizon = settings.kl_horizon
+    unit = settings.kl_unit
+    low = settings.kl_min_coef
+    high = settings.kl_max_coef
     if target is None:
         if (horizon, low, high) != (None, None, None):
             raise ValueError(
@@ -229,7 +243,8 @@ def make_controller(settings: KLSettings, group: groups.Group) -> KLController:
             )
         return FixedKLController(coef, unit=unit, group=group)
     coef = check_number("an adaptive kl_coef", coef)
-    low, high = coef / _DEFAULT_RANGE if low is None else low, coef * _DEFAULT_RANGE if high is None else high
+    low = coef / _DEFAULT_RANGE if low is None else low
+    high = coef * _DEFAULT_RANGE if high is None else high
     if horizon is None:
         return PIKLController(coef, target, min_coef=low, max_coef=high, unit=unit, group=group)
     return AdaptiveKLController(coef, target, horizon, min_coef=low, max_coef=high, unit=unit, group=group)

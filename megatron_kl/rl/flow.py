@@ -106,10 +106,12 @@ class FlowSchedule:
         _check_shapes(velocity=velocity, latents=latents)
         if timesteps.shape != latents.shape[:1]:
             raise ValueError(f"timesteps has shape {tuple(timesteps.shape)}, but there are {len(latents)} latents")
-        index, eta = self.index(timesteps), torch.as_tensor(noise_level).float().cpu().expand(len(latents))
+        index = self.index(timesteps)
+        eta = torch.as_tensor(noise_level).float().cpu().expand(len(latents))
         for row, level in enumerate(eta.tolist()):
             check_number(f"sample {row}: noise_level", level)
-        sigma, delta = self.sigmas[index], self.sigmas.diff()[index]
+        sigma = self.sigmas[index]
+        delta = self.sigmas.diff()[index]
         variance = eta**2 * sigma / (1 - torch.where(sigma == 1, self.sigmas[1], sigma))
         factors = [1 + variance * delta / (2 * sigma), delta * (1 + variance * (1 - sigma) / (2 * sigma))]
         per_pair = torch.stack([*factors, (variance * -delta).sqrt(), -delta]).to(latents.device)
@@ -151,7 +153,8 @@ def flatten_trajectories(samples: Sequence[Mapping[str, Any]], schedule: FlowSch
         for name in _FIELDS:
             if sample.get(name) is None:
                 raise ValueError(f"sample {index}: the field {name} is missing")
-        latents, count = sample["latents"], len(sample["latents"]) - 1
+        latents = sample["latents"]
+        count = len(sample["latents"]) - 1
         timesteps, log_probs = (_tensor(sample, index, name, 1) for name in ("timesteps", "log_probs"))
         for name, values in {"timesteps": timesteps, "log_probs": log_probs}.items():
             if values.shape != (count,):

@@ -14,7 +14,8 @@ class Totals:
     """Named fp64 sums. The names are fixed, so that a rank which added nothing makes the same collective."""
 
     def __init__(self, names: Sequence[str], group: groups.Group) -> None:
-        self._names, self._group = list(names), group
+        self._names = list(names)
+        self._group = group
         self._sums = torch.zeros(len(names), dtype=torch.float64, device=groups.device_for(group))
 
     def add(self, **values: Tensor) -> None:

@@ -50,7 +50,8 @@ class ImportanceSampling:
             log_ratio = sequences.spread(sequences.sum(log_ratio))
         ratio = log_ratio.clamp(max=MAX_EXPONENT).exp()
         if self.mode.endswith("truncate"):
-            clipped, weights = ratio > self.threshold, ratio.clamp(max=self.threshold)
+            clipped = ratio > self.threshold
+            weights = ratio.clamp(max=self.threshold)
         else:
             clipped = (ratio > self.threshold) | (ratio < 1 / self.threshold)
             weights = ratio.masked_fill(clipped, 0)

@@ -55,10 +55,13 @@ class RollingReference:
             state = weights.state_dict(keep_vars=True)
             unique = {id(t): (name, t) for name, t in state.items() if isinstance(t, torch.Tensor)}
             weights = {name: Replicated(tensor, group) for name, tensor in unique.values()}
-        self.schedule, self.step = schedule or ReferenceSchedule(), 0
+        self.schedule = schedule or ReferenceSchedule()
+        self.step = 0
         if external and self.schedule.chosen():
             raise ValueError("an external reference can't follow a schedule")
-        self._weights, self._keep_initial, self._external = SplitWeights(weights), keep_initial, external
+        self._weights = SplitWeights(weights)
+        self._keep_initial = keep_initial
+        self._external = external
 
         # Slots are labelled with the step that they hold. An external reference is step -1.
         self._slots, self._backup, self._average = self._allocate(None if folder is None else Path(folder), group)
@@ -67,9 +70,12 @@ class RollingReference:
         self._swapped = self._averaged = False
 
     def _allocate(self, folder: Path | None, group: groups.Group) -> tuple[list[Snapshot], Snapshot, Snapshot | None]:
-        weights, averaged = self._weights, self.schedule.ema_decay is not None
+        weights = self._weights
+        averaged = self.schedule.ema_decay is not None
         count = self.schedule.depth + self._keep_initial
-        size = (count + 1) * weights.snapshot_bytes() + averaged * weights.snapshot_bytes(widen=True)
+        size = (count + 1) * weights.snapshot_bytes()
+        if averaged:
+            size += weights.snapshot_bytes(widen=True)
         total, per_node = host_memory.check_room(size, folder, group)
         self.cost = (
             f"The reference keeps {count + 1 + averaged} copies of the weights in {folder or 'host memory'}: "
@@ -102,9 +108,7 @@ class RollingReference:
             self._fold_policy_into(self._average)
         self._displaced = False
         try:
-            self._show(
-                self._average if self._average is not None else self._find(-1 if self._external else self.source_step)
-            )
+            self._show(self._current())
             yield
         except BaseException as error:
             try:
@@ -119,6 +123,11 @@ class RollingReference:
     def show_initial(self) -> None:
         """Inside `swapped`, hold step 0's weights instead."""
         self._show(self._find(0))
+
+    def _current(self) -> Snapshot:
+        if self._average is not None:
+            return self._average
+        return self._find(-1 if self._external else self.source_step)
 
     def _find(self, step: int | None) -> Snapshot:
         return self._backup if step == self.step else self._slots[self._labels.index(step)]
@@ -142,11 +151,13 @@ class RollingReference:
         if not self._swapped:
             raise RuntimeError("each step has to swap the reference in once, because that is what takes its snapshot")
         needed = {-1} if self._external else self.schedule.needed(self.step + 1)
-        needed |= {0} if self._keep_initial else set()
+        if self._keep_initial:
+            needed |= {0}
         self._labels = [label if label in needed else None for label in self._labels]
         if self.step in needed:
             free = self._labels.index(None)
-            self._slots[free], self._backup, self._labels[free] = self._backup, self._slots[free], self.step
+            self._slots[free], self._backup = self._backup, self._slots[free]
+            self._labels[free] = self.step
         self._change_before = self._last_change
         if updated:
             self._last_change = self.step
@@ -195,5 +206,7 @@ class RollingReference:
                 raise ValueError("the saved snapshots belong to another model, rank or number of ranks")
             for name, tensor in snapshot.items():
                 tensor.copy_(state["snapshots"][key][name])
-        self.step, self._labels, self._last_change = state["step"], list(state["labels"]), state["last_change"]
+        self.step = state["step"]
+        self._labels = list(state["labels"])
+        self._last_change = state["last_change"]
         self._swapped = self._averaged = False

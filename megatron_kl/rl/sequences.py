@@ -20,8 +20,10 @@ def zigzag_positions(boundaries: Tensor, length: int, cp_size: int, cp_rank: int
     ids = torch.bucketize(local, boundaries[1:-1] // cp_size, right=True)
     if cp_size == 1:
         return ids, local
-    begin, end = boundaries[ids], boundaries[ids + 1]
-    offset, piece = local - begin // cp_size, (end - begin) // (2 * cp_size)
+    begin = boundaries[ids]
+    end = boundaries[ids + 1]
+    offset = local - begin // cp_size
+    piece = (end - begin) // (2 * cp_size)
     index = torch.where(offset < piece, begin + cp_rank * piece + offset, end - (cp_rank + 2) * piece + offset)
     return ids, torch.where(offset < 2 * piece, index, local * cp_size + cp_rank)
 
@@ -38,7 +40,8 @@ class Sequences:
     @classmethod
     def of(cls, like: Tensor, boundaries: Tensor | None = None, cp_group: groups.Group = None) -> "Sequences":
         """For a batch shaped `like`: one sequence a row, or a pack with these `boundaries` (cu_seqlens)."""
-        cp_size, (rows, length) = groups.size(cp_group), like.shape
+        cp_size = groups.size(cp_group)
+        (rows, length) = like.shape
         if boundaries is None:
             boundaries = torch.arange(rows + 1, device=like.device) * (length * cp_size)
         boundaries = boundaries.to(like.device, torch.long)

@@ -21,11 +21,11 @@ from megatron.training import get_args, get_tokenizer, training
 
 from megatron_kl.app.model.layers import CausalAttention
 from megatron_kl.hosts import megatron_lm, megatron_rl
-from tests.hosts import common
+from tests.hosts import support
 
 
 def rollout(rng):
-    length = rng.randint(8, 15) * common.STRETCH
+    length = rng.randint(8, 15) * support.STRETCH
     tokens = [rng.randrange(1, 50) for _ in range(length)] + [get_tokenizer().eod]
     mask = [index % 6 > 2 or index == length for index in range(length + 1)]  # turns of a tool and of the policy
     extra = {"policy_epoch": [[(0, 0)]], "kv_cache_epoch": [[(0, 0)]], "num_evictions": [0]}
@@ -50,9 +50,9 @@ def measuring(adapted, *args, **kwargs):
         change()
         return step(*args, **kwargs)
 
-    stock = functools.partial(variant, adapted.__wrapped__, megatron_rl.ADAPTER.uninstall)
-    ours = functools.partial(variant, adapted.__wrapped__, megatron_rl.ADAPTER.install)
-    common.measure("Megatron RL", {"stock": stock, "adapter": ours})
+    stock = functools.partial(variant, adapted.__wrapped__, megatron_rl.ADAPTER.unwrap)
+    ours = functools.partial(variant, adapted.__wrapped__, megatron_rl.ADAPTER.wrap)
+    support.measure("Megatron RL", {"stock": stock, "adapter": ours})
     return adapted(*args, **kwargs)
 
 
@@ -64,7 +64,7 @@ if __name__ == "__main__":
     rl_utils.get_environment_rollouts = fixed_rollouts
     if mode == "adapter":
         megatron_lm.install()
-    if common.MEASURING:
+    if support.MEASURING:
         training.train_step = functools.partial(measuring, training.train_step)
     sys.argv = [f"{tree}/train_rl.py", *words]
     runpy.run_path(sys.argv[0], run_name="__main__")

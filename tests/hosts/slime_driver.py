@@ -23,7 +23,7 @@ from slime.utils import accelerator
 from slime.utils.misc import load_function
 
 from megatron_kl.hosts import slime as adapter
-from tests.hosts import common
+from tests.hosts import support
 from tests.support.loops import Loop
 from tests.support.models import load, logprobs, make_rollouts
 
@@ -47,7 +47,7 @@ SETTINGS |= {
     "log_probs_chunk_size": -1,
 }
 ROWS = [
-    {name: value * common.STRETCH if isinstance(value, list) else value for name, value in row.items()}
+    {name: value * support.STRETCH if isinstance(value, list) else value for name, value in row.items()}
     for row in make_rollouts(4)
 ]
 LAYOUT = {"tp": 2, "cp": 2, "sequence_parallel": True}
@@ -149,19 +149,19 @@ def measure(folder, other):
         actor.rollout(0)
 
     variants = {
-        "stock": lambda: variant(adapter.ADAPTER.uninstall),
-        "adapter": lambda: variant(adapter.ADAPTER.install),
+        "stock": lambda: variant(adapter.ADAPTER.unwrap),
+        "adapter": lambda: variant(adapter.ADAPTER.wrap),
     }
-    common.measure(
-        "slime", {**variants, "stock, --log-probs-chunk-size 32": lambda: variant(adapter.ADAPTER.uninstall, 32)}
+    support.measure(
+        "slime", {**variants, "stock, --log-probs-chunk-size 32": lambda: variant(adapter.ADAPTER.unwrap, 32)}
     )
 
 
 if __name__ == "__main__":
     folder, other, saved = map(Path, sys.argv[1:])
     sys.argv[1:] = [
-        *common.ON_A_CPU,
-        *common.TINY_GPT,
+        *support.ON_A_CPU,
+        *support.TINY_GPT,
         "--tensor-model-parallel-size",
         "2",
         "--context-parallel-size",
@@ -170,6 +170,6 @@ if __name__ == "__main__":
     accelerator.set_accelerator(InCpuMode())
     arguments.parse_and_validate_args()
     initialize_megatron()
-    measure(folder, other) if common.MEASURING else check(folder, other, saved)
+    measure(folder, other) if support.MEASURING else check(folder, other, saved)
     dist.barrier()
     print("slime's checks passed")

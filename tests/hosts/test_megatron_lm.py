@@ -14,8 +14,8 @@ import pytest
 
 from megatron_kl import cpu
 from megatron_kl.app import cli
-from tests.hosts import common
-from tests.hosts.common import ON_A_CPU, TINY_GPT, checkouts, column, environment, logged
+from tests.hosts import support
+from tests.hosts.support import ON_A_CPU, TINY_GPT, checkouts, column, environment, logged
 from tests.support.ranks import OLD_MEGATRON, ROOT, on_ranks, run, torchrun_command
 
 SCRIPT = Path(__file__).with_name("pretrain_script.py")
@@ -164,7 +164,7 @@ def _measure(words):
             "stock, with no KL": adapted.__wrapped__,
             "adapter, with the exact KL and its reference pass": adapted,
         }
-        common.measure(
+        support.measure(
             "Megatron-LM", {name: functools.partial(step, *args, **kwargs) for name, step in variants.items()}
         )
         return adapted(*args, **kwargs)
@@ -174,6 +174,6 @@ def _measure(words):
 
 
 @wheel
-@common.measuring
+@support.measuring
 def test_measure():
     assert on_ranks(4, _measure, [*ON_A_CPU, *TINY_GPT, *TP2_CP2, "--train-iters", "1", "--kl-coef", "1"])[-1]

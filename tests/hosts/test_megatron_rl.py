@@ -7,8 +7,8 @@ import pytest
 import tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from tests.hosts import common
-from tests.hosts.common import ON_A_CPU, TINY_GPT, checkouts, column, environment, logged
+from tests.hosts import support
+from tests.hosts.support import ON_A_CPU, TINY_GPT, checkouts, column, environment, logged
 from tests.hosts.test_megatron_lm import check_resume
 from tests.support.ranks import run, torchrun_command
 
@@ -19,7 +19,7 @@ trees = pytest.mark.parametrize("tree", checkouts("MEGATRON_LM_CHECKOUTS"))
 
 
 def launch(tree, mode, *words):
-    vocabulary = tokenizers.models.WordLevel({f"<{index}>": index for index in range(common.VOCAB)}, "<0>")
+    vocabulary = tokenizers.models.WordLevel({f"<{index}>": index for index in range(support.VOCAB)}, "<0>")
     special = {"pad_token": "<62>", "eos_token": "<60>", "bos_token": "<61>"}
     with tempfile.TemporaryDirectory() as folder:
         PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(vocabulary), **special).save_pretrained(folder)
@@ -57,6 +57,6 @@ def test_the_exact_kl_a_temperature_and_a_resume(tree, tmp_path):
 
 
 @trees
-@common.measuring
+@support.measuring
 def test_measure(tree):
     assert launch(tree, "adapter", "--train-iters", 1, PACKED)

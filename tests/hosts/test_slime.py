@@ -4,15 +4,15 @@ from pathlib import Path
 
 import pytest
 
-from tests.hosts import common
+from tests.hosts import support
 from tests.support.ranks import run, torchrun_command
 
 
-@pytest.mark.parametrize("megatron", common.checkouts("MEGATRON_LM_CHECKOUTS")[-1:])
-@pytest.mark.parametrize("slime", common.checkouts("SLIME_CHECKOUT"))
+@pytest.mark.parametrize("megatron", support.checkouts("MEGATRON_LM_CHECKOUTS")[-1:])
+@pytest.mark.parametrize("slime", support.checkouts("SLIME_CHECKOUT"))
 def test_parity_controller_rolling_reference_and_resume_or_measure(tiny, tmp_path, slime, megatron):
-    sizes = {"vocab_size": common.VOCAB, "hidden_size": common.HIDDEN, "num_hidden_layers": 2}
+    sizes = {"vocab_size": support.VOCAB, "hidden_size": support.HIDDEN, "num_hidden_layers": 2}
     command = torchrun_command(
         4, Path(__file__).with_name("slime_driver.py"), tiny(**sizes), tiny(drift=0.02, **sizes), tmp_path
     )
-    assert run(command, env=common.environment(megatron, slime), timeout=400).stdout.count("checks passed") == 4
+    assert run(command, env=support.environment(megatron, slime), timeout=400).stdout.count("checks passed") == 4

@@ -10,7 +10,7 @@ import types
 import pytest
 import torch
 
-from tests.hosts import common
+from tests.hosts import support
 from tests.support.loops import Loop
 from tests.support.models import load, logprobs, make_rollouts
 from tests.support.ranks import on_ranks, run
@@ -21,10 +21,10 @@ needs_verl = pytest.mark.skipif(
 )
 pytestmark = needs_verl
 ROWS = [
-    {name: value * common.STRETCH if isinstance(value, list) else value for name, value in row.items()}
+    {name: value * support.STRETCH if isinstance(value, list) else value for name, value in row.items()}
     for row in make_rollouts(4)
 ]
-SIZES = {"vocab_size": common.VOCAB, "hidden_size": common.HIDDEN, "num_hidden_layers": 2}
+SIZES = {"vocab_size": support.VOCAB, "hidden_size": support.HIDDEN, "num_hidden_layers": 2}
 
 
 def nested(rows, dtype=None):
@@ -237,11 +237,11 @@ def _measure(folder, other):
 
     # verl's entropy_from_logits_with_chunking isn't a variant, because its own backward pass raises.
     worker = Worker(folder, other, "1")
-    changes = {"stock": adapter.ADAPTER.uninstall, "adapter": adapter.ADAPTER.install_on_import}
-    common.measure("verl", {name: lambda change=change: (change(), worker.step()) for name, change in changes.items()})
+    changes = {"stock": adapter.ADAPTER.unwrap, "adapter": adapter.ADAPTER.wrap}
+    support.measure("verl", {name: lambda change=change: (change(), worker.step()) for name, change in changes.items()})
     return True
 
 
-@common.measuring
+@support.measuring
 def test_measure(tiny):
     assert all(on_ranks(4, _measure, tiny(**SIZES), tiny(drift=0.02, **SIZES)))

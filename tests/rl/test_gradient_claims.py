@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from megatron_kl import kl_estimate, kl_penalized_advantages, score_logits
-from megatron_kl.rl.advantages import estimator_for
+from megatron_kl.rl.kl_term import KLTerm
 from megatron_kl.rl.sequences import Sequences
 
 TOKENS = torch.tensor(list(itertools.product(range(3), repeat=3)))
@@ -64,5 +64,5 @@ def test_claim(estimator, placement, claim, recwarn):
     assert [name for name, value in gradients.items() if (trained - value).abs().max() < 1e-6] == [claim] * (
         claim != "neither"
     )
-    estimator_for(placement.split(",")[0], estimator)
+    KLTerm.choose(placement=placement.split(",")[0], estimator=estimator, off_policy_ratio=True)
     assert bool(recwarn) == (claim == "zero" or (claim == "neither" and placement != "loss"))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -33,8 +34,12 @@ class Example:
 
 
 def padded_length(example: Example, layout: Layout) -> int:
-    multiple = (2 * layout.cp if layout.cp > 1 else 1) * (layout.tp if layout.sequence_parallel else 1)
-    return -(-max(example.scored.stop, 1) // multiple) * multiple
+    multiple = 1
+    if layout.cp > 1:
+        multiple *= 2 * layout.cp
+    if layout.sequence_parallel:
+        multiple *= layout.tp
+    return math.ceil(max(example.scored.stop, 1) / multiple) * multiple
 
 
 def _starts(examples: Sequence[Example], layout: Layout) -> list[int]:
@@ -62,8 +67,17 @@ def collate(examples: Sequence[Example], fields: Sequence[str], layout: Layout, 
     batch: dict[str, Any] = {name: values[mine].view(rows, -1).to(chunks.device) for name, values in flat.items()}
     if layout.packed:
         # Padding counts as the end of its sequence, where causal attention makes it harmless.
-        longest, offsets = int(boundaries.diff().max()), boundaries.to(chunks.device)
-        batch["packed_seq_params"] = PackedSeqParams("thd", offsets, offsets, offsets, offsets, longest, longest)
+        longest = int(boundaries.diff().max())
+        offsets = boundaries.to(chunks.device)
+        batch["packed_seq_params"] = PackedSeqParams(
+            qkv_format="thd",
+            cu_seqlens_q=offsets,
+            cu_seqlens_kv=offsets,
+            cu_seqlens_q_padded=offsets,
+            cu_seqlens_kv_padded=offsets,
+            max_seqlen_q=longest,
+            max_seqlen_kv=longest,
+        )
     return {**batch, "attention_mask": None}
 
 

@@ -125,8 +125,10 @@ def build_model(folder: Path, layout: Layout, **overrides: Any) -> list[Any]:
     """This rank's chunks, with the weights in `folder`. `overrides` go to Megatron's TransformerConfig."""
     arch = hf_weights.read_architecture(folder)
     check_fit(arch, layout)
-    config, multiple = transformer_config(arch, layout, **overrides), _SHARD_MULTIPLE * layout.tp
-    pp_rank, chunks = parallel_state.get_pipeline_model_parallel_rank(), []
+    config = transformer_config(arch, layout, **overrides)
+    multiple = _SHARD_MULTIPLE * layout.tp
+    pp_rank = parallel_state.get_pipeline_model_parallel_rank()
+    chunks = []
     for index in range(layout.vpp):
         vp_stage = index if layout.vpp > 1 else None
         model = GPTModel(

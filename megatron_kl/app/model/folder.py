@@ -28,7 +28,8 @@ class ModelFiles:
     """A checked Hugging Face folder."""
 
     def __init__(self, name: str, seed: int = 0) -> None:
-        self.name, self.folder = name, Path(name)
+        self.name = name
+        self.folder = Path(name)
         if name == builtin.NAME:
             self._scratch = tempfile.TemporaryDirectory()
             self.folder = Path(self._scratch.name)
@@ -66,10 +67,12 @@ class ModelFiles:
     def stop_tokens(self) -> set[int]:
         paths = [path for name in ("config.json", "generation_config.json") if (path := self.folder / name).is_file()]
         found = [read_json(path).get("eos_token_id") for path in paths]
-        found += [self.tokenizer.eos_token_id] if self.has_tokenizer else []
-        return {
-            token for entry in found for token in (entry if isinstance(entry, list) else [entry]) if token is not None
-        }
+        if self.has_tokenizer:
+            found.append(self.tokenizer.eos_token_id)
+        tokens: set[Any] = set()
+        for entry in found:
+            tokens.update(entry if isinstance(entry, list) else [entry])
+        return tokens - {None}
 
     def check_same_vocabulary(self, other: "ModelFiles") -> None:
         sizes = self.architecture.vocab_size, other.architecture.vocab_size

@@ -32,7 +32,9 @@ class CausalAttention(torch.nn.Module):
 
     def __init__(self, config: Any, *, pg_collection: Any, softmax_scale: float | None = None, **_: Any) -> None:
         super().__init__()
-        self.config, self.cp_group, self.scale = config, pg_collection.cp, softmax_scale
+        self.config = config
+        self.cp_group = pg_collection.cp
+        self.scale = softmax_scale
 
     def forward(
         self, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, *, packed_seq_params: Any = None, **_: Any
@@ -41,8 +43,11 @@ class CausalAttention(torch.nn.Module):
         if attention_mask is not None:
             raise ValueError("this attention is always causal: pass attention_mask=None")
         if packed_seq_params is not None:
-            query, key, value = query[:, None], key[:, None], value[:, None]
-        cp_size, mask = groups.size(self.cp_group), None
+            query = query[:, None]
+            key = key[:, None]
+            value = value[:, None]
+        cp_size = groups.size(self.cp_group)
+        mask = None
         if cp_size > 1 or packed_seq_params is not None:
             mask = self._mask(len(query), packed_seq_params, query.device)
         if cp_size > 1:
@@ -72,7 +77,8 @@ class CausalAttention(torch.nn.Module):
         else:
             boundaries = packed.cu_seqlens_q if packed.cu_seqlens_q_padded is None else packed.cu_seqlens_q_padded
         places = [torch.stack(zigzag_positions(boundaries, length, cp_size, rank)) for rank in range(cp_size)]
-        (query_ids, query_index), (key_ids, key_index) = places[groups.rank(self.cp_group)], torch.cat(places, 1)
+        (query_ids, query_index) = places[groups.rank(self.cp_group)]
+        (key_ids, key_index) = torch.cat(places, 1)
         return (query_ids[:, None] == key_ids) & (query_index[:, None] >= key_index)
 
 
@@ -83,7 +89,8 @@ def local_layer_spec(config: Any) -> Any:
     spec = get_gpt_layer_local_spec(
         num_experts=config.num_moe_experts, qk_layernorm=config.qk_layernorm, normalization="RMSNorm"
     )
-    layer, attention = spec.submodules, spec.submodules.self_attention.submodules
+    layer = spec.submodules
+    attention = spec.submodules.self_attention.submodules
     layer.input_layernorm = layer.pre_mlp_layernorm = RMSNorm
     attention.core_attention = CausalAttention
     if config.qk_layernorm:

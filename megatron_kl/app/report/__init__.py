@@ -22,8 +22,11 @@ def _is_run(path: Path) -> bool:
 
 
 def main(arguments: argparse.Namespace) -> None:
-    jinja2, worst = require("jinja2", "plot"), check_integer("--worst", arguments.worst)
-    output, trainings, scores = Path(arguments.output), [], []
+    jinja2 = require("jinja2", "plot")
+    worst = check_integer("--worst", arguments.worst)
+    output = Path(arguments.output)
+    trainings = []
+    scores = []
     for path in (path / METRICS if path.is_dir() else path for path in map(Path, arguments.runs)):
         if path.resolve() == output.resolve():
             raise ValueError(f"--output would replace the input {path}")

@@ -6,23 +6,30 @@ import io
 import math
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from megatron_kl._support import require
 from megatron_kl.app.run_folder import CONFIG, METRICS
 from megatron_kl.data import text
 from megatron_kl.data.records import Record, as_number
 
-# Title, x, y, and whether y is logarithmic.
+
+class _Chart(NamedTuple):
+    title: str
+    x: str
+    y: str
+    logarithmic: bool = False
+
+
 _CHARTS = (
-    ("Reward", "step", "reward", False),
-    ("KL, with its target dashed", "step", "kl/mean", False),
-    ("Coefficient", "step", "kl/coef", True),
-    ("Entropy", "step", "entropy", False),
-    ("Sampler mismatch", "step", "mismatch/mean_abs_diff", True),
-    ("Reference step", "step", "kl/ref_step", False),
-    ("KL to step 0", "step", "kl/initial", False),
-    ("Reward against KL", "kl/mean", "reward", False),
+    _Chart("Reward", x="step", y="reward"),
+    _Chart("KL, with its target dashed", x="step", y="kl/mean"),
+    _Chart("Coefficient", x="step", y="kl/coef", logarithmic=True),
+    _Chart("Entropy", x="step", y="entropy"),
+    _Chart("Sampler mismatch", x="step", y="mismatch/mean_abs_diff", logarithmic=True),
+    _Chart("Reference step", x="step", y="kl/ref_step"),
+    _Chart("KL to step 0", x="step", y="kl/initial"),
+    _Chart("Reward against KL", x="kl/mean", y="reward"),
 )
 _COLOURS = ("#1f77b4", "#d95f02", "#2ca02c", "#9467bd", "#d62728", "#8c564b", "#e377c2", "#7f7f7f", "#17becf")
 
@@ -53,7 +60,8 @@ def read_run(path: Path) -> Run:
             rows.append(
                 {**{name: as_number(value) for name, value in record.fields.items()}, "step": record.number("step")}
             )
-    target, config = None, path.with_name(CONFIG)
+    target = None
+    config = path.with_name(CONFIG)
     if config.is_file():
         from megatron_kl.app.options import TrainOptions
         from megatron_kl.flags import read_config
@@ -88,7 +96,8 @@ def charts(runs: list[Run]) -> list[tuple[str, str]]:
     for title, x, y, logarithmic in _CHARTS:
         values = [b for run in runs for a, b in zip(run.column(x), run.column(y), strict=True) if not math.isnan(a + b)]
         if values:
-            figure, buffer = require("matplotlib.figure", "plot").Figure((4.6, 3), layout="constrained"), io.BytesIO()
+            figure = require("matplotlib.figure", "plot").Figure((4.6, 3), layout="constrained")
+            buffer = io.BytesIO()
             axis = figure.subplots()
             _draw(axis, runs, x, y)
             axis.set_yscale("log" if logarithmic and min(values) > 0 else "linear")

@@ -45,11 +45,15 @@ def _tokens(record: Record) -> list[Token]:
 def read_scores(path: Path, count: int) -> Scores:
     """Streams the file, and holds only the `count` sequences with the highest mean KL."""
     worst: list[tuple[float, str, list[Token]]] = []
-    rollouts, total, scored = 0, 0.0, 0
+    rollouts = 0
+    total = 0.0
+    scored = 0
     for where, row in text.json_values(path):
         tokens = _tokens(Record(where, row))
         kls = [token.kl for token in tokens if token.scored]
-        rollouts, total, scored = rollouts + 1, total + sum(kls), scored + len(kls)
+        rollouts = rollouts + 1
+        total = total + sum(kls)
+        scored = scored + len(kls)
         if kls:
             (heapq.heappush if len(worst) < count else heapq.heappushpop)(worst, (sum(kls) / len(kls), where, tokens))
     darkest = max((token.kl for *_, tokens in worst for token in tokens if token.scored), default=0)

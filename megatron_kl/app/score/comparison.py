@@ -1,19 +1,21 @@
 """Score the same examples under two models, and take the exact KL between them."""
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from megatron_kl.app.model.batches import VARIABLE_SHAPES, Example, collate, responses
 from megatron_kl.app.model.layout import Layout
 from megatron_kl.mcore.model.chunks import Chunks
-from megatron_kl.mcore.model.head import Head, HeadInput
-from megatron_kl.mcore.regularizer.microbatch import MicroBatch
-from megatron_kl.mcore.regularizer.reference_pass import forward_pass
+from megatron_kl.mcore.model.head import Head
+from megatron_kl.mcore.model.request import HeadInput, Request
+from megatron_kl.mcore.model.teacher import Teacher
+from megatron_kl.mcore.regularizer.microbatch import ReferenceScores
 from megatron_kl.mcore.regularizer.replay import Replay
 from megatron_kl.mcore.regularizer.survey import survey
+from megatron_kl.ops.divergences import REVERSE_KL
 from megatron_kl.settings import RegularizerSettings
 
 FIELDS = ("policy_logprobs", "ref_logprobs", "entropy", "kl")
@@ -32,26 +34,41 @@ def compare(
     settings = RegularizerSettings(temperature=temperature, kl_fp32_logits=True)
     batches = [collate(examples, ["loss_mask"], layout, policy) for examples in microbatches]
     iterators = [iter(batches) for _ in policy.wrapped]
-    replay = Replay(lambda data, model: (model(**next(data)), None), iterators, len(batches), VARIABLE_SHAPES)
-    (minibatch,) = survey(policy, [replay], vocab_size, settings).minibatches
-    columns: list[list[Tensor | None]] = []
+    replay = Replay(_forward_step, iterators, num_microbatches=len(batches), schedule=VARIABLE_SHAPES)
+    (minibatch,) = survey(policy, [replay], settings, vocab_size=vocab_size).minibatches
+    requests = [
+        Request(labels=micro.labels, mask=micro.mask, temperature=temperature) for micro in minibatch.microbatches
+    ]
+    reference_head = Head.of(reference, settings, vocab_size=vocab_size)
+    policy_head = Head.of(policy, settings, vocab_size=vocab_size)
+    teacher = Teacher(borrowed=False)
 
-    def on_reference(head: Head, micro: MicroBatch, given: HeadInput) -> None:
-        micro.ref_logprobs = head.score(given, micro.labels, mask=micro.mask, temperature=temperature).logprobs
-        micro.exact_reference = HeadInput(given.values.to("cpu"), given.weight)
+    def score_reference(index: int, given: HeadInput) -> ReferenceScores:
+        assert reference_head is not None
+        logprobs = reference_head.score(given, requests[index]).logprobs
+        return ReferenceScores(logprobs=logprobs, teacher=teacher.keep(given))
 
-    def on_policy(head: Head, micro: MicroBatch, given: HeadInput) -> None:
-        exact: dict[str, Any] = {"estimator": "full", "exact_reference": micro.exact_reference, "entropy": True}
-        scores = head.score(given, micro.labels, mask=micro.mask, temperature=temperature, **exact)
-        columns.append([scores.logprobs, micro.ref_logprobs, scores.entropy, scores.kl])
+    references = replay.score(reference, reference_head, score_reference)
 
-    for chunks, visit in ((reference, on_reference), (policy, on_policy)):
-        forward_pass(chunks, chunks.last and Head(chunks.last, settings, vocab_size=vocab_size), minibatch, visit)
+    def score_policy(index: int, given: HeadInput) -> dict[str, Tensor | None]:
+        assert policy_head is not None
+        found = references[index]
+        request = dataclasses.replace(requests[index], estimator=REVERSE_KL, teacher=found.teacher, entropy=True)
+        scores = policy_head.score(given, request)
+        return dict(zip(FIELDS, (scores.logprobs, found.logprobs, scores.entropy, scores.kl), strict=True))
+
     results = []
-    for micro, examples, values in zip(minibatch.microbatches, microbatches, columns, strict=False):
-        by_field = [responses(torch.as_tensor(value), micro.sequences, examples, layout) for value in values]
-        results += [
-            {name: part.tolist() for name, part in zip(FIELDS, parts, strict=True)}
-            for parts in zip(*by_field, strict=True)
-        ]
+    for index, columns in enumerate(replay.score(policy, policy_head, score_policy)):
+        examples = microbatches[index]
+        rows: list[dict[str, list[float]]] = [{} for _ in examples]
+        for name, values in columns.items():
+            assert values is not None
+            parts = responses(values, minibatch.microbatches[index].sequences, examples, layout)
+            for row, part in zip(rows, parts, strict=True):
+                row[name] = part.tolist()
+        results += rows
     return results
+
+
+def _forward_step(data: Iterator[dict[str, Any]], model: Any) -> tuple[Tensor, None]:
+    return model(**next(data)), None

@@ -38,11 +38,14 @@ def _rollouts(options: ScoreOptions, model: ModelFiles) -> Iterator[Rollout]:
 
 def _check_and_count(rollouts: Iterator[Rollout], options: ScoreOptions) -> int:
     """Read the file once beforehand, so that a bad last line doesn't cost hours."""
-    count, faults, first = 0, 0, ""
+    count = 0
+    faults = 0
+    first = ""
     for rollout in rollouts:
         count += 1
         if rollout.logprobs_fault:
-            faults, first = faults + 1, first or f"{rollout.where}: {rollout.logprobs_fault}"
+            faults = faults + 1
+            first = first or f"{rollout.where}: {rollout.logprobs_fault}"
         if options.max_tokens and padded_length(_example(rollout), options) > options.max_tokens:
             raise ValueError(f"{rollout.where}: the rollout is longer than --max-tokens {options.max_tokens}")
     if faults:
@@ -59,12 +62,13 @@ def _example(rollout: Rollout) -> Example:
 def _score_window(
     window: list[Rollout], policy: Chunks, reference: Chunks, options: ScoreOptions, vocab_size: int
 ) -> list[Scored]:
-    examples, dp_rank = [_example(rollout) for rollout in window], parallel_state.get_data_parallel_rank()
+    examples = [_example(rollout) for rollout in window]
+    dp_rank = parallel_state.get_data_parallel_rank()
     plan = job.plan([padded_length(example, options) for example in examples], options)
     share = [[examples[index] for index in micro] for micro in plan.steps[0][dp_rank]]
     mine = compare(policy, reference, share, options, temperature=options.temperature, vocab_size=vocab_size)
-    speaks = policy.reports and groups.rank(policy.cp) == 0
-    by_rank = dict(filter(None, groups.gather_objects((dp_rank, mine) if speaks else None, policy.world)))
+    gathered = groups.gather_objects({dp_rank: mine} if policy.counts_sequences else {}, policy.world)
+    by_rank = {rank: scores for part in gathered for rank, scores in part.items()}
     return plan.restore([by_rank[rank] for rank in sorted(by_rank)])
 
 
@@ -80,11 +84,14 @@ def _line(rollout: Rollout, scores: Scored, temperature: float, decode: Callable
 
 
 def score(options: ScoreOptions) -> None:
-    world, first, output = dist.group.WORLD, dist.get_rank() == 0, Path(str(options.output))
+    world = dist.group.WORLD
+    first = dist.get_rank() == 0
+    output = Path(str(options.output))
     with contextlib.ExitStack() as stack:
         with groups.failing_together(world):
             tqdm = require("tqdm", "train").tqdm
-            model, other = ModelFiles(str(options.model)), ModelFiles(str(options.ref_model))
+            model = ModelFiles(str(options.model))
+            other = ModelFiles(str(options.ref_model))
             model.check_same_vocabulary(other)
             for each in (model, other):
                 build.check_fit(each.architecture, options)
@@ -95,7 +102,8 @@ def score(options: ScoreOptions) -> None:
             decode = functools.cache(lambda token: model.tokenizer.decode([token])) if model.has_tokenizer else None
         build.start_model_parallel(options, timeout=options.timeout)
         policy, reference = (Chunks(build.build_model(each.folder, options)) for each in (model, other))
-        rollouts, summary = _rollouts(options, model), Summary()
+        rollouts = _rollouts(options, model)
+        summary = Summary()
         bar = stack.enter_context(tqdm(total=total, unit="rollout", disable=not first))
         while window := list(itertools.islice(rollouts, options.batch_size)):
             results = _score_window(window, policy, reference, options, model.architecture.vocab_size)

@@ -16,7 +16,9 @@ class _TokenMean:
     """sum(x) / sum(n) over sequences with sum x and n tokens. Its variance is that of x - mean * n."""
 
     def __init__(self) -> None:
-        self._count, self._sums, self._products = 0, torch.zeros(2).double(), torch.zeros(2, 2).double()
+        self._count = 0
+        self._sums = torch.zeros(2).double()
+        self._products = torch.zeros(2, 2).double()
 
     def add(self, values: Tensor) -> None:
         pair = values.new_tensor([values.sum(), len(values)])

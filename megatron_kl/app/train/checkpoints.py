@@ -45,7 +45,8 @@ def _cause(error: BaseException) -> str:
 
 def save(folder: Path, step: int, sharded: dict[str, Any], details: Mapping[str, Any], *, keep: int) -> None:
     """Write a checkpoint, and only then delete all but the newest `keep`. A collective."""
-    world, partial = dist.group.WORLD, folder / "partial"
+    world = dist.group.WORLD
+    partial = folder / "partial"
     first = groups.rank(world) == 0
     try:
         with groups.failing_together(world):
@@ -70,9 +71,10 @@ def save(folder: Path, step: int, sharded: dict[str, Any], details: Mapping[str,
             "--resume: earlier checkpoints are untouched."
         ) from error
     with groups.failing_together(world):
-        for old in complete(folder)[:-keep] if first else []:
-            # Renamed first, so that a kill can't leave half of one under a finished one's name.
-            shutil.rmtree(old.rename(partial))
+        if first:
+            for old in complete(folder)[:-keep]:
+                # Renamed first, so that a kill can't leave half of one under a finished one's name.
+                shutil.rmtree(old.rename(partial))
 
 
 def read_manifest(path: Path) -> dict[str, Any]:

@@ -20,7 +20,8 @@ class FileSource:
     """`fields` names the per-token data that every rollout has, as the model's keywords."""
 
     def __init__(self, options: TrainOptions, model: ModelFiles) -> None:
-        self._options, self.position = options, 0
+        self._options = options
+        self.position = 0
         reading = Options(options.temperature, options.vllm_logprobs, options.reward_key)
         rollouts = read_rollouts(Path(str(options.rollouts)), vocab_size=model.architecture.vocab_size, options=reading)
         self._rollouts = [dataclasses.replace(rollout, fields={}) for rollout in rollouts]
@@ -35,11 +36,11 @@ class FileSource:
         sizes = collections.Counter(rollout.group for rollout in self._rollouts)
         if alone := sum(size == 1 for size in sizes.values()):
             warn_once(f"{alone} rollout(s) are alone in their group. They have no baseline, so their advantage is 0.")
-        self.fields = [
-            "loss_mask",
-            *["sampler_logprobs"] * self._has_logprobs(),
-            *["ref_logprobs"] * self._has_reference(),
-        ]
+        self.fields = ["loss_mask"]
+        if self._has_logprobs():
+            self.fields.append("sampler_logprobs")
+        if self._has_reference():
+            self.fields.append("ref_logprobs")
 
     def _has_logprobs(self) -> bool:
         lacking = [rollout for rollout in self._rollouts if rollout.logprobs is None]
@@ -77,7 +78,8 @@ class FileSource:
 
     def check_steps(self, steps: int) -> None:
         """Refuse a batch size that splits a group within the next `steps` batches."""
-        count, size = len(self._rollouts), self._options.batch_size
+        count = len(self._rollouts)
+        size = self._options.batch_size
         last = {rollout.group: index for index, rollout in enumerate(self._rollouts)}
         reach = list(itertools.accumulate((last[rollout.group] for rollout in self._rollouts), max))
         for step in range(1, min(steps, count) + 1):

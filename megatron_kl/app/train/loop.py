@@ -71,7 +71,8 @@ def _seed(seed: int, step: int) -> None:
 
 
 def train(options: TrainOptions) -> None:
-    world, first = dist.group.WORLD, dist.get_rank() == 0
+    world = dist.group.WORLD
+    first = dist.get_rank() == 0
     with contextlib.ExitStack() as stack:
         with groups.failing_together(world):
             tqdm = require("tqdm", "train").tqdm
@@ -82,7 +83,8 @@ def train(options: TrainOptions) -> None:
             folder = stack.enter_context(contextlib.closing(RunFolder(options))) if first else None
             manifest = saver.newest() if folder and folder.resumes else None
         manifest = groups.gather_objects(manifest, world)[0]
-        start, source.position = (manifest["step"], manifest["data_position"]) if manifest else (0, 0)
+        start = manifest["step"] if manifest else 0
+        source.position = manifest["data_position"] if manifest else 0
         if isinstance(source, FileSource):
             source.check_steps(options.steps - start)
 
@@ -101,9 +103,8 @@ def train(options: TrainOptions) -> None:
         for step in range(start, options.steps):
             _seed(options.seed, step)
             metrics = trainer.step(source.next_batch(step))
-            stop = groups.all_reduce(
-                torch.tensor(int(asked_to_stop.is_set()), device=trainer.chunks.device), world
-            ).item()
+            asked_here = torch.tensor(int(asked_to_stop.is_set()), device=trainer.chunks.device)
+            stop = groups.all_reduce(asked_here, world).item() > 0
             due = (step + 1) % (options.save_interval or options.steps) == 0 or step + 1 == options.steps
             save = stop or (due and options.save_interval != 0)
             with groups.failing_together(world):

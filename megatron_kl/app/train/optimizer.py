@@ -44,7 +44,8 @@ class Optimizer:
             **options,
         )
         self.megatron = get_megatron_optimizer(self._settings, wrapped)
-        config.finalize_model_grads_func, config.grad_scale_func = finalize_model_grads, self.megatron.scale_loss
+        config.finalize_model_grads_func = finalize_model_grads
+        config.grad_scale_func = self.megatron.scale_loss
         if overlap:
             config.no_sync_func = [chunk.no_sync for chunk in wrapped] if len(wrapped) > 1 else wrapped[0].no_sync
         self._give_each_parameter_its_state()

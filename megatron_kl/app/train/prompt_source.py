@@ -25,7 +25,8 @@ from megatron_kl.rl.dispatch import dispatch
 def _encode(prompt: Prompt, model: ModelFiles, chat: bool) -> list[int]:
     if prompt.ids is not None:
         return prompt.ids
-    tokenizer, content = model.tokenizer, prompt.content
+    tokenizer = model.tokenizer
+    content = prompt.content
     if isinstance(content, str) and not chat:
         return tokenizer.encode(content)
     if not tokenizer.chat_template:
@@ -51,7 +52,8 @@ def tokenized_prompts(options: TrainOptions, model: ModelFiles) -> list[tuple[Pr
         limit = model.architecture.max_length - options.max_new_tokens
     if limit < 1:
         raise ValueError("there is no room for a prompt: raise --max-prompt-tokens, or lower --max-new-tokens")
-    kept, long = [], 0
+    kept = []
+    long = 0
     for prompt in source:
         ids = Record(prompt.where, {}).check_vocabulary(
             "the prompt", _encode(prompt, model, options.chat), model.architecture.vocab_size
@@ -80,19 +82,25 @@ class PromptSource:
     chunks: Chunks
 
     def __init__(self, options: TrainOptions, model: ModelFiles) -> None:
-        self._options, self._model, self.position = options, model, 0
+        self._options = options
+        self._model = model
+        self.position = 0
         self.fields = ["loss_mask", "sampler_logprobs"]
-        self._reward, self._prompts = Reward(str(options.reward)), tokenized_prompts(options, model)
+        self._reward = Reward(str(options.reward))
+        self._prompts = tokenized_prompts(options, model)
         for prompt, _ in self._prompts:
             self._reward.check_columns(prompt.where, prompt.columns)
         needs_text = model.has_tokenizer or self._reward.required & {"prompt", "response"}
-        self._tokenizer, self._stop_tokens = model.tokenizer if needs_text else None, model.stop_tokens()
-        self._lap, self._order = -1, list(range(len(self._prompts)))
+        self._tokenizer = model.tokenizer if needs_text else None
+        self._stop_tokens = model.stop_tokens()
+        self._lap = -1
+        self._order = list(range(len(self._prompts)))
 
     def _next_prompt(self) -> tuple[Prompt, list[int]]:
         lap, index = divmod(self.position, len(self._prompts))
         if lap != self._lap:
-            self._lap, self._order = lap, sorted(self._order)
+            self._lap = lap
+            self._order = sorted(self._order)
             random.Random(f"prompts {self._options.seed} {lap}").shuffle(self._order)
         self.position += 1
         return self._prompts[self._order[index]]
@@ -107,14 +115,16 @@ class PromptSource:
             Rollout(prompt.where, ids, tokens, [1] * len(tokens), group=str(index // size), logprobs=logprobs)
             for index, ((prompt, ids), (tokens, logprobs)) in enumerate(zip(items, responses, strict=True))
         ]
-        rank, ranks = dist.get_rank(), dist.get_world_size()
+        rank = dist.get_rank()
+        ranks = dist.get_world_size()
         with groups.failing_together(dist.group.WORLD):
             mine = [self._judge(items[index][0], rollouts[index]) for index in range(rank, len(items), ranks)]
         rewards = groups.gather_objects(mine, dist.group.WORLD)
         return [dataclasses.replace(r, reward=rewards[i % ranks][i // ranks]) for i, r in enumerate(rollouts)]
 
     def _sample(self, prompts: list[list[int]], step: int) -> list[Response]:
-        options, samplers = self._options, self.chunks.dp_cp
+        options = self._options
+        samplers = self.chunks.dp_cp
         generator = torch.Generator().manual_seed(random.Random(f"samples {options.seed} {step}").getrandbits(63))
         uniforms = torch.rand(len(prompts), options.max_new_tokens, dtype=torch.float64, generator=generator)
         plan = dispatch(

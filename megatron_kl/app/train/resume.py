@@ -30,7 +30,13 @@ def _structure(
     options: TrainOptions, model: ModelFiles, reference: ModelFiles | None, precomputed: bool
 ) -> dict[str, Any]:
     """What a resume can't change, as JSON holds it."""
-    source = "precomputed" if precomputed else "--ref-model" if reference else "the policy"
+    # The labels and their values are stored, and compared on a resume. Rewording a label switches its check off.
+    if precomputed:
+        source = "precomputed"
+    elif reference is not None:
+        source = "--ref-model"
+    else:
+        source = "the policy"
     architecture = dataclasses.asdict(model.architecture)
     structure = {
         **{flag(name): getattr(options, name) for name in _STRUCTURAL},
@@ -39,8 +45,9 @@ def _structure(
         "the reference": source if options.uses_kl else "none",
         "the data": "--prompts" if options.prompts else "--rollouts",
         **{f"the model's {name}": value for name, value in architecture.items() if name != "max_length"},
-        **({"the fingerprint of --ref-model's weights": reference.fingerprint()} if reference else {}),
     }
+    if reference is not None:
+        structure["the fingerprint of --ref-model's weights"] = reference.fingerprint()
     return json.loads(json.dumps(structure))
 
 
@@ -48,7 +55,8 @@ class Saver:
     def __init__(
         self, options: TrainOptions, model: ModelFiles, reference: ModelFiles | None, *, precomputed: bool
     ) -> None:
-        self._options, self._folder = options, Path(str(options.output)) / CHECKPOINTS
+        self._options = options
+        self._folder = Path(str(options.output)) / CHECKPOINTS
         self._structure = _structure(options, model, reference, precomputed)
 
     def newest(self) -> dict[str, Any] | None:

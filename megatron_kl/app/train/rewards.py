@@ -95,7 +95,8 @@ def _find(spec: str) -> Callable[..., Any]:
 
 class Reward:
     def __init__(self, spec: str) -> None:
-        self._spec, self._function = spec, _find(spec)
+        self._spec = spec
+        self._function = _find(spec)
         parameters = inspect.signature(self._function).parameters.values()
         named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
         self._takes_all = any(p.kind == p.VAR_KEYWORD for p in parameters)

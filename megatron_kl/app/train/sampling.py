@@ -42,7 +42,9 @@ def _decoding(chunks: Chunks) -> Iterator[None]:
 
 def _next_logits(chunks: Chunks, tokens: Tensor, context: StaticInferenceContext) -> Tensor | None:
     """Feed `tokens` [b, s] through all stages. The last one gets the next token's logits [b, V]."""
-    stages, stage, config = groups.size(chunks.pp), groups.rank(chunks.pp), chunks.config
+    stages = groups.size(chunks.pp)
+    stage = groups.rank(chunks.pp)
+    config = chunks.config
     positions = (torch.arange(tokens.shape[1], device=tokens.device) + context.sequence_len_offset).expand_as(tokens)
     for model in chunks.models:
         if not model.pre_process:
@@ -80,7 +82,8 @@ def sample(
     `uniforms` [b, most new tokens] is all the randomness, so the layout doesn't change the samples. Every rank of
     the job calls this together, each data- and context-parallel rank with at least one prompt of its own.
     """
-    device, (rows, most) = chunks.device, uniforms.shape
+    device = chunks.device
+    (rows, most) = uniforms.shape
     lengths = torch.tensor([len(prompt) for prompt in prompts], device=device)
     # The prompts' common length is filled in at once. Longer ones then feed their own tokens while the others sample.
     first = int(lengths.min())
@@ -88,8 +91,10 @@ def sample(
     tokens = torch.zeros(rows, first + steps, dtype=torch.long, device=device)
     for row, prompt in zip(tokens, prompts, strict=True):
         row[: len(prompt)] = torch.tensor(prompt)
-    logprobs, ends = torch.zeros_like(tokens, dtype=torch.float64), lengths + most
-    uniforms, stops = uniforms.to(device, torch.float64), tokens.new_tensor(sorted(stop_tokens))
+    logprobs = torch.zeros_like(tokens, dtype=torch.float64)
+    ends = lengths + most
+    uniforms = uniforms.to(device, torch.float64)
+    stops = tokens.new_tensor(sorted(stop_tokens))
     context = StaticInferenceContext(rows, first + steps)
 
     with _decoding(chunks):

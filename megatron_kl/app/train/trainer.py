@@ -41,7 +41,8 @@ class Trainer:
     def __init__(
         self, options: TrainOptions, model: ModelFiles, reference: ModelFiles | None, fields: Sequence[str]
     ) -> None:
-        self._options, self._fields = options, fields
+        self._options = options
+        self._fields = fields
         overrides = _FULL_RECOMPUTATION if options.recompute_activations else {}
         self.optimizer = Optimizer(
             build_model(model.folder, options, calculate_per_token_loss=options.calculate_per_token_loss, **overrides),
@@ -68,7 +69,8 @@ class Trainer:
 
     def step(self, rollouts: Sequence[Rollout]) -> dict[str, Any]:
         """Train on a rollout batch, which every rank holds whole, and return its metrics."""
-        options, examples = self._options, [_example(rollout) for rollout in rollouts]
+        options = self._options
+        examples = [_example(rollout) for rollout in rollouts]
         plan = job.plan([padded_length(example, options) for example in examples], options, options.optimizer_steps)
         shares = [step[parallel_state.get_data_parallel_rank()] for step in plan.steps]
         # Filler has the index just past the end, where rewards and advantages are 0.
@@ -88,7 +90,8 @@ class Trainer:
         )
         self._advantages = self._compute_advantages(rollouts, minibatches, indices)
 
-        step, norms = self.kl.steps_done, []
+        step = self.kl.steps_done
+        norms = []
         for minibatch in minibatches:
             self.optimizer.zero_grad()
             self.kl.train(minibatch)
@@ -98,7 +101,8 @@ class Trainer:
             warnings.warn(
                 f"step {step}: the gradient wasn't finite, so all ranks skipped {skipped} update(s).", stacklevel=1
             )
-        kl_metrics, totals = self.kl.step(updated=bool(norms)), self._totals.reduce()
+        kl_metrics = self.kl.step(updated=bool(norms))
+        totals = self._totals.reduce()
         return {
             "step": step,
             "reward": statistics.fmean(rollout.reward or 0 for rollout in rollouts),
@@ -120,8 +124,7 @@ class Trainer:
             change = torch.zeros(len(rollouts) + 1, device=self.chunks.device)
             for micro, rows in zip((m for batch in minibatches for m in batch.microbatches), indices, strict=False):
                 change[rows] = micro.penalize_rewards(change.new_zeros(len(rows)))
-            speaks = self.chunks.reports and groups.rank(self.chunks.cp) == 0
-            rewards += groups.all_reduce(change * speaks, self.chunks.world)[:-1].cpu()
+            rewards += groups.all_reduce(change * self.chunks.counts_sequences, self.chunks.world)[:-1].cpu()
         ids: dict[str | None, int] = {}
         group_ids = torch.tensor([ids.setdefault(rollout.group, len(ids)) for rollout in rollouts])
         advantages = group_advantages(rewards, group_ids, normalize=self._options.normalize_advantages)
@@ -132,12 +135,13 @@ class Trainer:
         return model(**batch), functools.partial(self._loss, rows)
 
     def _loss(self, rows: Tensor, _: Tensor) -> tuple[Tensor, Tensor, dict[str, Any]]:
-        micro, options = self.kl.current, self._options
+        micro = self.kl.current
+        options = self._options
         advantages = micro.penalize_advantages(micro.sequences.spread(self._advantages[rows]))
         per_token = micro.importance_weights * clipped_policy_loss(
             micro.logprobs, micro.old_logprobs, advantages, options.clip_low, options.clip_high
         )
-        if self.chunks.reports and micro.entropy is not None:
+        if self.chunks.counts_tokens and micro.entropy is not None:
             self._totals.add(
                 policy_loss=weighted_sum(per_token, micro.weights), entropy=micro.entropy, tokens=micro.mask
             )

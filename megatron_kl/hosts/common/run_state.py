@@ -1,86 +1,84 @@
-"""The coefficient and the rolling reference of a host that keeps its own loss."""
+"""The state and the KL term of an RL host, which keeps its own loss."""
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
 import torch.distributed as dist
 from torch import Tensor
 
-from megatron_kl.hosts.common.seams import announce
+from megatron_kl._support import announce
 from megatron_kl.mcore.model.chunks import Chunks, Model
 from megatron_kl.mcore.model.deferred import DeferredHead
-from megatron_kl.mcore.state import load_state, sharded_state
+from megatron_kl.mcore.model.request import Request
+from megatron_kl.mcore.model.teacher import Teacher
+from megatron_kl.mcore.state import KLState
 from megatron_kl.mcore.swap import ModelReference
-from megatron_kl.ops import groups
 from megatron_kl.ops.divergences import is_dense
-from megatron_kl.rl.controllers import make_controller
+from megatron_kl.ops.scores import Scores
+from megatron_kl.rl.kl_term import KLTerm
 from megatron_kl.rl.schedules import make_schedule
 from megatron_kl.settings import HostSettings
 
 
-def check_for_rl_host(settings: HostSettings, host: str, *, allow_full: bool = False) -> None:
+def check_for_rl_host(settings: HostSettings, host: str, *, allow_dense: bool = False) -> None:
     make_schedule(settings)
+    dense = is_dense(settings.kl_estimator or None)
     if settings.kl_ref_checkpoint is not None:
         raise ValueError(f"{host} loads a fixed reference itself: use its own option, not kl_ref_checkpoint")
-    if is_dense(settings.kl_estimator or None) and not allow_full:
+    if dense and not allow_dense:
         raise ValueError(
             f"{host} passes only logprobs between its passes, so it can't have kl_estimator {settings.kl_estimator}"
         )
+    if settings.kl_off_policy_ratio is not None and (dense or not settings.kl_estimator):
+        raise ValueError("kl_off_policy_ratio weights a sampled estimator of ours: set kl_estimator to one")
 
 
-class RunState:
-    """Without a schedule, the host's own reference stays in use."""
+def host_term(settings: HostSettings, *, placement: str, host_ratio: bool = False) -> KLTerm | None:
+    """None leaves the host its own formula. `host_ratio` says whether the host weights that by the policy ratio."""
+    if not settings.kl_estimator:
+        return None
+    ratio = host_ratio if settings.kl_off_policy_ratio is None else settings.kl_off_policy_ratio
+    return KLTerm.choose(placement=placement, estimator=settings.kl_estimator, off_policy_ratio=ratio)
 
-    def __init__(self, model: Model, settings: HostSettings, host_coef: float) -> None:
-        self.chunks = Chunks(model)
-        self.settings = dataclasses.replace(
-            settings, kl_coef=host_coef if settings.kl_coef is None else settings.kl_coef
-        )
-        self.controller = make_controller(self.settings, self.chunks.world)
-        self.rolling = ModelReference(self.chunks, settings) if make_schedule(settings).chosen() else None
-        self.deferred = DeferredHead(self.chunks, settings, settings.kl_vocab_size)
-        self.steps_done = 0
-        self._reference: tuple[int | None, bool] | None = None  # its step, and whether it equals the policy
-        reference = (
-            f"the reference rolls by {self.rolling.schedule.chosen()}" if self.rolling else "the host's reference"
-        )
+
+class RunState(KLState):
+    """Without a schedule, the host's own reference stays in use. `host_coef` is the default of `kl_coef`."""
+
+    def __init__(self, model: Model, settings: HostSettings, *, host_coef: float) -> None:
+        chunks = Chunks(model)
+        if settings.kl_coef is None:
+            settings = dataclasses.replace(settings, kl_coef=host_coef)
+        schedule = make_schedule(settings).chosen()
+        rolling = ModelReference(chunks, settings) if schedule else None
+        super().__init__(chunks, settings, rolling=rolling, external=rolling is None)
+        self.deferred = DeferredHead(chunks, settings, vocab_size=settings.kl_vocab_size)
+        self._teacher = Teacher(borrowed=True)
+        reference = f"the reference rolls by {schedule}" if schedule else "the host's reference"
         announce(f"active, with {type(self.controller).__name__} from {self.controller.value:g}, and {reference}.")
 
     @contextlib.contextmanager
-    def reference_weights(self) -> Iterator[None]:
-        """Once for each rollout batch, while the model holds the policy."""
-        assert self.rolling is not None
-        with self.rolling.swapped():
+    def reference_pass(self) -> Iterator[None]:
+        """Around the host's pass on the reference. A rolling one needs the model to hold the policy beforehand."""
+        self._teacher = Teacher(borrowed=True)
+        with contextlib.nullcontext() if self.rolling is None else self.reference_weights(advance=True):
             yield
-        self._reference = self.rolling.source_step, self.rolling.equals_policy
-        self.rolling.advance()  # at once, because a host may save between a batch's optimizer steps
 
-    def observe(
-        self, kl: Tensor, mask: Tensor, *, seq_tokens: Tensor | None = None, split_over_cp: bool = False
-    ) -> None:
-        if self.chunks.reports and (split_over_cp or groups.rank(self.chunks.cp) == 0):
-            self.controller.observe(kl, mask, seq_tokens=seq_tokens)
+    def keep_teacher(self, tokens: Tensor) -> None:
+        """In the reference's pass: keep what the head holds back for the rows of `tokens`, for a dense divergence."""
+        assert self.deferred.held is not None
+        self._teacher.keep_rows(self.deferred.held.given, tokens)
+
+    def score_against_teacher(self, stand_in: Tensor, request: Request, *, tokens: Tensor, term: KLTerm) -> Scores:
+        """In the training pass: `DeferredHead.score_slice`, with the dense divergence to what `keep_teacher` kept."""
+        request = dataclasses.replace(request, estimator=term.estimator, teacher=self._teacher.rows(tokens))
+        return self.deferred.score_slice(stand_in, request)
+
+    def penalized(self, loss: Tensor, kl: Tensor) -> Tensor:
+        """A per-token `loss` that is to be minimised, with the per-token `kl` added."""
+        return loss + self.controller.value * kl
 
     def finish(self, updated: bool = True) -> dict[str, float]:
-        """End the rollout batch, on every rank. Returns those metrics that exist."""
-        if self.rolling is not None and self._reference is None:
-            raise ValueError("a rolling reference is set, but the host ran no reference pass here: switch its KL on")
-        if self.rolling is not None and not updated:
-            self.rolling.mark_skipped()
-        (source, equal), self._reference = self._reference or (None, False), None
-        self.controller.group, coef = dist.group.WORLD, self.controller.value  # some hosts rebuild their groups
-        metrics = {
-            "kl/mean": self.controller.step(update=updated and not equal),
-            "kl/coef": coef,
-            "kl/ref_step": source,
-        }
-        self.steps_done += 1
-        return {name: value for name, value in metrics.items() if value is not None}
-
-    def sharded_state_dict(self, prefix: str = "kl.", metadata: Mapping[str, Any] | None = None) -> dict[str, Any]:
-        return sharded_state(self.steps_done, self.controller, self.rolling, prefix, metadata)
-
-    def load_state_dict(self, loaded: Mapping[str, Any]) -> None:
-        self.steps_done = load_state(loaded, self.controller, self.rolling)
+        """Returns those metrics that exist."""
+        self.controller.group = dist.group.WORLD  # some hosts rebuild their groups
+        return {name: value for name, value in super().finish(updated).items() if value is not None}

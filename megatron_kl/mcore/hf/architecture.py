@@ -49,7 +49,8 @@ class Architecture:
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
-            name, value = f"the {field.name} in the model's config.json", getattr(self, field.name)
+            name = f"the {field.name} in the model's config.json"
+            value = getattr(self, field.name)
             if field.type is int:
                 check_integer(name, value)
             elif field.type is float:
@@ -76,7 +77,8 @@ class Architecture:
         if set(config.get("layer_types") or []) - {"full_attention"}:
             raise ValueError("the model's config option layer_types isn't supported: only 'full_attention' is")
         try:
-            heads, moe = config["num_attention_heads"], kind == "qwen3_moe"
+            heads = config["num_attention_heads"]
+            moe = kind == "qwen3_moe"
             return cls(
                 vocab_size=config["vocab_size"],
                 hidden_size=config["hidden_size"],

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from megatron_kl.mcore.hf.architecture import Architecture
 
-EMBEDDING, OUTPUT = "model.embed_tokens.weight", "lm_head.weight"
+EMBEDDING = "model.embed_tokens.weight"
+OUTPUT = "lm_head.weight"
 _TOP = {
     "embedding.word_embeddings.weight": EMBEDDING,
     "output_layer.weight": OUTPUT,
@@ -29,7 +30,10 @@ _LAYER = {
 
 def hf_shapes(arch: Architecture) -> dict[str, tuple[int, ...]]:
     """Every tensor of a checkpoint."""
-    hidden, inner, queries, keys = arch.hidden_size, arch.intermediate_size, arch.heads, arch.kv_heads
+    hidden = arch.hidden_size
+    inner = arch.intermediate_size
+    queries = arch.heads
+    keys = arch.kv_heads
     layer: dict[str, tuple[int, ...]] = {
         "input_layernorm.weight": (hidden,),
         "post_attention_layernorm.weight": (hidden,),
@@ -58,7 +62,8 @@ def _stack(key: str, indices: tuple[int, ...], arch: Architecture, rows: int) ->
     """The (Hugging Face name, first row, row count) that make up Megatron's unsharded tensor, top to bottom."""
     if key in _TOP:
         return [(_TOP[key], 0, rows if key.startswith("decoder") else arch.vocab_size)]
-    key, prefix = key.removeprefix("decoder.layers."), f"model.layers.{indices[0] if indices else '?'}."
+    key = key.removeprefix("decoder.layers.")
+    prefix = f"model.layers.{indices[0] if indices else '?'}."
     mlp = f"{prefix}mlp.experts.{indices[1]}" if len(indices) == 2 else f"{prefix}mlp"
     if key in _LAYER:
         return [(prefix + _LAYER[key], 0, rows)]
@@ -87,12 +92,14 @@ class Piece(NamedTuple):
 
 def pieces(shard: Any, arch: Architecture) -> Iterator[Piece]:
     """The parts of a ShardedTensor. Rows that only pad the vocabulary are in none."""
-    lead, data = shard.prepend_axis_num, shard.data.detach()
+    lead = shard.prepend_axis_num
+    data = shard.data.detach()
     first, *others = shard.global_offset[lead:]
     columns = [slice(offset, offset + size) for offset, size in zip(others, data.shape[1:], strict=True)]
     top = 0
     for name, source, count in _stack(shard.key, tuple(shard.global_offset[:lead]), arch, shard.global_shape[lead]):
-        begin, end = max(top, first), min(top + count, first + len(data))
+        begin = max(top, first)
+        end = min(top + count, first + len(data))
         if begin < end:
             yield Piece(
                 name, (slice(source + begin - top, source + end - top), *columns), data[begin - first : end - first]

@@ -80,7 +80,8 @@ def fill(sharded: Mapping[str, Any], folder: Path) -> None:
 def fill_checked(sharded: Mapping[str, Any], folder: Path, chunks: Chunks) -> None:
     """`fill` for a model that wasn't built from `folder`, and so might have other sizes."""
     with groups.failing_together(chunks.world):
-        arch, config = read_architecture(folder), chunks.config
+        arch = read_architecture(folder)
+        config = chunks.config
         theirs = (arch.layers, arch.hidden_size, arch.heads, arch.kv_heads, arch.head_dim, arch.intermediate_size)
         inner = config.moe_ffn_hidden_size if config.num_moe_experts else config.ffn_hidden_size
         ours = (config.num_layers, config.hidden_size, config.num_attention_heads, config.num_query_groups)
@@ -120,15 +121,20 @@ def _files(shapes: Mapping[str, tuple[int, ...]], itemsize: int) -> list[list[st
 def export(chunks: Chunks, source: Path, destination: Path) -> None:
     """Write the model as a folder like `source`. Rank 0 holds one file's worth at a time. A collective."""
     save_file = require("safetensors.torch", "train").save_file
-    arch, dtype, world = read_architecture(source), chunks.config.params_dtype, chunks.world
-    shapes, writes = hf_shapes(arch), groups.rank(world) == 0
+    arch = read_architecture(source)
+    dtype = chunks.config.params_dtype
+    world = chunks.world
+    shapes = hf_shapes(arch)
+    writes = groups.rank(world) == 0
     chunks.finish_param_gather()
     is_main = core("dist_checkpointing.mapping").is_main_replica
     shards = [s for model in chunks.models for entry in model.sharded_state_dict().values() for s in shards_of(entry)]
     mine = [piece for shard in shards if is_main(shard.replica_id) for piece in pieces(shard, arch)]
     listing = groups.gather_objects([(piece.name, piece.place, piece.local.shape) for piece in mine], world)
 
-    partial, files, index = destination.with_name(destination.name + ".partial"), _files(shapes, dtype.itemsize), {}
+    partial = destination.with_name(destination.name + ".partial")
+    files = _files(shapes, dtype.itemsize)
+    index = {}
     with groups.failing_together(world):
         if writes:
             shutil.rmtree(partial, ignore_errors=True)

@@ -36,10 +36,8 @@ class Chunks:
         self.device = next(self.models[0].parameters()).device
         if getattr(self.config, "overlap_moe_expert_parallel_comm", False):
             raise ValueError("overlap_moe_expert_parallel_comm bypasses the model's forward, where the KL is taken")
-        if (
-            "full_iteration"
-            in f"{getattr(self.config, 'cuda_graph_scope', '')}{getattr(self.config, 'cuda_graph_impl', '')}"
-        ):
+        graphs = f"{getattr(self.config, 'cuda_graph_scope', '')} {getattr(self.config, 'cuda_graph_impl', '')}"
+        if "full_iteration" in graphs:
             raise ValueError("a CUDA graph of the full iteration can't hold the reference's pass: capture layers only")
 
     def _group(self, name: str) -> groups.Group:
@@ -55,9 +53,14 @@ class Chunks:
     dp_cp = property(lambda self: self._group("dp_cp"))
 
     @property
-    def reports(self) -> bool:
-        """Whether this rank adds to sums over the whole job: each token is on exactly one such rank."""
+    def counts_tokens(self) -> bool:
+        """Whether this rank adds its tokens to sums over the whole job. Each token is on exactly one such rank."""
         return self.last is not None and groups.rank(self.tp) == 0
+
+    @property
+    def counts_sequences(self) -> bool:
+        """The same for values of whole sequences, of which every context-parallel rank has a copy."""
+        return self.counts_tokens and groups.rank(self.cp) == 0
 
     @property
     def world(self) -> groups.Group:
@@ -68,7 +71,8 @@ class Chunks:
 
     def replica_group(self, name: str, tensor: Tensor) -> groups.Group:
         """The ranks that hold this same tensor."""
-        return self._group("expt_dp") if ".experts." in name or not getattr(tensor, "allreduce", True) else self.dp_cp
+        is_expert = ".experts." in name or not getattr(tensor, "allreduce", True)
+        return self._group("expt_dp") if is_expert else self.dp_cp
 
     def finish_param_gather(self) -> None:
         """With overlapped gathers, most of a rank's weights are stale from the optimizer step until their next use."""

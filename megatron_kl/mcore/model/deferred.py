@@ -1,18 +1,29 @@
 """For hosts that ask the model for logits and score them later: hold the head back until the labels are known."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from megatron_kl.mcore.model.chunks import Chunks
-from megatron_kl.mcore.model.head import Head, HeadInput
+from megatron_kl.mcore.model.head import Head
 from megatron_kl.mcore.model.intercept import Arguments, intercepted
+from megatron_kl.mcore.model.request import HeadInput, Request
 from megatron_kl.ops import groups
+from megatron_kl.ops.kernels.contract import IGNORE_LABEL
 from megatron_kl.ops.scores import Scores
 from megatron_kl.settings import KLSettings
+
+
+class Held(NamedTuple):
+    """What a forward pass has left for the head."""
+
+    given: HeadInput
+    shape: tuple[int, int]  # [b, s] of the logits that the model would have returned
+    loss_mask: Tensor | None  # as the host passed it to the model
 
 
 class DeferredHead:
@@ -21,39 +32,61 @@ class DeferredHead:
     Megatron's schedules call a micro-batch's loss straight after its forward, so only the latest is held.
     """
 
-    def __init__(self, chunks: Chunks, settings: KLSettings, vocab_size: int | None) -> None:
-        self._chunks, overlap = chunks, chunks.ddp_option("overlap_grad_reduce")
-        self.head = chunks.last and Head(chunks.last, settings, vocab_size=vocab_size, overlap_grad_reduce=overlap)
-        self.given: HeadInput | None = None
-        self.loss_mask: Tensor | None = None
+    def __init__(self, chunks: Chunks, settings: KLSettings, *, vocab_size: int | None) -> None:
+        self._chunks = chunks
+        self.head = Head.of(chunks, settings, vocab_size=vocab_size)
+        self.held: Held | None = None
 
     @contextlib.contextmanager
     def holding_back(self, *, row_numbers: bool = False) -> Iterator[None]:
         """The stand-in holds zeros; or with `row_numbers` each token's flat index, which shows how a host sliced it."""
 
-        def hold(given: HeadInput) -> Tensor:
-            self.given, (length, rows, _) = given, given.values.shape
-            if given.weight is not None and self._chunks.models[-1].output_layer.sequence_parallel:
-                length *= groups.size(self._chunks.tp)
-            self.shape = (rows, length)
-            if row_numbers:
-                return torch.arange(rows * length, device=given.values.device).view(rows, length, 1)
-            # Tied to the graph, because hosts add 0 * logits.sum() to force a backward pass.
-            return given.values[:0].sum().float().expand(rows, length, 1)
-
-        def call(model: Any, forward: Callable[..., Any], arguments: Arguments) -> Any:
+        def call_model(model: Any, forward: Callable[..., Any], arguments: Arguments) -> Any:
             if self.head is None or model is not self.head.model:
                 return forward(**arguments)
-            self.loss_mask = arguments.get("loss_mask")
+
+            def hold(given: HeadInput) -> Tensor:
+                self.held = Held(given=given, shape=self._shape(given), loss_mask=arguments.get("loss_mask"))
+                return _stand_in(self.held, row_numbers=row_numbers)
+
             return self.head.forward(forward, {**arguments, "labels": torch.empty(0)}, hold)
 
         try:
-            with intercepted(self._chunks, call):
+            with intercepted(self._chunks, call_model):
                 yield
         finally:
-            self.given = None
+            self.held = None
 
-    def score(self, labels: Tensor, **options: Any) -> Scores:
+    def _shape(self, given: HeadInput) -> tuple[int, int]:
+        length, rows, _ = given.values.shape
+        if given.weight is not None and self._chunks.models[-1].output_layer.sequence_parallel:
+            length *= groups.size(self._chunks.tp)
+        return rows, length
+
+    def score(self, request: Request) -> Scores:
         """`Head.score` on what was held back."""
-        assert self.head is not None and self.given is not None
-        return self.head.score(self.given, labels, **options)
+        assert self.head is not None and self.held is not None
+        return self.head.score(self.held.given, request)
+
+    def score_slice(self, stand_in: Tensor, request: Request) -> Scores:
+        """For a host that has sliced a stand-in with row numbers. The request's labels, and the results, fit that."""
+        assert self.held is not None
+        rows = stand_in[..., 0]
+        labels = request.labels.new_full(self.held.shape, IGNORE_LABEL)
+        labels.view(-1)[rows] = request.labels
+        whole = self.score(dataclasses.replace(request, labels=labels))
+        return Scores(
+            logprobs=whole.logprobs.view(-1)[rows],
+            entropy=None if whole.entropy is None else whole.entropy.view(-1)[rows],
+            kl=None if whole.kl is None else whole.kl.view(-1)[rows],
+            mask=whole.mask.view(-1)[rows],
+        )
+
+
+def _stand_in(held: Held, *, row_numbers: bool) -> Tensor:
+    rows, length = held.shape
+    values = held.given.values
+    if row_numbers:
+        return torch.arange(rows * length, device=values.device).view(rows, length, 1)
+    # Tied to the graph, because hosts add 0 * logits.sum() to force a backward pass.
+    return values[:0].sum().float().expand(rows, length, 1)

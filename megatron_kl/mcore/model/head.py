@@ -1,16 +1,17 @@
 """Take over a Megatron model's output layer and loss, before any transpose, gather or upcast."""
 
 import contextlib
-import dataclasses
-import inspect
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypedDict, overload
 
 import torch
 from torch import Tensor
 
 from megatron_kl._support import patched, warn_once
-from megatron_kl.mcore import core
+from megatron_kl.mcore.model.chunks import Chunks
+from megatron_kl.mcore.model.head_spec import describe_head
+from megatron_kl.mcore.model.intercept import Arguments
+from megatron_kl.mcore.model.request import HeadInput, Request
 from megatron_kl.ops import groups
 from megatron_kl.ops.hidden import score_hidden
 from megatron_kl.ops.kernels.registry import check_backend_name
@@ -18,39 +19,30 @@ from megatron_kl.ops.logits import score_logits
 from megatron_kl.ops.scores import Scores
 from megatron_kl.settings import KLSettings
 
-
-@dataclasses.dataclass(frozen=True)
-class HeadInput:
-    """Hidden states [s, b, h] with the head's weight [V/tp, h], or else the logits' shard [s, b, V/tp]."""
-
-    values: Tensor
-    weight: Tensor | None = None
+OnHead = Callable[[HeadInput], Tensor]
 
 
-def _defined_by_megatron(model: Any, method: str) -> bool:
-    return getattr(getattr(model, method, None), "__module__", "megatron.core.").startswith("megatron.core.")
+class _SharedKeywords(TypedDict):
+    """Those that both ops take."""
+
+    ref_logprobs: Tensor | None
+    old_logprobs: Tensor | None
+    estimator: str
+    entropy: bool
+    mask: Tensor | None
+    temperature: float | Tensor
+    vocab_size: int
+    tp_group: groups.Group
+    backend: str
 
 
-def _obstacle(model: Any) -> str | None:
-    """Why the logits aren't just hidden @ weight.T times a constant, if they aren't."""
-    layer, config = model.output_layer, model.config
-    plain = type(layer) is core("tensor_parallel").ColumnParallelLinear and not list(layer.children())
-    obstacles = {
-        "its head is wrapped, hooked or has an adapter": not plain or "forward" in vars(layer) or layer._forward_hooks,
-        "its head has a bias": getattr(layer, "bias", None) is not None,
-        "it predicts several tokens": config.mtp_num_layers,
-        "it defers the head's weight gradient": config.defer_embedding_wgrad_compute,
-        "its head's weight is sharded beyond tensor parallelism": getattr(layer, "gtp_remat_size", 1) > 1,
-        "it transforms its logits": not _defined_by_megatron(model, "_scale_logits")
-        or not _defined_by_megatron(model, "_postprocess")
-        or getattr(config, "final_logit_softcapping", None)
-        or (getattr(config, "use_mup", False) and not _has_output_processor(model)),
-    }
-    return next((reason for reason, applies in obstacles.items() if applies), None)
-
-
-def _has_output_processor(model: Any) -> bool:
-    return "output_processor" in inspect.signature(type(model).forward).parameters
+@overload
+def _swapped(tensor: Tensor) -> Tensor: ...
+@overload
+def _swapped(tensor: None) -> None: ...
+def _swapped(tensor: Tensor | None) -> Tensor | None:
+    """From [b, s, ...], as labels are, to [s, b, ...], as activations are; or back."""
+    return None if tensor is None else tensor.transpose(0, 1).contiguous()
 
 
 def _about_invariance(*, fused: bool) -> str:
@@ -82,107 +74,118 @@ class _StandInGradient(torch.autograd.Function):
 
 
 class Head:
-    """Scores the tokens of the last pipeline stage's `model`.
+    """Scores the tokens of the last pipeline stage. `vocab_size` is the true size, if the model's is padded."""
 
-    Args:
-        vocab_size: The true size, if the model's is padded.
-        overlap_grad_reduce: DDP's setting.
-    """
-
-    def __init__(
-        self, model: Any, settings: KLSettings, *, vocab_size: int | None = None, overlap_grad_reduce: bool = False
-    ) -> None:
+    def __init__(self, chunks: Chunks, settings: KLSettings, *, vocab_size: int | None) -> None:
+        assert chunks.last is not None
         check_backend_name("kl_backend", settings.kl_backend)
-        if not _defined_by_megatron(model, "compute_language_model_loss"):
-            raise ValueError(
-                f"{type(model).__name__} has its own compute_language_model_loss, which scoring would bypass"
-            )
-        self.model, self._settings, self._overlap = model, settings, overlap_grad_reduce
-        self.vocab_size = model.vocab_size if vocab_size is None else vocab_size
-        self.obstacle = _obstacle(model) if settings.kl_fused_head else "kl_fused_head is off"
+        self.model = chunks.last
+        self.spec = describe_head(self.model)
+        self.vocab_size = self.model.vocab_size if vocab_size is None else vocab_size
+        self.obstacle = self.spec.opaque_because if settings.kl_fused_head else "kl_fused_head is off"
+        self._settings = settings
+        self._overlaps_reduction = chunks.ddp_option("overlap_grad_reduce")
         if self.obstacle and (settings.kl_recompute_logits or settings.kl_fp32_logits):
             raise ValueError(f"kl_recompute_logits and kl_fp32_logits need the fused head, but {self.obstacle}")
         if self.obstacle and settings.kl_fused_head:
             warn_once(f"The fused head can't serve this model, because {self.obstacle}. It is scored from its logits.")
-        if getattr(model.config, "batch_invariant_mode", False):
+        if getattr(self.model.config, "batch_invariant_mode", False):
             warn_once(_about_invariance(fused=not self.obstacle))
-        self.scale = model.config.mup_output_mult if getattr(model.config, "use_mup", False) else 1.0
 
-    def forward(
-        self, forward: Callable[..., Any], arguments: dict[str, Any], on_head: Callable[[HeadInput], Any]
-    ) -> Any:
+    @classmethod
+    def of(cls, chunks: Chunks, settings: KLSettings, *, vocab_size: int | None) -> "Head | None":
+        """None on the stages that have no head."""
+        return None if chunks.last is None else cls(chunks, settings, vocab_size=vocab_size)
+
+    def forward(self, forward: Callable[..., Any], arguments: Arguments, on_head: OnHead) -> Any:
         """Call the model's `forward`, with `on_head` in place of its output layer and loss. `labels` must be set."""
         if arguments.get("output_processor") is not None:
             raise ValueError("the forward step passes an output_processor of its own, which would replace the scoring")
-        layer, stock_loss = self.model.output_layer, self.model.compute_language_model_loss
+        layer = self.model.output_layer
+        stock_loss = self.model.compute_language_model_loss
 
         def loss(labels: Tensor, logits: Any, **options: Any) -> Any:
             if isinstance(logits, HeadInput):
                 return on_head(logits)
+            if labels is arguments["labels"]:
+                return on_head(HeadInput(values=logits))
             # Multi-token prediction comes here too, with labels that it has shifted further.
-            return (
-                on_head(HeadInput(logits)) if labels is arguments["labels"] else stock_loss(labels, logits, **options)
-            )
+            return stock_loss(labels, logits, **options)
 
         def process(hidden_states: Tensor, output_weight: Tensor | None, **_: Any) -> Any:
             # Through the layer, because its pre-hook is what waits for an overlapped gather of the weight.
-            return on_head(layer(hidden_states, weight=output_weight)[0])
+            given, _bias = layer(hidden_states, weight=output_weight)
+            return on_head(given)
 
-        extra: dict[str, Any] = {"runtime_gather_output": False}
-        with contextlib.ExitStack() as stack:
-            if not self.obstacle:
-                stack.enter_context(self._passing_through())
-            if not self.obstacle and _has_output_processor(self.model):
-                extra["output_processor"] = process
-            else:
-                stack.enter_context(patched(self.model, compute_language_model_loss=loss))
-            return forward(**{**arguments, **extra})
+        arguments = {**arguments, "runtime_gather_output": False}
+        if self.obstacle:
+            with patched(self.model, compute_language_model_loss=loss):
+                return forward(**arguments)
+        if self.spec.has_output_processor:
+            arguments["output_processor"] = process
+        with self._handing_over(), patched(self.model, compute_language_model_loss=loss):
+            return forward(**arguments)
 
     @contextlib.contextmanager
-    def _passing_through(self) -> Iterator[None]:
+    def _handing_over(self) -> Iterator[None]:
+        """Make the output layer return its operands, in place of their product."""
         layer = self.model.output_layer
 
         def hand_over(input_: Tensor, weight: Tensor | None = None, **_: Any) -> tuple[HeadInput, None]:
-            return HeadInput(input_, layer.weight if weight is None else weight), None
+            return HeadInput(values=input_, weight=layer.weight if weight is None else weight), None
 
         with patched(layer, forward=hand_over):
             yield
 
-    def score(
-        self,
-        given: HeadInput,
-        labels: Tensor,
-        *,
-        temperature: float | Tensor,
-        exact_reference: HeadInput | None = None,
-        **options: Any,
-    ) -> Scores:
-        """Score `labels` [b, s]. Tensors among `score_logits`'s `options` are [b, s] too, as are the results."""
-        layer, settings = self.model.output_layer, self._settings
-        options["temperature"] = temperature if given.weight is None else temperature / self.scale
-        options = {name: value.T if isinstance(value, Tensor) else value for name, value in options.items()}
-        group = layer.tp_group if groups.size(layer.tp_group) > 1 else None
-        options.update(vocab_size=self.vocab_size, tp_group=group, backend=settings.kl_backend)
+    def score(self, given: HeadInput, request: Request) -> Scores:
+        """The results are [b, s], as the request's tensors are."""
         if given.weight is None:
-            scores = score_logits(given.values, labels.T, inplace=True, **options)
+            labels = _swapped(request.labels)
+            scores = score_logits(given.values, labels, inplace=True, **self._keywords(request, scale=1.0))
         else:
-            if exact_reference is not None:
-                options["ref_hidden"] = exact_reference.values.to(given.values.device, non_blocking=True)
-                options["ref_weight"] = exact_reference.weight
-            weight, main_grad = given.weight, getattr(given.weight, "main_grad", None)
-            if main_grad is not None and main_grad.dtype == torch.float32 and weight.requires_grad:
-                options["weight_grad"] = main_grad
-                weight = _StandInGradient.apply(weight) if self._overlap else weight
-            scores = score_hidden(
-                given.values.to(weight.dtype),  # a model may keep its residual stream in fp32
-                weight,
-                labels.T,
-                sequence_parallel=layer.sequence_parallel,
-                recompute=settings.kl_recompute_logits,
-                fp32_logits=settings.kl_fp32_logits or getattr(layer, "output_dtype", None) == torch.float32,
-                **options,
-            )
-        fields = (scores.logprobs, scores.entropy, scores.kl, scores.mask)
-        logprobs, entropy, kl, mask = (None if field is None else field.T.contiguous() for field in fields)
-        assert logprobs is not None and mask is not None
-        return Scores(logprobs, entropy, kl, mask)
+            scores = self._score_hidden(given.values, given.weight, request)
+        return Scores(
+            logprobs=_swapped(scores.logprobs),
+            entropy=_swapped(scores.entropy),
+            kl=_swapped(scores.kl),
+            mask=_swapped(scores.mask),
+        )
+
+    def _keywords(self, request: Request, *, scale: float) -> _SharedKeywords:
+        """`scale` is the factor that the logits still lack."""
+        temperature = request.temperature / scale
+        group = self.model.output_layer.tp_group
+        return _SharedKeywords(
+            ref_logprobs=_swapped(request.ref_logprobs),
+            old_logprobs=_swapped(request.old_logprobs),
+            estimator=request.estimator,
+            entropy=request.entropy,
+            mask=_swapped(request.mask),
+            temperature=_swapped(temperature) if isinstance(temperature, Tensor) else temperature,
+            vocab_size=self.vocab_size,
+            tp_group=group if groups.size(group) > 1 else None,
+            backend=self._settings.kl_backend,
+        )
+
+    def _score_hidden(self, hidden: Tensor, weight: Tensor, request: Request) -> Scores:
+        ref_hidden = None
+        ref_weight = None
+        if request.teacher is not None:
+            ref_hidden = request.teacher.values.to(hidden.device, non_blocking=True)
+            ref_weight = request.teacher.weight
+        main_grad = getattr(weight, "main_grad", None)
+        accumulates = main_grad is not None and main_grad.dtype == torch.float32 and weight.requires_grad
+        if accumulates and self._overlaps_reduction:
+            weight = _StandInGradient.apply(weight)
+        return score_hidden(
+            hidden.to(weight.dtype),  # a model may keep its residual stream in fp32
+            weight,
+            _swapped(request.labels),
+            ref_hidden=ref_hidden,
+            ref_weight=ref_weight,
+            sequence_parallel=self.model.output_layer.sequence_parallel,
+            recompute=self._settings.kl_recompute_logits,
+            fp32_logits=self._settings.kl_fp32_logits or self.spec.fp32_logits,
+            weight_grad=main_grad if accumulates else None,
+            **self._keywords(request, scale=self.spec.scale),
+        )

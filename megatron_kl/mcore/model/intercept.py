@@ -24,9 +24,8 @@ def intercepted(chunks: Chunks, call: Callable[[Any, Callable[..., Any], Argumen
             # A subclass may take *args, and leave the names to its base.
             forwards = (vars(kind)["forward"] for kind in type(model).__mro__ if "forward" in vars(kind))
             declared = next(forward for forward in forwards if "labels" in _parameters(forward))
-            stack.enter_context(
-                patched(model, forward=functools.partial(route, model, model.forward, _parameters(declared)[1:]))
-            )
+            names = _parameters(declared)[1:]
+            stack.enter_context(patched(model, forward=functools.partial(route, model, model.forward, names)))
         yield
 
 

@@ -25,7 +25,8 @@ class LossScale:
 
     def factor(self, num_tokens: Tensor | None) -> Tensor | float:
         """The inverse of that, given the token count that `loss_func` returns, if any."""
-        replicas, cp_size = groups.size(self.chunks.dp_cp), groups.size(self.chunks.cp)
+        replicas = groups.size(self.chunks.dp_cp)
+        cp_size = groups.size(self.chunks.cp)
         if self.chunks.config.calculate_per_token_loss:
             return self.num_microbatches / cp_size if num_tokens is None else max(self.total_tokens, 1)
         if num_tokens is None:

@@ -1,18 +1,19 @@
-"""Where a step's reference logprobs come from, and the forward passes that fetch them."""
+"""Where a step's reference comes from, and the forward passes that score the batch with it."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
 from megatron_kl.mcore.model.chunks import Chunks, Model
-from megatron_kl.mcore.model.head import Head, HeadInput
-from megatron_kl.mcore.regularizer.microbatch import MicroBatch, MiniBatch
-from megatron_kl.mcore.regularizer.survey import Survey
-from megatron_kl.mcore.swap import ModelReference
+from megatron_kl.mcore.model.head import Head
+from megatron_kl.mcore.model.request import HeadInput, Request
+from megatron_kl.mcore.model.teacher import Teacher
+from megatron_kl.mcore.regularizer.microbatch import MiniBatch, ReferenceScores
+from megatron_kl.mcore.state import KLState
 from megatron_kl.ops import groups
 from megatron_kl.rl.schedules import make_schedule
 from megatron_kl.settings import RegularizerSettings
@@ -20,109 +21,118 @@ from megatron_kl.settings import RegularizerSettings
 Context = Callable[[], AbstractContextManager[object]]
 
 
-def forward_pass(
-    chunks: Chunks, head: Head | None, minibatch: MiniBatch, visit: Callable[[Head, MicroBatch, HeadInput], None]
-) -> None:
-    """Run the pipeline without gradients, and show `visit` what reaches the head."""
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ReferenceSource:
+    """`KLRegularizer`'s `ref_*` arguments. With none of them, the reference is the policy's own earlier weights."""
 
-    def on_head(index: int, given: HeadInput) -> Tensor:
-        assert head is not None
-        micro = minibatch.microbatches[index]
-        visit(head, micro, given)
-        return torch.zeros_like(micro.weights)
+    checkpoint: str | Path | None
+    model: Model | None
+    context: Context | None
+    precomputed: bool
 
-    minibatch.replay.run(chunks, head, on_head)
+    def chosen(self) -> list[str]:
+        """The arguments that were given."""
+        given = {
+            "ref_checkpoint": self.checkpoint is not None,
+            "ref_model": self.model is not None,
+            "ref_context": self.context is not None,
+            "ref_precomputed": self.precomputed,
+        }
+        return [name for name, is_given in given.items() if is_given]
+
+    @property
+    def swaps(self) -> bool:
+        """Whether the reference's weights are swapped into the policy's tensors."""
+        return not self.chosen() or self.checkpoint is not None
+
+    def check(self, settings: RegularizerSettings, *, dense: bool) -> None:
+        chosen = [*make_schedule(settings).chosen(), *self.chosen()]
+        if len(chosen) > 1:
+            raise ValueError(f"the reference settings {' and '.join(chosen)} conflict: choose one")
+        if not self.swaps and (settings.kl_log_initial or settings.kl_snapshot_dir):
+            raise ValueError(f"kl_log_initial and kl_snapshot_dir need snapshots, and {chosen[0]} keeps none")
+        if dense and self.precomputed:
+            raise ValueError("the exact KL needs the reference's weights, not precomputed logprobs")
 
 
-class Reference:
-    """One of: the policy's own earlier weights, a checkpoint, another model, a context, or precomputed logprobs."""
+class ReferencePass:
+    """`chunks` and `head` are the policy's. `dense` keeps hidden states, in place of logprobs."""
 
     def __init__(
-        self,
-        chunks: Chunks,
-        head: Head | None,
-        settings: RegularizerSettings,
-        *,
-        exact: bool,
-        used: bool,
-        ref_checkpoint: str | Path | None,
-        ref_model: Model | None,
-        ref_context: Context | None,
-        ref_precomputed: bool,
+        self, source: ReferenceSource, chunks: Chunks, head: Head | None, settings: RegularizerSettings, *, dense: bool
     ) -> None:
-        self.schedule = make_schedule(settings)
-        sources = {"ref_checkpoint": ref_checkpoint, "ref_model": ref_model, "ref_context": ref_context}
-        others = [name for name, source in sources.items() if source is not None]
-        if ref_precomputed:
-            others.append("ref_precomputed")
-        if len(chosen := [*self.schedule.chosen(), *others]) > 1:
-            raise ValueError(f"the reference settings {' and '.join(chosen)} conflict: choose one")
-        swaps = not others or ref_checkpoint is not None
-        if not swaps and (settings.kl_log_initial or settings.kl_snapshot_dir):
-            raise ValueError(f"kl_log_initial and kl_snapshot_dir need snapshots, and {others[0]} keeps none")
-        if exact and ref_precomputed:
-            raise ValueError("the exact KL needs the reference's weights, not precomputed logprobs")
-        self._settings, self._exact, self.precomputed, self.external = settings, exact, ref_precomputed, bool(others)
-        self._chunks, self._head = (
-            (chunks, head) if ref_model is None else self._separate(Chunks(ref_model), chunks, head)
-        )
+        source.check(settings, dense=dense)
+        self._source = source
+        self._settings = settings
+        self._dense = dense
+        self._chunks = chunks
+        self._head = head
         with groups.failing_together(chunks.world):
+            if source.model is not None:
+                self._chunks = Chunks(source.model)
+                self._head = self._separate_head(chunks, head)
             for each in (head, self._head):
-                if exact and each is not None and each.obstacle:
+                if dense and each is not None and each.obstacle:
                     raise ValueError(f"the exact KL needs the fused head, but {each.obstacle}: use a sampled estimator")
-        self.rolling = None
-        if used and swaps:
-            self.rolling = ModelReference(
-                chunks, settings, checkpoint=ref_checkpoint, keep_initial=settings.kl_log_initial
-            )
-        self._context = self.rolling.swapped if self.rolling else ref_context or contextlib.nullcontext
 
-    def _separate(self, other: Chunks, chunks: Chunks, head: Head | None) -> tuple[Chunks, Head | None]:
-        with groups.failing_together(chunks.world):
-            if len(other.models) != len(chunks.models) or (other.last is None) != (head is None):
-                raise ValueError("ref_model must be split into the same pipeline stages as the policy")
-            if head is None:
-                return other, None
-            if other.models[-1].vocab_size != head.model.vocab_size:
-                raise ValueError(
-                    f"ref_model has {other.models[-1].vocab_size} tokens, and the policy {head.model.vocab_size}"
-                )
-            other_head = Head(other.last, self._settings, vocab_size=head.vocab_size)
-            if self._exact and other_head.scale != head.scale:
-                raise ValueError("the exact KL needs ref_model to scale its logits as the policy does")
-            return other, other_head
+    def _separate_head(self, policy: Chunks, policy_head: Head | None) -> Head | None:
+        last = self._chunks.last
+        if len(self._chunks.models) != len(policy.models) or (last is None) != (policy_head is None):
+            raise ValueError("ref_model must be split into the same pipeline stages as the policy")
+        if last is None or policy_head is None:
+            return None
+        if last.vocab_size != policy_head.model.vocab_size:
+            raise ValueError(f"ref_model has {last.vocab_size} tokens, and the policy {policy_head.model.vocab_size}")
+        head = Head(self._chunks, self._settings, vocab_size=policy_head.vocab_size)
+        if self._dense and head.spec.scale != policy_head.spec.scale:
+            raise ValueError("the exact KL needs ref_model to scale its logits as the policy does")
+        return head
 
-    def score(self, batch: Survey) -> None:
-        """Give each micro-batch its `ref_logprobs`, or for the exact KL the reference's hidden states and head."""
-        if self.precomputed:
+    def run(self, minibatches: list[MiniBatch], state: KLState) -> None:
+        """Give each micro-batch its `reference`."""
+        if self._source.precomputed:
             return
-        weight: Tensor | None = None
-
-        def logprobs(head: Head, micro: MicroBatch, given: HeadInput) -> Tensor:
-            return head.score(given, micro.labels, mask=micro.mask, temperature=self._settings.temperature).logprobs
-
-        def visit(head: Head, micro: MicroBatch, given: HeadInput) -> None:
-            nonlocal weight
-            if not self._exact or given.weight is None:
-                micro.ref_logprobs = logprobs(head, micro, given)
+        teacher = Teacher(borrowed=True)
+        with self._weights(state):
+            for minibatch in minibatches:
+                _record(minibatch, self._score(minibatch, teacher))
+            if state.rolling is None or not self._settings.kl_log_initial:
                 return
-            weight = given.weight.detach().clone() if weight is None else weight
-            # Only later work on the same stream reads this copy, so the host needn't wait for it.
-            hidden = given.values.to(weight.dtype).to("cpu", non_blocking=True, copy=True)
-            micro.exact_reference = HeadInput(hidden, weight)
+            is_initial = state.rolling.source_step == 0 and not self._dense
+            if not is_initial:
+                state.rolling.show_initial()
+            for minibatch in minibatches:
+                found = [micro.reference for micro in minibatch.microbatches]
+                initial = [scores.logprobs for scores in found] if is_initial else self._logprobs(minibatch)
+                pairs = zip(found, initial, strict=True)
+                _record(minibatch, [scores._replace(initial_logprobs=logprobs) for scores, logprobs in pairs])
 
-        def visit_initial(head: Head, micro: MicroBatch, given: HeadInput) -> None:
-            micro.initial_logprobs = logprobs(head, micro, given)
+    def _weights(self, state: KLState) -> AbstractContextManager[object]:
+        if state.rolling is not None:
+            return state.reference_weights()
+        if self._source.context is not None:
+            return self._source.context()
+        return contextlib.nullcontext()
 
-        with self._context():
-            for minibatch in batch.minibatches:
-                forward_pass(self._chunks, self._head, minibatch, visit)
-            if self.rolling is None or not self._settings.kl_log_initial:
-                return
-            if self.rolling.source_step == 0 and not self._exact:
-                for micro in batch.microbatches():
-                    micro.initial_logprobs = micro.ref_logprobs
-                return
-            self.rolling.show_initial()
-            for minibatch in batch.minibatches:
-                forward_pass(self._chunks, self._head, minibatch, visit_initial)
+    def _score(self, minibatch: MiniBatch, teacher: Teacher) -> list[ReferenceScores]:
+        if not self._dense:
+            return [ReferenceScores(logprobs=logprobs) for logprobs in self._logprobs(minibatch)]
+
+        def keep(_: int, given: HeadInput) -> ReferenceScores:
+            return ReferenceScores(teacher=teacher.keep(given))
+
+        return minibatch.replay.score(self._chunks, self._head, keep)
+
+    def _logprobs(self, minibatch: MiniBatch) -> list[Tensor]:
+        def score(index: int, given: HeadInput) -> Tensor:
+            assert self._head is not None
+            micro = minibatch.microbatches[index]
+            request = Request(labels=micro.labels, mask=micro.mask, temperature=self._settings.temperature)
+            return self._head.score(given, request).logprobs
+
+        return minibatch.replay.score(self._chunks, self._head, score)
+
+
+def _record(minibatch: MiniBatch, results: list[ReferenceScores]) -> None:
+    pairs = zip(minibatch.microbatches, results, strict=True)
+    minibatch.microbatches[:] = [dataclasses.replace(micro, reference=scores) for micro, scores in pairs]

@@ -1,10 +1,8 @@
 """Run the same micro-batches through the user's forward step and Megatron's schedule more than once."""
 
-import contextlib
 import functools
-import itertools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,12 +10,14 @@ from torch.utils._pytree import tree_map_only
 
 from megatron_kl.mcore import core
 from megatron_kl.mcore.model.chunks import Chunks
-from megatron_kl.mcore.model.head import Head, HeadInput
+from megatron_kl.mcore.model.head import Head
 from megatron_kl.mcore.model.intercept import Arguments, intercepted
+from megatron_kl.mcore.model.request import HeadInput
 
 # Per-token data that a forward step may pass to the model. It is meant for us, and the model never sees it.
 EXTRA_ARGUMENTS = ("ref_logprobs", "sampler_logprobs")
 LossFunc = Callable[..., Any]
+T = TypeVar("T")
 
 
 class _Recording:
@@ -40,18 +40,21 @@ class _Recording:
         return tree_map_only(Tensor, torch.clone, self._items[self._position - 1])
 
     def rewind(self) -> None:
-        self._source, self._position = None, 0
+        self._source = None
+        self._position = 0
 
 
 class Replay:
     """One optimizer step's micro-batches. `schedule` holds the other arguments of Megatron's schedule."""
 
     def __init__(
-        self, forward_step: Callable[..., Any], data_iterator: Any, num_microbatches: int, schedule: Arguments
+        self, forward_step: Callable[..., Any], data_iterator: Any, *, num_microbatches: int, schedule: Arguments
     ) -> None:
         sources = data_iterator if isinstance(data_iterator, list) else [data_iterator]
+        self.num_microbatches = num_microbatches
         self._recordings = [None if source is None else _Recording(source) for source in sources]
-        self._forward_step, self.num_microbatches, self._schedule = forward_step, num_microbatches, schedule
+        self._forward_step = forward_step
+        self._schedule = schedule
         self._labels: list[Tensor] = []
 
     def survey(self, chunks: Chunks) -> list[Arguments]:
@@ -70,32 +73,47 @@ class Replay:
             return torch.zeros_like(labels, dtype=torch.float32)
 
         with torch.no_grad(), intercepted(chunks, note):
-            for _, (recording, chunk) in itertools.product(
-                range(self.num_microbatches), zip(self._recordings, chunks.wrapped, strict=True)
-            ):
-                try:
-                    self._forward_step(recording, chunk)
-                except StopIteration:
-                    raise ValueError(f"the data ran out before {self.num_microbatches} micro-batches") from None
+            try:
+                for _ in range(self.num_microbatches):
+                    for recording, chunk in zip(self._recordings, chunks.wrapped, strict=True):
+                        self._forward_step(recording, chunk)
+            except StopIteration:
+                raise ValueError(f"the data ran out before {self.num_microbatches} micro-batches") from None
         if chunks.last is not None and len(calls) != self.num_microbatches:
             raise ValueError("the forward step must call the model exactly once for each micro-batch")
         self._labels = [call["labels"].clone() for call in calls]
         return calls
 
+    def score(self, chunks: Chunks, head: Head | None, visit: Callable[[int, HeadInput], T]) -> list[T]:
+        """A pass without gradients. Returns `visit(index, what reached the head)` for each micro-batch."""
+        results = []
+
+        def on_head(index: int, given: HeadInput) -> Tensor:
+            results.append(visit(index, given))
+            return torch.zeros_like(self._labels[index], dtype=torch.float32)
+
+        with chunks.scoring():
+            self.run(chunks, head, on_head=on_head, on_loss=None)
+        return results
+
     def run(
         self,
         chunks: Chunks,
         head: Head | None,
+        *,
         on_head: Callable[[int, HeadInput], Tensor],
-        wrap_loss: Callable[[int, LossFunc], LossFunc] | None = None,
+        on_loss: Callable[[int, LossFunc, Any], Any] | None,
     ) -> list[Any]:
-        """One pass of Megatron's schedule: forward and backward with `wrap_loss`, and only forward without.
+        """One pass of Megatron's schedule, whose result it returns. Callbacks get the micro-batch's index first.
 
-        `on_head(micro-batch number, ...)` gives the last stage's output, in place of the cross-entropy.
+        Args:
+            on_head: Gives the last stage's output, in place of the cross-entropy.
+            on_loss: Gets the user's `loss_func` and that output, and stands in for the former. Without it there
+                is no backward pass.
         """
         index = -1
 
-        def call(model: Any, forward: Callable[..., Any], arguments: Arguments) -> Any:
+        def call_model(model: Any, forward: Callable[..., Any], arguments: Arguments) -> Any:
             nonlocal index
             arguments = {name: value for name, value in arguments.items() if name not in EXTRA_ARGUMENTS}
             if head is None or model is not head.model:
@@ -105,25 +123,26 @@ class Replay:
                 (arguments["labels"] == self._labels[index]).all(),
                 "the forward step gave other labels when it was replayed: it must depend on its data iterator alone",
             )
-            return head.forward(forward, arguments, functools.partial(on_head, index))
+            return head.forward(forward, arguments, on_head=functools.partial(on_head, index))
 
         def forward_step(data_iterator: Any, chunk: Any, *args: Any) -> tuple[Any, LossFunc | None]:
             output, loss_func = self._forward_step(data_iterator, chunk, *args)
-            return output, None if wrap_loss is None else wrap_loss(index, loss_func)
+            if on_loss is None:
+                return output, None
+            return output, functools.partial(on_loss, index, loss_func)
 
-        for recording in filter(None, self._recordings):
-            recording.rewind()
-        config, schedules = chunks.config, core("pipeline_parallel.schedules")
-        schedule = schedules.get_forward_backward_func(
-            config.pipeline_model_parallel_size, config.virtual_pipeline_model_parallel_size
+        for recording in self._recordings:
+            if recording is not None:
+                recording.rewind()
+        schedule = core("pipeline_parallel.schedules").get_forward_backward_func(
+            chunks.config.pipeline_model_parallel_size, chunks.config.virtual_pipeline_model_parallel_size
         )
-        mode = chunks.scoring() if wrap_loss is None else contextlib.nullcontext()
-        with intercepted(chunks, call), chunks.safe_p2p(), mode:
+        with intercepted(chunks, call_model), chunks.safe_p2p():
             return schedule(
                 forward_step_func=forward_step,
                 data_iterator=self._recordings,
                 model=chunks.wrapped,
                 num_microbatches=self.num_microbatches,
-                forward_only=wrap_loss is None,
+                forward_only=on_loss is None,
                 **self._schedule,
             )

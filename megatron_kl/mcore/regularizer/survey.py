@@ -4,60 +4,90 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from megatron_kl.mcore.model.chunks import Chunks
+from megatron_kl.mcore.regularizer.inputs import Inputs, read_inputs
 from megatron_kl.mcore.regularizer.loss_scale import LossScale
-from megatron_kl.mcore.regularizer.microbatch import MicroBatch, MiniBatch
-from megatron_kl.mcore.regularizer.replay import EXTRA_ARGUMENTS, Replay
+from megatron_kl.mcore.regularizer.microbatch import MicroBatch, MiniBatch, ReferenceScores
+from megatron_kl.mcore.regularizer.replay import Replay
 from megatron_kl.ops import groups
 from megatron_kl.rl.aggregation import aggregation_weights
 from megatron_kl.settings import RegularizerSettings
 
 
 class Survey(NamedTuple):
-    """The flags are equal on all ranks."""
+    """A rollout batch. The flags are equal on all ranks."""
 
     minibatches: list[MiniBatch]
     has_ref_logprobs: bool
     has_sampler_logprobs: bool
 
-    def microbatches(self) -> list[MicroBatch]:
-        return [micro for minibatch in self.minibatches for micro in minibatch.microbatches]
+
+class _Counts(NamedTuple):
+    """Of one optimizer step, over all ranks."""
+
+    tokens: int
+    sequences: int
+    microbatches: int
+    with_ref_logprobs: int
+    with_sampler_logprobs: int
 
 
-def survey(chunks: Chunks, replays: Sequence[Replay], vocab_size: int, settings: RegularizerSettings) -> Survey:
+class _Measured(NamedTuple):
+    inputs: Inputs
+    lengths: Tensor  # the scored tokens of each whole sequence
+
+
+def survey(chunks: Chunks, replays: Sequence[Replay], settings: RegularizerSettings, *, vocab_size: int) -> Survey:
+    """A collective of the whole job. `replays` has an entry for each optimizer step."""
+    checked = []
     with groups.failing_together(chunks.world):
-        minibatches = [
-            MiniBatch(replay, [MicroBatch(call, vocab_size, chunks.cp) for call in replay.survey(chunks)])
-            for replay in replays
-        ]
+        for replay in replays:
+            calls = replay.survey(chunks)
+            checked.append([read_inputs(call, vocab_size=vocab_size, cp_group=chunks.cp) for call in calls])
+    steps = [[_Measured(inputs, inputs.sequences.sum(inputs.mask)) for inputs in step] for step in checked]
+    counts = _count(chunks, steps)
 
-    # For each optimizer step: tokens, sequences, micro-batches, and those that have each extra argument.
-    counts = torch.zeros(len(replays), 3 + len(EXTRA_ARGUMENTS), dtype=torch.float64, device=chunks.device)
-    for row, minibatch in zip(counts, minibatches, strict=True):
-        for micro in minibatch.microbatches:
-            lengths = micro.sequences.sum(micro.mask)
-            micro.seq_tokens = micro.sequences.spread(lengths)
-            if chunks.reports and groups.rank(chunks.cp) == 0:
-                row[0] += lengths.sum(dtype=torch.float64)
-                row[1] += (lengths > 0).sum()
-                row[2:] += row.new_tensor([1, *(getattr(micro, name) is not None for name in EXTRA_ARGUMENTS)])
-    counts = groups.all_reduce(counts, chunks.world).long().cpu()
+    minibatches = []
+    for replay, step, count in zip(replays, steps, counts, strict=True):
+        scale = LossScale(chunks=chunks, num_microbatches=replay.num_microbatches, total_tokens=count.tokens)
+        microbatches = [_weighted(measured, settings, count=count, scale=scale) for measured in step]
+        minibatches.append(MiniBatch(replay, microbatches, num_tokens=count.tokens, num_sequences=count.sequences))
 
-    for minibatch, (tokens, sequences, *_) in zip(minibatches, counts.tolist(), strict=True):
-        minibatch.num_tokens, minibatch.num_sequences = tokens, sequences
-        for micro in minibatch.microbatches:
-            micro.scale = LossScale(chunks, minibatch.replay.num_microbatches, tokens)
-            micro.weights = aggregation_weights(
-                micro.mask,
-                settings.aggregation,
-                tokens=tokens,
-                sequences=sequences,
-                seq_tokens=micro.seq_tokens,
-                norm_length=settings.norm_length,
-            )
-    total, *given = counts.sum(0)[2:].tolist()
-    for name, count in zip(EXTRA_ARGUMENTS, given, strict=True):
-        if 0 < count < total:
-            raise ValueError(f"{count} of {total} micro-batches pass {name}: all must, or none")
-    return Survey(minibatches, *(count > 0 for count in given))
+    total = sum(count.microbatches for count in counts)
+    with_ref_logprobs = sum(count.with_ref_logprobs for count in counts)
+    with_sampler_logprobs = sum(count.with_sampler_logprobs for count in counts)
+    for name, given in {"ref_logprobs": with_ref_logprobs, "sampler_logprobs": with_sampler_logprobs}.items():
+        if 0 < given < total:
+            raise ValueError(f"{given} of {total} micro-batches pass {name}: all must, or none")
+    return Survey(minibatches, has_ref_logprobs=with_ref_logprobs > 0, has_sampler_logprobs=with_sampler_logprobs > 0)
+
+
+def _count(chunks: Chunks, steps: list[list[_Measured]]) -> list[_Counts]:
+    table = torch.zeros(len(steps), len(_Counts._fields), dtype=torch.float64, device=chunks.device)
+    if chunks.counts_sequences:
+        for row, step in zip(table, steps, strict=True):
+            cell = dict(zip(_Counts._fields, row, strict=True))
+            for _, lengths in step:
+                cell["tokens"] += lengths.sum(dtype=torch.float64)
+                cell["sequences"] += (lengths > 0).sum()
+            cell["microbatches"] += len(step)
+            cell["with_ref_logprobs"] += sum(inputs.precomputed_logprobs is not None for inputs, _ in step)
+            cell["with_sampler_logprobs"] += sum(inputs.sampler_logprobs is not None for inputs, _ in step)
+    return [_Counts(*row) for row in groups.all_reduce(table, chunks.world).long().tolist()]
+
+
+def _weighted(measured: _Measured, settings: RegularizerSettings, *, count: _Counts, scale: LossScale) -> MicroBatch:
+    inputs = measured.inputs
+    seq_tokens = inputs.sequences.spread(measured.lengths)
+    weights = aggregation_weights(
+        inputs.mask,
+        settings.aggregation,
+        tokens=count.tokens,
+        sequences=count.sequences,
+        seq_tokens=seq_tokens,
+        norm_length=settings.norm_length,
+    )
+    reference = ReferenceScores(logprobs=inputs.precomputed_logprobs)
+    return MicroBatch(**vars(inputs), weights=weights, seq_tokens=seq_tokens, scale=scale, reference=reference)

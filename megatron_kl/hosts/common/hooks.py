@@ -1,0 +1,47 @@
+"""The base of what an adapter does inside its host's functions."""
+
+from collections.abc import Iterable, Mapping
+from typing import Generic, TypeVar
+
+from megatron_kl import flags
+from megatron_kl._support import first_that_applies, warn_once
+from megatron_kl.hosts.common import saving
+from megatron_kl.settings import HostSettings
+
+S = TypeVar("S", bound=saving.Saved)
+
+
+def read_settings(source: str, pairs: Iterable[tuple[str, object]]) -> HostSettings:
+    """From keys and values that the user wrote in `source`, which an error names."""
+    items = [(source, key, str(value).strip()) for key, value in pairs]
+    return HostSettings(**flags.parse_values(HostSettings, items))
+
+
+class Hooks(Generic[S]):
+    """An adapter's subclass has a method for each function that it wraps.
+
+    Attributes:
+        state: What the host's checkpoints save. It is made late, when the host has its model.
+        resumed_from: The folder that the host has resumed from, if it has.
+    """
+
+    host: str
+
+    def __init__(self, settings: HostSettings) -> None:
+        self.settings = settings
+        self.state: S | None = None
+        self.resumed_from: str | None = None
+
+    def adopt(self, state: S) -> S:
+        """Start saving `state`, after restoring it if the host has resumed."""
+        if self.resumed_from is not None:
+            saving.restore(state, self.resumed_from)
+        self.state = state
+        return state
+
+    def can_fuse(self, obstacles: Mapping[str, object]) -> bool:
+        """`obstacles` names the host's features that need its logits, and says which are on. Those get one notice."""
+        obstacle = first_that_applies(obstacles)
+        if obstacle is not None:
+            warn_once(f"megatron-kl's fused head can't honour {obstacle}, so {self.host}'s own head runs.")
+        return obstacle is None

@@ -1,0 +1,53 @@
+"""verl: the fused head in its Megatron engine, our estimators, and a resumable coefficient and rolling reference.
+
+    MEGATRON_KL="kl_target=0.05,kl_penalty_step_lag=4"      or MEGATRON_KL=1 for the fused head alone
+
+The workers' part wraps the engine. The driver's part wraps the KL of `use_kl_in_reward`.
+"""
+
+import dataclasses
+import sys
+
+from megatron_kl._support import announce
+from megatron_kl.hosts.common.hooks import read_settings
+from megatron_kl.hosts.common.run_state import check_for_rl_host
+from megatron_kl.hosts.common.seams import Adapter
+from megatron_kl.hosts.verl import driver, worker
+from megatron_kl.rl.controllers import make_controller
+from megatron_kl.settings import HostSettings
+
+
+class _Hooks(driver.DriverHooks, worker.WorkerHooks):
+    """verl imports the plugin in every process, before that knows which of the two it is."""
+
+    host = "verl"
+
+
+ADAPTER: Adapter[_Hooks] = Adapter(_Hooks.host, tested=("0.9.1",), seams=[*driver.SEAMS, *worker.SEAMS], lazy=True)
+
+
+def _settings(text: str) -> HostSettings:
+    entries = [] if text.strip() == "1" else [entry for entry in text.split(",") if entry.strip()]
+    parts = [entry.partition("=") for entry in entries]
+    settings = read_settings("MEGATRON_KL", [(key, value) for key, _, value in parts])
+    check_for_rl_host(settings, _Hooks.host)
+    # verl's own coefficient isn't known yet. Any that fits the bounds will do to check the rest.
+    coef = settings.kl_coef or settings.kl_min_coef or settings.kl_max_coef or 1.0
+    make_controller(dataclasses.replace(settings, kl_coef=coef), group=None)
+    return settings
+
+
+def install(settings: str = "1") -> None:
+    """`settings` is "1", or key=value pairs with commas between. The variable MEGATRON_KL sees to this call."""
+    chosen = _settings(settings)
+    hooks = ADAPTER.hooks
+    if hooks is None or hooks.settings != chosen:
+        hooks = _Hooks(chosen)
+    ADAPTER.install(hooks)
+    ADAPTER.note_version(getattr(sys.modules.get("verl"), "__version__", ADAPTER.tested[0]))
+    announce(f"the verl plugin is active, with MEGATRON_KL={settings}")
+
+
+def uninstall() -> None:
+    """Give verl its own functions back."""
+    ADAPTER.uninstall()

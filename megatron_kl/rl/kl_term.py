@@ -1,0 +1,49 @@
+"""How the KL enters training: which estimator, where, and with which ratio. Every loop and host decides it here."""
+
+import dataclasses
+
+from torch import Tensor
+
+from megatron_kl._support import check_choice, warn_once
+from megatron_kl.ops.divergences import canonical_estimator, divergence_of, is_dense
+from megatron_kl.ops.estimators import kl_estimate
+
+PLACEMENTS = ("loss", "reward", "advantage")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class KLTerm:
+    estimator: str  # canonical
+    placement: str
+    off_policy_ratio: bool
+
+    @classmethod
+    def choose(cls, *, placement: str, estimator: str | None, off_policy_ratio: bool) -> "KLTerm":
+        """The default estimator is the one with the right gradient in that placement. A useless one gets a warning."""
+        check_choice("placement", placement, PLACEMENTS)
+        if estimator is None:
+            estimator = "k3+" if placement == "loss" else "k1"
+        estimator = canonical_estimator(estimator)
+        divergence = divergence_of(estimator)
+        if placement == "loss" and divergence.caveat_in_loss and not estimator.endswith("+"):
+            warn_once(f"{estimator} in the loss {divergence.caveat_in_loss}. Use k3+.")
+        if placement != "loss" and divergence.caveat_in_reward:
+            advice = "Use k1 there, or place the KL in the loss."
+            warn_once(f"{estimator} in the {placement} {divergence.caveat_in_reward}. {advice}")
+        return cls(estimator=estimator, placement=placement, off_policy_ratio=off_policy_ratio)
+
+    @property
+    def dense(self) -> bool:
+        """Whether it needs the reference's whole distribution. Only a head can then compute it."""
+        return is_dense(self.estimator)
+
+    def ratio_to(self, old_logprobs: Tensor | None) -> Tensor | None:
+        """The `old_logprobs` to give the ops. Only a sampled estimator in the loss is weighted by the ratio."""
+        weighted = self.off_policy_ratio and self.placement == "loss" and not self.dense
+        return old_logprobs if weighted else None
+
+    def estimate(
+        self, logprobs: Tensor, ref_logprobs: Tensor, *, mask: Tensor | None = None, old_logprobs: Tensor | None = None
+    ) -> Tensor:
+        """A sampled estimator for each token. A measurement leaves `old_logprobs` out, and so is never weighted."""
+        return kl_estimate(logprobs, ref_logprobs, self.estimator, mask=mask, old_logprobs=self.ratio_to(old_logprobs))

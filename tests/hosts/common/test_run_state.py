@@ -1,0 +1,89 @@
+"""What the RL hosts share, on the real Megatron. CI can't import Megatron RL or slime, but it runs this."""
+
+import argparse
+
+import pytest
+import torch
+
+from megatron_kl.hosts.common.run_state import check_for_rl_host, host_term
+from megatron_kl.mcore.model.request import Request
+from megatron_kl.settings import HostSettings
+from tests.support.loops import Loop
+from tests.support.models import VOCAB, load
+from tests.support.ranks import on_ranks
+
+TOKENS = torch.tensor([[5, 9, 3, 7, 1, 8], [2, 2, 6, 4, 9, 1], [7, 3, 3, 8, 5, 6]])
+ARGS = argparse.Namespace(grpo_kl_beta=0.5, rl_default_top_p=0, rl_default_top_k=-1)
+
+
+def _dense_kl_on_regrouped_rows(folder, other):
+    from megatron_kl.hosts.common.run_state import RunState
+
+    loop = Loop(other, [], {"tp": 2, "sequence_parallel": True})
+    settings = HostSettings(kl_estimator="full", kl_penalty_step_lag=1, kl_vocab_size=VOCAB)
+    state = RunState(loop.model, settings, host_coef=0.5)
+    with state.reference_pass():
+        pass
+    state.finish()
+    loop.load(folder)
+
+    def forward(tokens):
+        return loop.model[0](tokens, torch.arange(6).expand_as(tokens), None)
+
+    with state.deferred.holding_back(row_numbers=True):
+        with state.reference_pass(), torch.no_grad():
+            for tokens in TOKENS.split(2):
+                forward(tokens)
+                state.keep_teacher(tokens)
+        tokens = TOKENS[[2, 0]]
+        stand_in = forward(tokens)[:, :-1]
+        request = Request(labels=tokens[:, 1:], temperature=0.7)
+        term = host_term(settings, placement="loss")
+        scores = state.score_against_teacher(stand_in, request, tokens=tokens, term=term)
+
+    p, q = ((load(each)(tokens).logits[:, :-1] / 0.7).log_softmax(-1) for each in (folder, other))
+    logprobs = p.gather(2, tokens[:, 1:, None])[..., 0]
+    wanted = -logprobs + 0.5 * (p.exp() * (p - q)).sum(-1)
+    torch.testing.assert_close(state.penalized(-scores.logprobs, scores.kl).double(), wanted, rtol=0, atol=2e-5)
+    assert state.finish() == {"kl/coef": 0.5, "kl/ref_step": 0}
+
+
+def test_the_exact_kl_of_a_host_that_slices_its_logits_and_regroups_its_rows(tiny):
+    on_ranks(2, _dense_kl_on_regrouped_rows, tiny(), tiny(drift=0.05))
+
+
+def _gradient_of_megatron_rls_loss(folder, settings):
+    """Two tokens with probabilities 0.8 and 0.2, sampled by 0.6 and 0.4, and a uniform reference."""
+    from megatron_kl.hosts.megatron_rl import Run
+
+    def without_advantages(current_logprobs, **_):
+        return torch.zeros_like(current_logprobs), None
+
+    logits = torch.tensor([[0.8, 0.2]]).log().requires_grad_()
+    sampler = torch.tensor([[0.6, 0.4]])
+    loss, _ = Run(ARGS, Loop(folder, []).model, settings).loss(
+        without_advantages,
+        current_logprobs=logits.log_softmax(1),
+        old_logprobs=sampler.log(),
+        ref_logprobs=torch.full((1, 2), 0.5).log(),
+    )
+    return torch.autograd.grad((sampler * loss).sum(), logits)[0][0, 0].item()
+
+
+def test_with_the_ratio_megatron_rls_loss_has_the_true_kls_gradient(tiny):
+    logits = torch.tensor([0.8, 0.2], dtype=torch.float64).log().requires_grad_()
+    (true,) = torch.autograd.grad(0.5 * (logits.softmax(0) * (2 * logits.softmax(0)).log()).sum(), logits)
+    with_ratio = HostSettings(kl_estimator="k3+", kl_off_policy_ratio=True)
+    assert on_ranks(1, _gradient_of_megatron_rls_loss, tiny(), with_ratio) == [pytest.approx(true[0].item())]
+    (without,) = on_ranks(1, _gradient_of_megatron_rls_loss, tiny(), HostSettings(kl_estimator="k3+"))
+    assert without > 1.5 * true[0]
+
+
+def test_every_host_gets_the_same_warnings_and_refusals():
+    with pytest.warns(UserWarning, match="k1 in the loss has an expected gradient of 0"):
+        host_term(HostSettings(kl_estimator="kl"), placement="loss")
+    with pytest.warns(UserWarning, match=r"k3\+ in the reward"):
+        host_term(HostSettings(kl_estimator="k3+"), placement="reward")
+    assert host_term(HostSettings(), placement="loss") is None
+    with pytest.raises(ValueError, match="set kl_estimator"):
+        check_for_rl_host(HostSettings(kl_off_policy_ratio=True), "verl")
