@@ -97,6 +97,8 @@ def score_logits(
     entropy: bool = False,
     mask: Tensor | None = None,
     temperature: float | Tensor = 1.0,
+    softcap: float | None = None,
+    ref_softcap: float | None = None,
     vocab_size: int | None = None,
     tp_group: groups.Group = None,
     inplace: bool = False,
@@ -118,6 +120,8 @@ def score_logits(
         entropy: Whether to return -sum p log p.
         mask: Rows where it is 0 aren't read, and get 0 as value and gradient.
         temperature: A number, or a tensor per token. It applies to `ref_logits` too.
+        softcap: c, to turn each logit x into c tanh(x / c) before the temperature. A logit of -inf becomes -c.
+        ref_softcap: The same for `ref_logits`, which `softcap` doesn't touch.
         vocab_size: The true size. Columns from there on are padding, and take no probability.
         tp_group: The ranks that share the vocabulary. None means that this rank has all of it.
         inplace: Let backward overwrite `logits` with their gradient. It has no effect under torch.compile, or under
@@ -144,6 +148,8 @@ def score_logits(
         entropy=entropy,
         mask=mask,
         temperature=temperature,
+        softcap=softcap,
+        ref_softcap=ref_softcap,
         vocab_size=vocab_size,
         tp_group=tp_group,
         backend=backend,

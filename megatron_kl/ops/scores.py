@@ -13,6 +13,9 @@ from megatron_kl.ops.kernels.contract import Targets
 from megatron_kl.ops.kernels.registry import check_backend_name
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+# A cap, its inverse and x / c all have to be normal numbers in fp32.
+_LEAST_CAP = 1e-18
+_MOST_CAP = 1e18
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,6 +56,8 @@ def make_targets(
     entropy: bool,
     mask: Tensor | None,
     temperature: float | Tensor,
+    softcap: float | None,
+    ref_softcap: float | None,
     vocab_size: int | None,
     tp_group: groups.Group,
     backend: str,
@@ -84,6 +89,12 @@ def make_targets(
     elif not 0 < temperature < float("inf"):
         raise ValueError(f"temperature must be a finite number > 0, got {temperature!r}")
 
+    for name, cap in {"softcap": softcap, "ref_softcap": ref_softcap}.items():
+        if cap is not None and not (isinstance(cap, int | float) and _LEAST_CAP <= cap <= _MOST_CAP):
+            raise ValueError(f"{name} must be None, or a number from {_LEAST_CAP:g} to {_MOST_CAP:g}, got {cap!r}")
+    if ref_softcap is not None and not has_dense_reference:
+        raise ValueError(f"ref_softcap caps the reference's logits, so it needs {dense_arguments}")
+
     estimator = canonical_estimator(estimator)
     dense = is_dense(estimator)
     if dense != has_dense_reference or (dense and ref_logprobs is not None):
@@ -101,6 +112,8 @@ def make_targets(
         mask=_flat(mask),
         temperatures=temperatures,
         temperature=float(temperature),
+        softcap=None if softcap is None else float(softcap),
+        ref_softcap=None if ref_softcap is None else float(ref_softcap),
         ref_logprobs=_flat(ref_logprobs),
         old_logprobs=_flat(old_logprobs),
         estimator=estimator if dense or ref_logprobs is not None else None,

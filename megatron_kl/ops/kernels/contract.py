@@ -14,6 +14,9 @@ and saves what `SAVED` names. `shard_grad` needs only the row and those. For ups
 
 A sampled estimator depends on the logprob alone, so its k folds into g, times the estimator's slope.
 
+With a soft cap c, every x above is c tanh(x / c) of the stored logit, and dx is multiplied by 1 - tanh(x / c)^2.
+The reference's logits may have a cap of their own.
+
 A row's results depend on that row alone: not on the other rows, and not on the number of threads.
 """
 
@@ -49,6 +52,8 @@ class Targets(NamedTuple):
     mask: Tensor | None = None
     temperatures: Tensor | None = None
     temperature: float = 1.0  # used when there are no per-token temperatures
+    softcap: float | None = None
+    ref_softcap: float | None = None
     ref_logprobs: Tensor | None = None
     old_logprobs: Tensor | None = None
     estimator: str | None = None  # canonical

@@ -17,7 +17,7 @@ _DTYPES = (torch.float32, torch.bfloat16, torch.float16)  # in the order of the 
 class _Struct(ctypes.Structure):
     """The twin of a struct in the C file. A tensor becomes its address, and lives as long as the struct does."""
 
-    def __init__(self, **values: Tensor | int | None) -> None:
+    def __init__(self, **values: Tensor | float | None) -> None:
         super().__init__()
         self._tensors = list(values.values())
         for name, value in values.items():
@@ -32,6 +32,7 @@ class _Matrix(_Struct):
     _fields_ = (
         *_fields(ctypes.c_void_p, "data"),
         *_fields(ctypes.c_int64, "dtype", "outer_stride", "inner_stride", "column_stride"),
+        *_fields(ctypes.c_float, "softcap"),
     )
 
 
@@ -53,14 +54,23 @@ class _Coefficients(_Struct):
     _fields_ = _fields(ctypes.c_void_p, "maximum", "constant", "by_exponent", "by_gap", "at_label")
 
 
-def _matrix(tensor: Tensor | None) -> Any:
+def _matrix(tensor: Tensor | None, *, softcap: float | None = None) -> Any:
     if tensor is None:
         return None
     outer, inner, column = (stride * tensor.element_size() for stride in tensor.stride())
     matrix = _Matrix(
-        data=tensor, dtype=_DTYPES.index(tensor.dtype), outer_stride=outer, inner_stride=inner, column_stride=column
+        data=tensor,
+        dtype=_DTYPES.index(tensor.dtype),
+        outer_stride=outer,
+        inner_stride=inner,
+        column_stride=column,
+        softcap=softcap or 0,
     )
     return ctypes.byref(matrix)
+
+
+def _operands(targets: Targets, logits: Tensor, ref_logits: Tensor | None) -> tuple[Any, Any]:
+    return _matrix(logits, softcap=targets.softcap), _matrix(ref_logits, softcap=targets.ref_softcap)
 
 
 def _shard(targets: Targets, logits: Tensor) -> Any:
@@ -82,7 +92,7 @@ def shard_stats(targets: Targets, *, logits: Tensor, ref_logits: Tensor | None) 
     stats = targets.empty_stats()
     results = _Statistics(**by_name(targets.statistics(), stats))
     library = native_build.library()
-    library.shard_stats(_shard(targets, logits), _matrix(logits), _matrix(ref_logits), ctypes.byref(results))
+    library.shard_stats(_shard(targets, logits), *_operands(targets, logits, ref_logits), ctypes.byref(results))
     return stats
 
 
@@ -91,5 +101,5 @@ def shard_grad(
 ) -> None:
     coefficients = _Coefficients(**gradient_coefficients(targets, saved=saved, upstream=upstream)._asdict())
     native_build.library().shard_grad(
-        _shard(targets, logits), _matrix(out), _matrix(logits), _matrix(ref_logits), ctypes.byref(coefficients)
+        _shard(targets, logits), _matrix(out), *_operands(targets, logits, ref_logits), ctypes.byref(coefficients)
     )

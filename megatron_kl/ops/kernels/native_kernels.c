@@ -27,6 +27,7 @@ typedef struct {
     char *data;
     int64_t dtype;
     int64_t outer_stride, inner_stride, column_stride;  // in bytes
+    float softcap;                                      // 0 for none
 } Matrix;
 
 typedef struct {
@@ -96,16 +97,74 @@ typedef float Floats __attribute__((vector_size(32), aligned(4), may_alias));
 typedef short Halves __attribute__((vector_size(16), aligned(2), may_alias));
 #endif
 
+// ---- Arithmetic
+
+// Results below 1e-38 become 0, because x86 takes a hundred cycles over each subnormal one. Returns the mode before.
+INLINE unsigned flush_subnormals(void) {
+#ifdef __SSE2__
+    unsigned before = _mm_getcsr();
+    _mm_setcsr(before | _MM_FLUSH_ZERO_ON);
+    return before;
+#else
+    return 0;
+#endif
+}
+
+INLINE void restore_mode(unsigned mode) {
+#ifdef __SSE2__
+    _mm_setcsr(mode);
+#endif
+}
+
+// The base-2 exponent of a logit, within [FLOOR, 0] or NaN. Subtracting first keeps large logits exact.
+INLINE float exponent(float x, float maximum, float scale, float floor) {
+    float z = (x - maximum) * scale;
+    return z < floor ? floor : z;
+}
+
+// 2^z for z in [FLOOR, 0], as 2^n 2^f with n whole and |f| <= 1/2. The result is within 2e-7 of the true one.
+INLINE float power_of_2(float z) {
+    const float rounder = 0x1.8p23f + 127;  // adding it leaves n + 127, the bits of 2^n's exponent, in the last places
+    float shifted = z + rounder;
+    float f = z - (shifted - rounder);
+    float polynomial = 0.0013264727f;
+    polynomial = polynomial * f + 0.0096715129f;
+    polynomial = polynomial * f + 0.0555073358f;
+    polynomial = polynomial * f + 0.2402224243f;
+    polynomial = polynomial * f + 0.6931470037f;
+    polynomial = polynomial * f + 1.0f;
+    return polynomial * as_float(as_bits(shifted) << 23);
+}
+
+// FLOOR, hidden from the compiler. A known bound is turned into a branch, and then into slower vector code.
+static const volatile float opaque_floor = FLOOR;
+
+// x becomes c tanh(x / c). Near 0, where (1 - e) / (1 + e) with e = exp(-2 |x / c|) cancels, it is a Pade approximant.
+static void cap(float *block, int length, float softcap) {
+    const float inverse = 1 / softcap;
+    const float floor = opaque_floor;
+    for (int i = 0; i < length; i++) {
+        float u = fabsf(block[i] * inverse);
+        float square = u * u;
+        float e = power_of_2(exponent(-u, 0, 2 * LOG2_E, floor));
+        bool small = u < 0.75f;
+        float numerator = small ? u * (945 + square * (105 + square)) : 1 - e;
+        float denominator = small ? 945 + square * (420 + 15 * square) : 1 + e;
+        block[i] = copysignf(softcap * (numerator / denominator), block[i]);
+    }
+}
+
 // ---- Moving a block between a row and the cache
 
 typedef struct {
     char *data;
     int64_t dtype, stride;
+    float softcap;
 } Row;
 
 INLINE Row row_of(const Matrix *matrix, const Shard *shard, int64_t row) {
     int64_t offset = row / shard->inner * matrix->outer_stride + row % shard->inner * matrix->inner_stride;
-    return (Row){matrix->data + offset, matrix->dtype, matrix->column_stride};
+    return (Row){matrix->data + offset, matrix->dtype, matrix->column_stride, matrix->softcap};
 }
 
 INLINE int64_t size_of(int64_t dtype) { return dtype == FP32 ? 4 : 2; }
@@ -154,6 +213,7 @@ static void load(float *block, Row row, int64_t begin, int length) {
     } else {
         for (int i = 0; i < length; i++) widen(block + i, source + i * row.stride, row.dtype, 1);
     }
+    if (row.softcap) cap(block, length, row.softcap);
     for (int i = length; i % LANES; i++) block[i] = -INFINITY;
 }
 
@@ -172,48 +232,6 @@ INLINE void prefetch(Row row, int64_t column) {
     __builtin_prefetch((const void *)address);
     __builtin_prefetch((const void *)(address + CACHE_LINE));
 }
-
-// ---- Arithmetic
-
-// Results below 1e-38 become 0, because x86 takes a hundred cycles over each subnormal one. Returns the mode before.
-INLINE unsigned flush_subnormals(void) {
-#ifdef __SSE2__
-    unsigned before = _mm_getcsr();
-    _mm_setcsr(before | _MM_FLUSH_ZERO_ON);
-    return before;
-#else
-    return 0;
-#endif
-}
-
-INLINE void restore_mode(unsigned mode) {
-#ifdef __SSE2__
-    _mm_setcsr(mode);
-#endif
-}
-
-// The base-2 exponent of a logit, within [FLOOR, 0] or NaN. Subtracting first keeps large logits exact.
-INLINE float exponent(float x, float maximum, float scale, float floor) {
-    float z = (x - maximum) * scale;
-    return z < floor ? floor : z;
-}
-
-// 2^z for z in [FLOOR, 0], as 2^n 2^f with n whole and |f| <= 1/2. The result is within 2e-7 of the true one.
-INLINE float power_of_2(float z) {
-    const float rounder = 0x1.8p23f + 127;  // adding it leaves n + 127, the bits of 2^n's exponent, in the last places
-    float shifted = z + rounder;
-    float f = z - (shifted - rounder);
-    float polynomial = 0.0013264727f;
-    polynomial = polynomial * f + 0.0096715129f;
-    polynomial = polynomial * f + 0.0555073358f;
-    polynomial = polynomial * f + 0.2402224243f;
-    polynomial = polynomial * f + 0.6931470037f;
-    polynomial = polynomial * f + 1.0f;
-    return polynomial * as_float(as_bits(shifted) << 23);
-}
-
-// FLOOR, hidden from the compiler. A known bound is turned into a branch, and then into slower vector code.
-static const volatile float opaque_floor = FLOOR;
 
 // ---- Forward
 
@@ -368,12 +386,18 @@ INLINE void block_gradient(
     }
 }
 
+// Multiplies by the cap's slope, 1 - tanh^2. In this form it is exactly 0 where the cap is reached.
+static void through_cap(float *restrict gradient, const float *restrict capped, int length, float softcap) {
+    const float inverse = 1 / softcap;
+    for (int i = 0; i < length; i++) gradient[i] *= (softcap - capped[i]) * inverse * ((softcap + capped[i]) * inverse);
+}
+
 static void row_gradient(
     const Shard *shard, const Matrix *out, const Matrix *logits, const Matrix *ref_logits,
     const Coefficients *coefficients, int64_t row
 ) {
     static const float zeros[BLOCK];
-    _Alignas(CACHE_LINE) float x[BLOCK], r[BLOCK];
+    _Alignas(CACHE_LINE) float x[BLOCK], r[BLOCK], capped[BLOCK];
     const float scale = shard->inverse_temperature[row] * LOG2_E;
     const int64_t label = shard->label_column[row];
     const int64_t columns = shard->live[row] ? shard->columns : 0;
@@ -382,6 +406,7 @@ static void row_gradient(
     for (int64_t begin = 0; begin < columns; begin += BLOCK) {
         int length = block_length(begin, columns);
         load(x, x_row, begin, length);
+        if (x_row.softcap) memcpy(capped, x, length * sizeof(float));
         if (coefficients->by_gap) {
             Row r_row = row_of(ref_logits, shard, row);
             load(r, r_row, begin, length);
@@ -390,6 +415,7 @@ static void row_gradient(
             block_gradient(x, NULL, x_row, x_row, begin, length, scale, coefficients, row, false);
         }
         if (label >= begin && label < begin + length) x[label - begin] = coefficients->at_label[row];
+        if (x_row.softcap) through_cap(x, capped, length, x_row.softcap);
         store(out_row, x, begin, length);
     }
     for (int64_t begin = columns; begin < shard->width; begin += BLOCK) {

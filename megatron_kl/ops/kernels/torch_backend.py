@@ -71,15 +71,27 @@ def _exponentiate(x: Tensor, *, maximum: Tensor, inverse: Tensor, out: Tensor) -
     torch.threshold_(out, math.exp(_FLOOR + 1), 0)
 
 
+def _load(out: Tensor, logits: Tensor, *, softcap: float | None) -> Tensor:
+    """Fill the fp32 `out` with the capped logits."""
+    out.copy_(logits)
+    return out if softcap is None else out.div_(softcap).tanh_().mul_(softcap)
+
+
 def _block_stats(
-    terms: dict[str, Tensor], *, logits: Tensor, ref_logits: Tensor | None, labels: _Labels, inverse: Tensor
+    terms: dict[str, Tensor],
+    targets: Targets,
+    *,
+    logits: Tensor,
+    ref_logits: Tensor | None,
+    labels: _Labels,
+    inverse: Tensor,
 ) -> dict[str, Tensor]:
     """Fill `terms` with what each sum adds up, and return the other statistics."""
     weights = terms["total"]
-    x = terms.get("moment", weights).copy_(logits)
+    x = _load(terms.get("moment", weights), logits, softcap=targets.softcap)
     found = {"target": labels.replace(x, -math.inf)}
     if ref_logits is not None:
-        r = terms["ref_total"].copy_(ref_logits)
+        r = _load(terms["ref_total"], ref_logits, softcap=targets.ref_softcap)
         found["ref_target"] = labels.replace(r, -math.inf)
         torch.sub(x, r, out=terms["gap"])
         found["ref_maximum"] = r.amax(1).clamp_(min=LOWEST)
@@ -112,6 +124,7 @@ def shard_stats(targets: Targets, *, logits: Tensor, ref_logits: Tensor | None) 
         terms = scratch[:, : block.rows.stop - block.rows.start]
         found = _block_stats(
             dict(zip(sums, terms, strict=True)),
+            targets,
             logits=logits[block.where][:, :columns],
             ref_logits=None if ref_logits is None else ref_logits[block.where][:, :columns],
             labels=records.take(labels, block.rows),
@@ -124,13 +137,19 @@ def shard_stats(targets: Targets, *, logits: Tensor, ref_logits: Tensor | None) 
 
 
 def _block_grad(
-    scratch: Tensor, *, logits: Tensor, ref_logits: Tensor | None, coefficients: Coefficients, inverse: Tensor
+    scratch: Tensor,
+    targets: Targets,
+    *,
+    logits: Tensor,
+    ref_logits: Tensor | None,
+    coefficients: Coefficients,
+    inverse: Tensor,
 ) -> Tensor:
-    """The gradient off the label, somewhere in `scratch`."""
-    x = scratch[0].copy_(logits)
+    """The gradient by the capped logits, off the label, in `scratch[1]`."""
+    x = _load(scratch[0], logits, softcap=targets.softcap)
     weights = scratch[1]
     if ref_logits is not None:
-        torch.sub(x, scratch[2].copy_(ref_logits), out=scratch[2])
+        torch.sub(x, _load(scratch[2], ref_logits, softcap=targets.ref_softcap), out=scratch[2])
     _exponentiate(x, maximum=coefficients.maximum, inverse=inverse, out=weights)
     factor = coefficients.constant[:, None]
     if coefficients.by_exponent is not None:
@@ -161,12 +180,16 @@ def shard_grad(
             continue
         grad = _block_grad(
             scratch[:, : block.rows.stop - block.rows.start],
+            targets,
             logits=logits[block.where][:, :columns],
             ref_logits=None if ref_logits is None else ref_logits[block.where][:, :columns],
             coefficients=records.take(coefficients, block.rows),
             inverse=inverse[block.rows],
         )
         records.take(labels, block.rows).replace(grad, coefficients.at_label[block.rows, None])
+        if targets.softcap is not None:
+            tanh = scratch[0, : len(grad)].copy_(logits[block.where][:, :columns]).div_(targets.softcap).tanh_()
+            grad.mul_(tanh.square_().neg_().add_(1))
         if not logits.is_cpu:
             grad.masked_fill_(~live[block.rows, None], 0)
         out[block.where][:, :columns] = grad

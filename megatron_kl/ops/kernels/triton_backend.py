@@ -71,7 +71,14 @@ def _per_token(targets: Targets) -> dict[str, Any]:
 
 def _shard(targets: Targets, logits: Tensor) -> dict[str, Any]:
     _, inner, width = logits.shape
-    return {"inner": inner, "start": targets.start, "WIDTH": width, "VALID": targets.columns(width)}
+    return {
+        "inner": inner,
+        "start": targets.start,
+        "softcap": targets.softcap,
+        "ref_softcap": targets.ref_softcap,
+        "WIDTH": width,
+        "VALID": targets.columns(width),
+    }
 
 
 def shard_stats(targets: Targets, *, logits: Tensor, ref_logits: Tensor | None) -> Tensor:

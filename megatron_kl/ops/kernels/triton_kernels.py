@@ -61,15 +61,29 @@ def _inverse(temperatures, inverse, row):
 
 
 @triton.jit
-def _load(row, columns, STRIDE: tl.constexpr, WIDTH: tl.constexpr, VALID: tl.constexpr, WHOLE: tl.constexpr):
-    """fp32 logits, with -inf in the padding."""
+def _capped(x, softcap):
+    """c tanh(x / c), or x without a cap. Triton has no portable tanh, so near 0 it is a Pade approximant."""
+    if softcap is not None:
+        u = tl.abs(x * (1 / softcap))
+        square = u * u
+        e = tl.exp2(u * (-2 * LOG2_E))
+        small = u < 0.75
+        numerator = tl.where(small, u * (945 + square * (105 + square)), 1 - e)
+        denominator = tl.where(small, 945 + square * (420 + 15 * square), 1 + e)
+        x = tl.where(x < 0, -softcap, softcap) * (numerator / denominator)
+    return x
+
+
+@triton.jit
+def _load(row, columns, softcap, STRIDE: tl.constexpr, WIDTH: tl.constexpr, VALID: tl.constexpr, WHOLE: tl.constexpr):
+    """fp32 capped logits, with -inf in the padding."""
     if STRIDE != 1:
         columns = columns.to(tl.int64)
     if WHOLE:
-        x = tl.load(row + columns * STRIDE).to(tl.float32)
+        x = _capped(tl.load(row + columns * STRIDE).to(tl.float32), softcap)
     else:
         # Masking the load by VALID would make it scalar.
-        x = tl.load(row + columns * STRIDE, mask=columns < WIDTH, other=0.0).to(tl.float32)
+        x = _capped(tl.load(row + columns * STRIDE, mask=columns < WIDTH, other=0.0).to(tl.float32), softcap)
         x = tl.where(columns < VALID, x, float("-inf"))
     return x
 
@@ -91,20 +105,20 @@ def _absorb(x, m, s, scale):
 
 @triton.jit
 def _stats_step(
-    state, x_row, r_row, columns, scale, label,
+    state, x_row, r_row, columns, scale, label, softcap, ref_softcap,
     X_STRIDE: tl.constexpr, R_STRIDE: tl.constexpr, WIDTH: tl.constexpr, VALID: tl.constexpr,
     WHOLE: tl.constexpr, ENTROPY: tl.constexpr, EXACT: tl.constexpr,
 ):  # fmt: skip
     """Take in one block. `label` is the column to leave out, or None where the block can't hold it."""
     m, s, u, ref_m, ref_s, w = state
-    x = _load(x_row, columns, X_STRIDE, WIDTH, VALID, WHOLE)
+    x = _load(x_row, columns, softcap, X_STRIDE, WIDTH, VALID, WHOLE)
     if label is not None:
         x = tl.where(columns == label, float("-inf"), x)
     m, new_s, shift, z, e = _absorb(x, m, s, scale)
     if ENTROPY:
         u = (u + shift * s) * tl.exp2(shift) + _lane_sum(e * z)
     if EXACT:
-        r = _load(r_row, columns, R_STRIDE, WIDTH, VALID, WHOLE)
+        r = _load(r_row, columns, ref_softcap, R_STRIDE, WIDTH, VALID, WHOLE)
         if label is not None:
             r = tl.where(columns == label, float("-inf"), r)
         ref_m, ref_s, _, _, _ = _absorb(r, ref_m, ref_s, scale)
@@ -130,7 +144,7 @@ def stats_kernel(
     stats,  # a row of `rows` numbers for each of NAMES
     x, x_outer, x_inner,  # the logits
     r, r_outer, r_inner,  # the reference's
-    labels, mask, temperatures, inverse, rows, inner, start,
+    labels, mask, temperatures, inverse, rows, inner, start, softcap, ref_softcap,
     X_STRIDE: tl.constexpr, R_STRIDE: tl.constexpr, ALIGN: tl.constexpr, WIDTH: tl.constexpr, VALID: tl.constexpr,
     NAMES: tl.constexpr, ENTROPY: tl.constexpr, EXACT: tl.constexpr,
     LANES: tl.constexpr, VECTOR: tl.constexpr, UNROLL: tl.constexpr,
@@ -162,16 +176,16 @@ def stats_kernel(
             for step in range(WHOLE_BLOCKS - 1):
                 block = step + (aside <= step).to(tl.int32)
                 state = _stats_step(
-                    state, x_row, r_row, block * BLOCK + tile, scale, None,
+                    state, x_row, r_row, block * BLOCK + tile, scale, None, softcap, ref_softcap,
                     X_STRIDE, R_STRIDE, WIDTH, VALID, WHOLE=True, ENTROPY=ENTROPY, EXACT=EXACT,
                 )  # fmt: skip
             state = _stats_step(
-                state, x_row, r_row, aside * BLOCK + tile, scale, column,
+                state, x_row, r_row, aside * BLOCK + tile, scale, column, softcap, ref_softcap,
                 X_STRIDE, R_STRIDE, WIDTH, VALID, WHOLE=True, ENTROPY=ENTROPY, EXACT=EXACT,
             )  # fmt: skip
         if WHOLE_BLOCKS * BLOCK < VALID:
             state = _stats_step(
-                state, x_row, r_row, WHOLE_BLOCKS * BLOCK + tile, scale, column,
+                state, x_row, r_row, WHOLE_BLOCKS * BLOCK + tile, scale, column, softcap, ref_softcap,
                 X_STRIDE, R_STRIDE, WIDTH, VALID, WHOLE=False, ENTROPY=ENTROPY, EXACT=EXACT,
             )  # fmt: skip
     m, s, u, ref_m, ref_s, w = state
@@ -182,7 +196,7 @@ def stats_kernel(
     target = tl.load(x_row + column.to(tl.int64) * X_STRIDE, mask=owned, other=0.0)
     tl.store(out + _index(NAMES, "maximum") * rows, maximum)
     tl.store(out + _index(NAMES, "total") * rows, total)
-    tl.store(out + _index(NAMES, "target") * rows, target.to(tl.float32))
+    tl.store(out + _index(NAMES, "target") * rows, _capped(target.to(tl.float32), softcap))
     if ENTROPY:
         tl.store(out + _index(NAMES, "moment") * rows, tl.sum((u + shift * s) * tl.exp2(shift), 0) * LN_2)
     if EXACT:
@@ -191,7 +205,7 @@ def stats_kernel(
         ref_target = tl.load(r_row + column.to(tl.int64) * R_STRIDE, mask=owned, other=0.0)
         tl.store(out + _index(NAMES, "ref_maximum") * rows, ref_maximum)
         tl.store(out + _index(NAMES, "ref_total") * rows, ref_total)
-        tl.store(out + _index(NAMES, "ref_target") * rows, ref_target.to(tl.float32))
+        tl.store(out + _index(NAMES, "ref_target") * rows, _capped(ref_target.to(tl.float32), ref_softcap))
         tl.store(out + _index(NAMES, "gap") * rows, tl.sum(_rescale(w, tl.exp2(shift)), 0))
 
 
@@ -339,7 +353,7 @@ def grad_kernel(
     out, out_outer, out_inner,
     x, x_outer, x_inner,  # the logits
     r, r_outer, r_inner,  # the reference's
-    labels, mask, temperatures, inverse, inner, start, saved, saved_stride,
+    labels, mask, temperatures, inverse, inner, start, softcap, ref_softcap, saved, saved_stride,
     grad_logprobs, logprobs_stride, grad_entropy, entropy_stride, grad_kl, kl_stride,
     OUT_STRIDE: tl.constexpr, X_STRIDE: tl.constexpr, R_STRIDE: tl.constexpr, ALIGN: tl.constexpr,
     WIDTH: tl.constexpr, VALID: tl.constexpr, EXACT: tl.constexpr, BLOCK: tl.constexpr,
@@ -351,7 +365,8 @@ def grad_kernel(
     label = tl.load(labels + row).to(tl.int64)
     grad = tl.zeros([BLOCK], tl.float32)
     if _is_live(label, mask, row):
-        logits = _load(_row(x, row, inner, x_outer, x_inner, ALIGN), columns, X_STRIDE, WIDTH, VALID, WHOLE=False)
+        x_row = _row(x, row, inner, x_outer, x_inner, ALIGN)
+        logits = _load(x_row, columns, softcap, X_STRIDE, WIDTH, VALID, WHOLE=False)
         inverse_t = _inverse(temperatures, inverse, row)
         mine = saved + row
         g = tl.zeros([], tl.float32)
@@ -374,10 +389,13 @@ def grad_kernel(
         grad = p * factor
         if grad_kl is not None and EXACT:
             k = tl.load(grad_kl + row * kl_stride)
-            ref = _load(_row(r, row, inner, r_outer, r_inner, ALIGN), columns, R_STRIDE, WIDTH, VALID, WHOLE=False)
+            r_row = _row(r, row, inner, r_outer, r_inner, ALIGN)
+            ref = _load(r_row, columns, ref_softcap, R_STRIDE, WIDTH, VALID, WHOLE=False)
             grad += k * _rescale((logits - ref) * inverse_t - _saved(mine, saved_stride, "mean_gap"), p)
             at_label += k * _rescale(_saved(mine, saved_stride, "label_gap"), tl.exp(logprob))
         grad = tl.where(columns == (label - start).to(tl.int32), at_label, grad) * inverse_t
+        if softcap is not None:
+            grad *= (softcap - logits) * (softcap + logits) * (1 / (softcap * softcap))  # 1 - tanh^2
         if VALID < WIDTH:
             grad = tl.where(columns < VALID, grad, 0.0)
     offsets = columns if OUT_STRIDE == 1 else columns.to(tl.int64) * OUT_STRIDE
