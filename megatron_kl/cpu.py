@@ -107,6 +107,7 @@ def _redirect_tensors() -> None:
     to = torch.Tensor.to
     type_of = torch.Tensor.type
 
+    @functools.wraps(to)  # tensor subclasses see it by its name
     def move(self: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         return to(self, *map(_on_cpu, args[:1]), *args[1:], **kwargs)
 

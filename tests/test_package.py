@@ -92,6 +92,11 @@ def test_the_kernels_compile_to_wide_loads_without_spills():
     assert table.count("| 128-bit |") == 3 * 6 * 2
 
 
+def test_the_kernels_compile_with_a_soft_cap_too():
+    table = run([sys.executable, ROOT / "tools" / "inspect_kernels.py", 90, "--softcap", 30]).stdout
+    assert table.count("| 128-bit |") == 6 * 2
+
+
 def _run_snippet(code):
     exec(code, {"__name__": "snippet"})
 

@@ -6,6 +6,7 @@ The launches are the package's own, on CPU tensors, so Triton specialises the ve
 It fails on a register spill, a narrow access to the logits, a barrier in the forward loop, or a lost assertion.
 """
 
+import argparse
 import os
 import re
 import subprocess
@@ -44,7 +45,7 @@ class NoDevice:
         self.get_current_stream = lambda device: 0
 
 
-def compile_case(dtype: torch.dtype, width: int, vocab: int, estimator: str) -> list:
+def compile_case(dtype: torch.dtype, width: int, vocab: int, estimator: str, *, softcap: float | None) -> list:
     compiled = []
 
     def launch(kernel, *, programs, **arguments):
@@ -60,6 +61,8 @@ def compile_case(dtype: torch.dtype, width: int, vocab: int, estimator: str) -> 
         vocab_size=vocab,
         mask=per_token.bool(),
         temperature=0.7,
+        softcap=softcap,
+        ref_softcap=softcap if is_dense(estimator) else None,
         ref_logprobs=ref_logprobs,
         old_logprobs=ref_logprobs,
         estimator=estimator,
@@ -115,15 +118,18 @@ def inspect(name: str, kernel, dtype: torch.dtype, inputs: int) -> tuple[str, li
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("capabilities", type=int, nargs="*", default=[80, 90, 100])
+    parser.add_argument("--softcap", type=float, help="compile the kernels with this soft cap")
+    args = parser.parse_args()
     print(f"Triton {triton.__version__}\n")
     print("| Target | Case | Kernel | Registers | Spills | Accesses | Instructions per logit |\n|-|-|-|-|-|-|-|")
     failures = []
-    for capability in map(int, sys.argv[1:] or (80, 90, 100)):
+    for capability in args.capabilities:
         triton.runtime.driver.set_active(NoDevice(capability))
         for case, dtype, width, vocab, estimator in CASES:
-            for name, kernel in zip(
-                ("stats", "merge", "grad"), compile_case(dtype, width, vocab, estimator), strict=True
-            ):
+            kernels = compile_case(dtype, width, vocab, estimator, softcap=args.softcap)
+            for name, kernel in zip(("stats", "merge", "grad"), kernels, strict=True):
                 row, faults = inspect(name, kernel, dtype, 2 if is_dense(estimator) else 1)
                 print(f"| sm_{capability} | {case} | {name} | {row} |")
                 failures += [f"sm_{capability}, {case}: the {name} kernel {fault}" for fault in faults]

@@ -1,4 +1,4 @@
 megatron_kl:
+  kl_coef: 0.001 # slime's recipes pass --kl-loss-coef 0, from which a coefficient can't adapt
   kl_estimator: k3+
-  kl_target: 0.002
-  kl_penalty_step_lag: 16
+  kl_target: 0.01

@@ -3,17 +3,25 @@
 import argparse
 import importlib
 import importlib.util
+import os
 import platform
+import tempfile
 import warnings
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 
 import megatron_kl
 from megatron_kl import cpu
+from megatron_kl.app import job
+from megatron_kl.app.model.layout import Layout
 from megatron_kl.hosts.common.seams import Adapter
+from megatron_kl.mcore.model.chunks import Chunks
+from megatron_kl.mcore.model.head import Head
 from megatron_kl.ops.kernels import native_build
 from megatron_kl.ops.kernels.registry import AUTO, choose_backend
+from megatron_kl.settings import KLSettings
 
 # Each host's adapter, and the module that shows the host to be there.
 _HOSTS = {"megatron_lm": "megatron.training", "megatron_rl": "megatron.rl", "verl": "verl", "slime": "slime"}
@@ -54,6 +62,46 @@ def _seams(name: str) -> str:
 
 def _host(name: str) -> str:
     return _attempt(lambda: _seams(name)) if _is_there(_HOSTS[name]) else "not found"
+
+
+def _head() -> str:
+    """The path that this Megatron's own GPTModel gets. Some commits build it with another output layer."""
+    if not _is_there("megatron.core"):
+        return "unknown, without megatron-core"
+    with job.process_group(timeout=60), tempfile.TemporaryDirectory() as folder:
+        job.import_megatron()
+        from megatron_kl.app.model import build, builtin
+
+        layout = Layout(dtype="fp32")
+        build.start_model_parallel(layout)
+        builtin.write_model(Path(folder), seed=0)
+        chunks = Chunks(build.build_model(Path(folder), layout))
+        return Head(chunks, KLSettings(), vocab_size=None).path()
+
+
+def _verl_job() -> str:
+    text = os.environ.get("MEGATRON_KL", "")
+    if text in ("", "0"):
+        return "verl's own head and KL, because MEGATRON_KL isn't set"
+    from megatron_kl.hosts import verl
+
+    if not verl.settings_from(text).kl_fused_head:
+        return "scored from its logits, because MEGATRON_KL turns kl_fused_head off"
+    return _fused_unless("verl")
+
+
+def _fused_unless(host: str) -> str:
+    options = importlib.import_module(f"megatron_kl.hosts.{host}").KEEP_OWN_HEAD
+    return f"our head, unless the job has one of these, which need {host}'s own: {', '.join(options)}"
+
+
+def _paths() -> dict[str, str]:
+    paths = {"Head": _attempt(_head)}
+    if _is_there("verl"):
+        paths["A verl job gets"] = _attempt(_verl_job)
+    if _is_there("slime"):
+        paths["A slime job gets"] = _attempt(lambda: _fused_unless("slime"))
+    return paths
 
 
 def _native() -> str:
@@ -101,6 +149,7 @@ def main(_: argparse.Namespace) -> None:
         "Transformer Engine": _package("transformer_engine", "transformer_engine.pytorch"),
         "Apex": _package("apex", "amp_C"),  # PyPI's apex is an unrelated package, and has no such kernels
         **{f"Host {name}": _host(name) for name in _HOSTS},
+        **_paths(),
         "Self-check": check,
     }
     print("\n".join(f"{name:<20}{value}" for name, value in rows.items()))

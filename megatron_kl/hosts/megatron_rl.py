@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from megatron_kl._support import patched, warn_once
-from megatron_kl.hosts.common.run_state import RunState, check_for_rl_host, host_term
+from megatron_kl.hosts.common.run_state import RunState, check_coefficient, check_for_rl_host, host_term
 from megatron_kl.hosts.common.seams import Adapter, Original, Seam, SeamError
 from megatron_kl.mcore.model.request import Request
 from megatron_kl.ops import groups
@@ -27,6 +27,7 @@ class Run(RunState):
 
     def __init__(self, args: Any, model: Any, settings: HostSettings) -> None:
         check_for_rl_host(settings, _HOST, allow_dense=True)
+        check_coefficient(settings, host_coef=args.grpo_kl_beta, host_option="--grpo-kl-beta")
         super().__init__(model, settings, host_coef=args.grpo_kl_beta)
         self._args = args
         self._term = host_term(settings, placement="loss")
@@ -36,19 +37,14 @@ class Run(RunState):
         self._updated = False
         self._dense_kl: Tensor | None = None  # of the latest micro-batch
         self._measured: tuple[Tensor, Sequences] | None = None  # its KL for the controller
-        if self._term is not None and self._term.dense:
-            self._check_dense()
+        self.chunks.check_forward_is_called()
+        self._head = self.take_over_head()
+        if self._term is not None and self._term.dense and groups.size(self.chunks.cp) > 1:
+            raise ValueError("the exact KL can't be taken here, because of context parallelism")
         if 0 < args.rl_default_top_p < 1 or args.rl_default_top_k > 0:
             warn_once(
                 "Rollouts are sampled with top-p or top-k, but scored over the whole vocabulary, as Megatron RL does."
             )
-
-    def _check_dense(self) -> None:
-        with groups.failing_together(self.chunks.world):
-            if self.deferred.head is not None and self.deferred.head.obstacle:
-                raise ValueError(f"the exact KL can't be taken here, because {self.deferred.head.obstacle}")
-            if groups.size(self.chunks.cp) > 1:
-                raise ValueError("the exact KL can't be taken here, because of context parallelism")
 
     def prepare(self, original: Original, **arguments: Any) -> Any:
         self._passes = 0
@@ -82,9 +78,9 @@ class Run(RunState):
                 return scores.logprobs
             if term is not None and term.dense and self._in_reference:
                 self.keep_teacher(tokens)
-            return self.deferred.score_slice(stand_in, request).logprobs
+            return self._head.score_slice(stand_in, request).logprobs
 
-        with self.deferred.holding_back(row_numbers=True), patched(sys.modules[_MODULE], selective_log_softmax=score):
+        with self._head.holding_back(row_numbers=True), patched(sys.modules[_MODULE], selective_log_softmax=score):
             return original(**arguments)
 
     def loss(self, original: Original, **arguments: Any) -> Any:

@@ -7,21 +7,32 @@ where kl.yaml has a mapping `megatron_kl` of settings.
 
 import contextlib
 import dataclasses
+import functools
 import math
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from megatron_kl._support import announce, patched
+from megatron_kl.flags import flag
 from megatron_kl.hosts.common.hooks import read_settings
 from megatron_kl.hosts.common.megatron_hooks import CHECKPOINT_SEAMS, MegatronHooks, check_checkpoint_format
-from megatron_kl.hosts.common.run_state import RunState, check_for_rl_host, host_term
+from megatron_kl.hosts.common.run_state import (
+    RunState,
+    check_coefficient,
+    check_for_rl_host,
+    host_term,
+    reference_settings,
+    term_settings,
+)
 from megatron_kl.hosts.common.seams import Adapter, Original, Seam
+from megatron_kl.mcore.model.deferred import DeferredHead
 from megatron_kl.mcore.model.request import Request
+from megatron_kl.rl.kl_term import KLTerm
 from megatron_kl.rl.schedules import make_schedule
 from megatron_kl.settings import HostSettings
 
@@ -29,6 +40,13 @@ _MODEL = "slime.backends.megatron_utils.model"
 _LOSS = "slime.backends.megatron_utils.loss"
 _CP = "slime.backends.megatron_utils.cp_utils"
 _REPLAY_STAGE = "ROUTING_REPLAY_STAGE"
+# The options that need slime's own head, each with a test of its arguments.
+KEEP_OWN_HEAD: dict[str, Callable[[Any], bool]] = {
+    "top-p replay": lambda args: getattr(args, "rollout_top_p", 1.0) != 1.0,
+    "a custom --loss-type": lambda args: args.loss_type not in ("policy_loss", "sft_loss"),
+    "--recompute-loss-function": lambda args: args.recompute_loss_function,
+    "--overlap-moe-expert-parallel-comm": lambda args: getattr(args, "overlap_moe_expert_parallel_comm", False),
+}
 
 
 class _PostponedPass(NamedTuple):
@@ -40,7 +58,7 @@ class _PostponedPass(NamedTuple):
 def _settings(args: Any) -> HostSettings:
     given = getattr(args, "megatron_kl", None) or {}
     settings = read_settings("megatron_kl in --custom-config-path", given.items())
-    if getattr(args, "ref_update_interval", None):
+    if getattr(args, "ref_update_interval", None) and (args.use_kl_loss or args.kl_coef != 0):
         if make_schedule(settings).chosen():
             raise ValueError("--ref-update-interval conflicts with megatron-kl's reference schedule: choose one")
         settings = dataclasses.replace(settings, kl_ref_reset_interval=args.ref_update_interval)
@@ -62,7 +80,7 @@ def _routing_replay_stage(stage: str | None) -> Iterator[None]:
 
 
 class _Hooks(MegatronHooks[RunState]):
-    """Each public method wraps the function of its name."""
+    """Each public method wraps the function of its name. A critic's process has these hooks too, and no state."""
 
     host = "slime"
 
@@ -73,39 +91,59 @@ class _Hooks(MegatronHooks[RunState]):
         self._args = args
         self._uses_kl = args.use_kl_loss or in_reward
         self._coefficient = "kl_coef" if in_reward else "kl_loss_coef"
-        needs_kl = settings.kl_coef or settings.kl_target or settings.kl_estimator or make_schedule(settings).chosen()
-        if needs_kl and not self._uses_kl:
-            raise ValueError("megatron-kl's KL settings need slime's --use-kl-loss, or its --kl-coef above 0")
-        if settings.kl_off_policy_ratio is not None:
-            if in_reward:
-                raise ValueError("kl_off_policy_ratio only applies to --use-kl-loss")
-            args.use_unbiased_kl = settings.kl_off_policy_ratio  # slime then passes the ratio on
-        # The ratio is there exactly when it is wanted.
-        self._term = host_term(settings, placement="reward" if in_reward else "loss", host_ratio=True)
-        self._fuses = self.can_fuse(
-            {
-                "top-p replay": getattr(args, "rollout_top_p", 1.0) != 1.0,
-                f"--loss-type {args.loss_type}": args.loss_type not in ("policy_loss", "sft_loss"),
-                "--recompute-loss-function": args.recompute_loss_function,
-                "multi-token prediction": getattr(args, "mtp_num_layers", None),
-            }
-        )
+        self._term: KLTerm | None = None
+        self._fuses = False
         self._postponed: _PostponedPass | None = None
         self._logprobs: list[Tensor] = []  # of the latest micro-batch
         self._updated = False
+        self._is_set_up = False
+        if not getattr(
+            args, "use_critic", False
+        ):  # otherwise the role isn't known yet, and a critic's arguments differ
+            self._set_up_actor()
+
+    def _set_up_actor(self) -> None:
+        """Refuse what can't act, and choose the head."""
+        if self._is_set_up:
+            return
+        args = self._args
+        settings = self.settings
+        in_reward = args.kl_coef != 0
+        given = [*term_settings(settings), *reference_settings(settings)]
+        if given and not self._uses_kl:
+            raise ValueError(f"megatron-kl's {given[0]} needs slime's --use-kl-loss, or its --kl-coef above 0")
+        check_coefficient(settings, host_coef=getattr(args, self._coefficient), host_option=flag(self._coefficient))
+        check_checkpoint_format(args)
+        if settings.kl_off_policy_ratio is not None:
+            if in_reward:
+                raise ValueError("kl_off_policy_ratio only applies to --use-kl-loss")
+            args.use_unbiased_kl = settings.kl_off_policy_ratio
+        # slime passes the ratio on exactly when it is wanted.
+        self._term = host_term(settings, placement="reward" if in_reward else "loss", host_ratio=True)
+        self._fuses = self.can_fuse({option: is_on(args) for option, is_on in KEEP_OWN_HEAD.items()})
+        self._is_set_up = True
+
+    def initialize_model_and_optimizer(self, original: Original, **arguments: Any) -> Any:
+        if arguments.get("role", "actor") == "actor":
+            self._set_up_actor()
+        result = original(**arguments)
+        self._state_of(result[0])  # now, so that a fault or a lack of memory doesn't wait for the first rollout
+        return result
 
     def _state_of(self, model: Any) -> RunState | None:
-        """The actor's state, made when its model is first seen. A critic has none."""
+        """The actor's state, made when its model is first seen."""
         if getattr(model[0], "role", "actor") != "actor":
             return None
         if self.state is None:
-            check_checkpoint_format(self._args)
+            self._set_up_actor()
             state = self.adopt(RunState(model, self.settings, host_coef=getattr(self._args, self._coefficient)))
             setattr(self._args, self._coefficient, state.controller.value)
+            if self._fuses:
+                state.take_over_head()
         return self.state
 
     def _fused(self, state: RunState | None) -> contextlib.AbstractContextManager[None]:
-        if state is None or not self._fuses:
+        if state is None or state.deferred is None:
             return contextlib.nullcontext()
         return state.deferred.holding_back()
 
@@ -128,8 +166,10 @@ class _Hooks(MegatronHooks[RunState]):
         return original(args, rollout_data)
 
     def get_log_probs_and_entropy(self, original: Original, **arguments: Any) -> Any:
-        if self.state is not None and self.state.deferred.held is not None:
-            with patched(sys.modules[_LOSS], calculate_log_probs_and_entropy=self._score):
+        deferred = None if self.state is None else self.state.deferred
+        if deferred is not None and deferred.held is not None:
+            score = functools.partial(self._score, deferred)
+            with patched(sys.modules[_LOSS], calculate_log_probs_and_entropy=score):
                 result = original(**arguments)
         else:
             result = original(**arguments)
@@ -138,19 +178,26 @@ class _Hooks(MegatronHooks[RunState]):
         return result
 
     def _score(
-        self, _stand_in: Tensor, tokens: Tensor, *_: Any, with_entropy: bool, with_entropy_grad: bool, **__: Any
+        self,
+        deferred: DeferredHead,
+        _stand_in: Tensor,
+        tokens: Tensor,
+        *_: Any,
+        with_entropy: bool,
+        with_entropy_grad: bool,
+        **__: Any,
     ) -> tuple[Tensor, Tensor | None]:
         """Stands in for slime's `calculate_log_probs_and_entropy`."""
-        assert self.state is not None and self.state.deferred.held is not None
+        assert deferred.held is not None
         # A KL in the reward and distillation use the logprobs of tool tokens too.
         needs_all = self._args.kl_coef != 0 or getattr(self._args, "use_opd", False)
         request = Request(
             labels=tokens[None],
-            mask=None if needs_all else self.state.deferred.held.loss_mask,
+            mask=None if needs_all else deferred.held.loss_mask,
             temperature=getattr(self._args, "rollout_temperature", 1.0),
             entropy=with_entropy,
         )
-        scores = self.state.deferred.score(request)
+        scores = deferred.score(request)
         if scores.entropy is None:
             return scores.logprobs.T, None
         return scores.logprobs.T, scores.entropy[0] if with_entropy_grad else scores.entropy[0].detach()
@@ -207,6 +254,7 @@ ADAPTER: Adapter[_Hooks] = Adapter(
     _Hooks.host,
     tested=("commit 624b824a8",),
     seams=[
+        Seam(_MODEL, "initialize_model_and_optimizer", "args role", _Hooks.initialize_model_and_optimizer),
         Seam(_MODEL, "forward_only", "model store_prefix", _Hooks.forward_only),
         Seam(_MODEL, "train_one_step", "model", _Hooks.train_one_step),
         Seam(_MODEL, "train", "rollout_id model", _Hooks.train),

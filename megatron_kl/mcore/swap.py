@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from megatron_kl._support import patched
 from megatron_kl.mcore import core
 from megatron_kl.mcore.model.chunks import Chunks
 from megatron_kl.rl.reference import RollingReference
@@ -22,13 +23,14 @@ def _weights(chunks: Chunks, *, frozen_too: bool) -> dict[str, Replicated]:
             "FSDP and FP8 parameters can't be swapped: use a separate reference model or precomputed logprobs"
         )
     weights = {}
-    for index, model in enumerate(chunks.models):
-        for module in model.modules():
+    for index, policy in enumerate(chunks.policies):
+        for module in policy.modules():
             # Float16Module halves a router's bias, and the router widens it again only in its first forward.
             getattr(module, "_maintain_float32_expert_bias", lambda: None)()
-        saved = model.state_dict(keep_vars=True)
-        parameters = [(name, p) for name, p in model.named_parameters() if frozen_too or p.requires_grad]
-        for name, tensor in parameters + [(name, buffer) for name, buffer in model.named_buffers() if name in saved]:
+        persistent = {id(tensor) for tensor in policy.state_dict(keep_vars=True).values()}
+        parameters = [(name, p) for name, p in policy.named_parameters() if frozen_too or p.requires_grad]
+        buffers = [(name, buffer) for name, buffer in policy.named_buffers() if id(buffer) in persistent]
+        for name, tensor in parameters + buffers:
             weights[f"{index}.{name}"] = Replicated(tensor, chunks.replica_group(name, tensor))
     return weights
 
@@ -74,7 +76,14 @@ class ModelReference(RollingReference):
     def _templates(self, metadata: Mapping[str, Any] | None) -> dict[int, Any]:
         """The model's own description of how each tensor is sharded, by the tensor's identity."""
         metadata = {"dp_cp_group": self._chunks.dp_cp, **(metadata or {})}
-        entries = [e for model in self._chunks.models for e in model.sharded_state_dict(metadata=metadata).values()]
+        entries = []
+        for policy in self._chunks.policies:
+            if hasattr(policy, "sharded_state_dict"):
+                entries += policy.sharded_state_dict(metadata=metadata).values()
+            else:  # a plain torch module around the language model
+                default = core("transformer.module").MegatronModule.sharded_state_dict
+                with patched(policy, tp_group=self._chunks.tp):
+                    entries += default(policy, metadata=metadata).values()
         return {id(entry.data): entry for entry in entries if isinstance(getattr(entry, "data", None), torch.Tensor)}
 
     def _sharded(self, snapshot: Snapshot, prefix: str, templates: dict[int, Any]) -> dict[str, Any]:
@@ -85,6 +94,7 @@ class ModelReference(RollingReference):
                 raise ValueError(
                     f"the model's sharded_state_dict doesn't hold {name} itself, so its snapshot can't be saved"
                 )
+            self._check_split(name, template)
             # The last of a replica's coordinates is its data-parallel rank. Among those, the owner has the only copy.
             replica = template.replica_id
             changes: dict[str, Any] = {"replica_id": (*replica[:-1], 0) if isinstance(replica, tuple) else 0}
@@ -92,6 +102,20 @@ class ModelReference(RollingReference):
                 changes["dtype"] = data.dtype
             sharded[name] = dataclasses.replace(template, key=prefix + template.key, data=data, **changes)
         return sharded
+
+    def _check_split(self, name: str, template: Any) -> None:
+        """Megatron saves all of a module that it doesn't know, such as PEFT's LoRA layer, as replicated."""
+        tensor = self._tensors[name].tensor
+        index, *path, _ = name.split(".")
+        owner = self._chunks.policies[int(index)].get_submodule(".".join(path))
+        parallel = core("tensor_parallel")
+        is_linear = isinstance(owner, parallel.ColumnParallelLinear | parallel.RowParallelLinear)
+        is_split = is_linear and tensor.dim() == 2 and tensor.shape != (owner.output_size, owner.input_size)
+        if is_split and tuple(getattr(template, "global_shape", ())[-2:]) == tuple(tensor.shape):
+            raise ValueError(
+                f"{name} is split over the tensor-parallel ranks, but the model's sharded_state_dict calls it "
+                "replicated, so a checkpoint would hold only one rank's part of its snapshot"
+            )
 
     def sharded_snapshots(self, prefix: str, metadata: Mapping[str, Any] | None) -> dict[str, Any]:
         templates = self._templates(metadata)

@@ -77,9 +77,12 @@ class RollingReference:
         if averaged:
             size += weights.snapshot_bytes(widen=True)
         total, per_node = host_memory.check_room(size, folder, group)
+        saved = size - weights.snapshot_bytes()  # all but the policy's own copy
+        saved_in_all = sum(groups.gather_objects(saved, group))
         self.cost = (
             f"The reference keeps {count + 1 + averaged} copies of the weights in {folder or 'host memory'}: "
-            f"{host_memory.format_bytes(total)} in all, at most {host_memory.format_bytes(per_node)} on a node."
+            f"{host_memory.format_bytes(total)} in all, at most {host_memory.format_bytes(per_node)} on a node. "
+            f"They add {host_memory.format_bytes(saved_in_all)} to each checkpoint."
         )
         if groups.rank(group) == 0:
             logger.warning(self.cost)  # at a level that shows without any set-up of logging

@@ -300,3 +300,4 @@ def test_doctor():
     assert "Self-check          passed" in output
     assert "Back end            native" in output
     assert "its seams fit" in output
+    assert "GPTModel gets the fused head" in output

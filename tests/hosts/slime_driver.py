@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+import yaml
 
 from megatron_kl import cpu
 
@@ -24,10 +25,13 @@ from slime.utils.misc import load_function
 
 from megatron_kl.hosts import slime as adapter
 from tests.hosts import support
+from tests.mcore.model.test_head import ops_used
 from tests.support.loops import Loop
 from tests.support.models import load, logprobs, make_rollouts
+from tests.support.ranks import ROOT
 
 OFF = """allgather_cp ci_test enable_mtp_training get_mismatch_metrics normalize_advantages recompute_loss_function
+    use_critic
     reset_optimizer_states use_dynamic_batch_size use_opd use_opsm use_rollout_entropy use_rollout_logprobs
     use_tensorboard use_tis use_unbiased_kl use_wandb wandb_always_use_train_step"""
 UNSET = """custom_advantage_function_path custom_megatron_before_log_prob_hook_path eps_clip_c
@@ -100,6 +104,23 @@ class Actor:
         ]
 
 
+def check_start_up(folder, other):
+    with pytest.raises(ValueError, match="can't start from --kl-loss-coef 0"):
+        Actor(folder, other, {"kl_target": 0.1}, kl_loss_coef=0.0)
+    with pytest.raises(ValueError, match="kl_target needs slime's --use-kl-loss"):
+        Actor(folder, other, {"kl_target": 0.1}, use_kl_loss=False)
+    # A critic's arguments have no KL, whatever the actor's have.
+    critic = Actor(folder, other, {"kl_target": 0.1}, use_kl_loss=False, use_critic=True)
+    critic.loop.model[0].role = "critic"
+    critic.rollout(0)
+    assert adapter.ADAPTER.hooks.state is None
+
+    example = yaml.safe_load((ROOT / "examples/hosts/slime.yaml").read_text())["megatron_kl"]
+    with ops_used() as used:
+        assert Actor(folder, other, example, kl_loss_coef=0.0).rollout(0)[0]["coef"] > example["kl_coef"]
+    assert set(used) == {"score_hidden"}
+
+
 def check(folder, other, saved):
     for changes in ({}, {"advantage_estimator": "reinforce_plus_plus_baseline", "use_kl_loss": False, "kl_coef": 0.1}):
         (stock, masked), (ours, skipped) = (
@@ -110,6 +131,7 @@ def check(folder, other, saved):
         assert (
             skipped.all() if changes else not skipped.any()
         )  # tool tokens never reach the head, unless rewards need them
+    check_start_up(folder, other)
     with pytest.warns(UserWarning, match="top-p replay"):
         Actor(folder, other, {}, rollout_top_p=0.9)
 
@@ -168,7 +190,8 @@ if __name__ == "__main__":
         "2",
     ]
     accelerator.set_accelerator(InCpuMode())
-    arguments.parse_and_validate_args()
+    if hasattr(arguments, "parse_and_validate_args"):  # in older commits, the next line does that too
+        arguments.parse_and_validate_args()
     initialize_megatron()
     measure(folder, other) if support.MEASURING else check(folder, other, saved)
     dist.barrier()

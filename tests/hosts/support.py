@@ -34,7 +34,8 @@ def checkouts(variable):
 def environment(*trees):
     """For a process that imports from `trees`. Megatron builds its dataset helper with the python3 on the path."""
     return {
-        "PYTHONPATH": os.pathsep.join([*map(str, trees), os.environ["PYTHONPATH"]]),
+        # Ours first, because a checkout has a package `tests` too.
+        "PYTHONPATH": os.pathsep.join([os.environ["PYTHONPATH"], *map(str, trees)]),
         "PATH": os.pathsep.join([str(Path(sys.executable).parent), f"{sys.base_prefix}/bin", os.environ["PATH"]]),
         "CUDA_DEVICE_MAX_CONNECTIONS": "1",
     }

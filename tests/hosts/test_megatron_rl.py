@@ -57,6 +57,13 @@ def test_the_exact_kl_a_temperature_and_a_resume(tree, tmp_path):
 
 
 @trees
+def test_a_resume_in_the_checkpoint_format_of_its_readme(tree, tmp_path):
+    settings = ["--ckpt-format", "torch", "--kl-estimator", "k3+", "--kl-off-policy-ratio"]
+    check_resume(lambda *words: launch(tree, "adapter", *words, *settings), tmp_path)
+    assert (tmp_path / "iter_0000003" / "megatron_kl").is_dir()
+
+
+@trees
 @support.measuring
 def test_measure(tree):
     assert launch(tree, "adapter", "--train-iters", 1, PACKED)

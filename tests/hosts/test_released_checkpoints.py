@@ -15,8 +15,9 @@ import shutil
 import pytest
 import torch
 
-from tests.hosts import test_megatron_lm, test_verl
+from tests.hosts import test_megatron_lm
 from tests.hosts.support import ON_A_CPU, TINY_GPT
+from tests.hosts.verl import test_engine as test_verl
 from tests.support.commands import LOG_RATIO_ROUNDING
 from tests.support.models import read_jsonl, write_jsonl
 from tests.support.ranks import ROOT, on_ranks

@@ -1,4 +1,4 @@
-"""slime, from the checkout in SLIME_CHECKOUT, on the last of MEGATRON_LM_CHECKOUTS."""
+"""slime, from the checkout in SLIME_CHECKOUT, on the patched Megatron commit that it pins, in SLIME_MEGATRON."""
 
 from pathlib import Path
 
@@ -8,7 +8,7 @@ from tests.hosts import support
 from tests.support.ranks import run, torchrun_command
 
 
-@pytest.mark.parametrize("megatron", support.checkouts("MEGATRON_LM_CHECKOUTS")[-1:])
+@pytest.mark.parametrize("megatron", support.checkouts("SLIME_MEGATRON"))
 @pytest.mark.parametrize("slime", support.checkouts("SLIME_CHECKOUT"))
 def test_parity_controller_rolling_reference_and_resume_or_measure(tiny, tmp_path, slime, megatron):
     sizes = {"vocab_size": support.VOCAB, "hidden_size": support.HIDDEN, "num_hidden_layers": 2}

@@ -1,6 +1,8 @@
 """Hooks in Megatron-LM's save and load, for the hosts that use those."""
 
 import dataclasses
+import sys
+from pathlib import Path
 from typing import Any
 
 from torch.utils._pytree import tree_map
@@ -13,15 +15,15 @@ from megatron_kl.mcore import core
 
 
 def check_checkpoint_format(args: Any) -> None:
-    if getattr(args, "save", None) and args.ckpt_format != "torch_dist":
-        raise ValueError(f"the KL state is saved in --ckpt-format torch_dist only, not in {args.ckpt_format}")
+    if getattr(args, "save", None) and args.ckpt_format not in ("torch_dist", "torch"):
+        raise ValueError(f"the KL state is saved with --ckpt-format torch_dist or torch, not {args.ckpt_format}")
 
 
 class MegatronHooks(Hooks[S]):
     def generate_state_dict(self, original: Original, **arguments: Any) -> Any:
         state_dict = original(**arguments)
         # A load asks for this too, with no iteration. Ours is read later, when the adapter has its model.
-        if self.state is None or arguments.get("iteration") is None:
+        if self.state is None or arguments.get("iteration") is None or arguments["args"].ckpt_format != "torch_dist":
             return state_dict
         options = arguments.get("model_sd_kwargs") or {}
         ours = saving.entries(self.state, options.get("metadata"))
@@ -30,6 +32,13 @@ class MegatronHooks(Hooks[S]):
             ours = tree_map(_copied, ours)
         state_dict.update(ours)
         return state_dict
+
+    def save_checkpoint(self, original: Original, **arguments: Any) -> Any:
+        args = _args()
+        if self.state is not None and args.ckpt_format == "torch" and not arguments.get("non_persistent_ckpt"):
+            # First, because Megatron's own save ends by marking the checkpoint as complete.
+            saving.save_beside(self.state, _folder(args.save, arguments["iteration"]))
+        return original(**arguments)
 
     def load_checkpoint(self, original: Original, **arguments: Any) -> Any:
         checkpointing = core("dist_checkpointing")
@@ -43,12 +52,16 @@ class MegatronHooks(Hooks[S]):
 
         with patched(checkpointing, load=noting):
             result = original(**arguments)
+        iteration = result[0]
         if loads:
             folder, saved_iteration = loads[0]
-            iteration = result[0]
             # Weights that are only loaded to start from, or as a reference, come back as iteration 0.
-            if iteration == saved_iteration and (iteration > 0 or not _is_fine_tuning()):
+            if iteration == saved_iteration and (iteration > 0 or not _args().finetune):
                 self.resumed_from = folder
+        elif arguments.get("optimizer") is not None and not _args().finetune and _args().load:
+            folder = _folder(_args().load, iteration)
+            if Path(folder).is_dir():  # one of --ckpt-format torch
+                self.resumed_from = str(Path(folder) / saving.OWN_FOLDER)
         return result
 
 
@@ -58,14 +71,18 @@ def _copied(entry: Any) -> Any:
     return dataclasses.replace(entry, data=entry.data.clone())
 
 
-def _is_fine_tuning() -> bool:
-    from megatron.training import get_args
+def _args() -> Any:
+    return sys.modules[_MODULE].get_args()
 
-    return bool(getattr(get_args(), "finetune", False))
+
+def _folder(root: str, iteration: int) -> str:
+    return sys.modules[_MODULE].get_checkpoint_name(root, iteration, return_base_dir=True)
 
 
 _MODULE = "megatron.training.checkpointing"
 CHECKPOINT_SEAMS = [
     Seam(_MODULE, "generate_state_dict", "args iteration model_sd_kwargs", MegatronHooks.generate_state_dict),
+    Seam(_MODULE, "save_checkpoint", "iteration", MegatronHooks.save_checkpoint),
+    Seam(_MODULE, "get_checkpoint_name", "iteration return_base_dir"),
     Seam(_MODULE, "load_checkpoint", "optimizer", MegatronHooks.load_checkpoint),
 ]

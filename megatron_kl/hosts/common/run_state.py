@@ -14,11 +14,13 @@ from megatron_kl.mcore.model.request import Request
 from megatron_kl.mcore.model.teacher import Teacher
 from megatron_kl.mcore.state import KLState
 from megatron_kl.mcore.swap import ModelReference
+from megatron_kl.ops import groups
 from megatron_kl.ops.divergences import is_dense
 from megatron_kl.ops.scores import Scores
+from megatron_kl.rl.controllers import make_controller
 from megatron_kl.rl.kl_term import KLTerm
 from megatron_kl.rl.schedules import make_schedule
-from megatron_kl.settings import HostSettings
+from megatron_kl.settings import SCHEDULE_SETTINGS, HostSettings
 
 
 def check_for_rl_host(settings: HostSettings, host: str, *, allow_dense: bool = False) -> None:
@@ -30,8 +32,35 @@ def check_for_rl_host(settings: HostSettings, host: str, *, allow_dense: bool = 
         raise ValueError(
             f"{host} passes only logprobs between its passes, so it can't have kl_estimator {settings.kl_estimator}"
         )
+    if settings.kl_snapshot_dir is not None and not reference_settings(settings):
+        raise ValueError(f"kl_snapshot_dir needs a rolling reference: {host} keeps a fixed one itself")
     if settings.kl_off_policy_ratio is not None and (dense or not settings.kl_estimator):
         raise ValueError("kl_off_policy_ratio weights a sampled estimator of ours: set kl_estimator to one")
+
+
+_OF_THE_TERM = ("kl_coef", "kl_target", "kl_unit", "kl_estimator", "kl_off_policy_ratio")
+
+
+def term_settings(settings: HostSettings) -> list[str]:
+    """The settings that were given, and that act only where the host has a KL term."""
+    given = [name for name in _OF_THE_TERM if getattr(settings, name) != getattr(HostSettings, name)]
+    return [name for name in given if name != "kl_coef" or settings.kl_coef]  # a coefficient of 0 asks for nothing
+
+
+def reference_settings(settings: HostSettings) -> list[str]:
+    """The settings that were given, and that act only where the host runs a reference's pass."""
+    return [name for name in SCHEDULE_SETTINGS if getattr(settings, name) is not None]
+
+
+def check_coefficient(settings: HostSettings, *, host_coef: float, host_option: str) -> None:
+    """What `RunState` would find out about the controller later. `host_option` is where `host_coef` comes from."""
+    coef = host_coef if settings.kl_coef is None else settings.kl_coef
+    if settings.kl_target is not None and coef == 0:
+        raise ValueError(
+            f"kl_target adapts the coefficient by factors, so it can't start from {host_option} 0: "
+            "give megatron-kl a kl_coef above 0"
+        )
+    make_controller(dataclasses.replace(settings, kl_coef=coef), group=None)
 
 
 def host_term(settings: HostSettings, *, placement: str, host_ratio: bool = False) -> KLTerm | None:
@@ -52,10 +81,18 @@ class RunState(KLState):
         schedule = make_schedule(settings).chosen()
         rolling = ModelReference(chunks, settings) if schedule else None
         super().__init__(chunks, settings, rolling=rolling, external=rolling is None)
-        self.deferred = DeferredHead(chunks, settings, vocab_size=settings.kl_vocab_size)
+        self.deferred: DeferredHead | None = None
+        self._vocab_size = settings.kl_vocab_size
         self._teacher = Teacher(borrowed=True)
         reference = f"the reference rolls by {schedule}" if schedule else "the host's reference"
         announce(f"active, with {type(self.controller).__name__} from {self.controller.value:g}, and {reference}.")
+
+    def take_over_head(self) -> DeferredHead:
+        """The first call tries the head out, on every rank. A job that keeps the host's own head makes none."""
+        if self.deferred is None:
+            with groups.failing_together(self.chunks.world):
+                self.deferred = DeferredHead(self.chunks, self.settings, vocab_size=self._vocab_size)
+        return self.deferred
 
     @contextlib.contextmanager
     def reference_pass(self) -> Iterator[None]:
@@ -66,13 +103,13 @@ class RunState(KLState):
 
     def keep_teacher(self, tokens: Tensor) -> None:
         """In the reference's pass: keep what the head holds back for the rows of `tokens`, for a dense divergence."""
-        assert self.deferred.held is not None
+        assert self.deferred is not None and self.deferred.held is not None
         self._teacher.keep_rows(self.deferred.held.given, tokens)
 
     def score_against_teacher(self, stand_in: Tensor, request: Request, *, tokens: Tensor, term: KLTerm) -> Scores:
         """In the training pass: `DeferredHead.score_slice`, with the dense divergence to what `keep_teacher` kept."""
         request = dataclasses.replace(request, estimator=term.estimator, teacher=self._teacher.rows(tokens))
-        return self.deferred.score_slice(stand_in, request)
+        return self.take_over_head().score_slice(stand_in, request)
 
     def penalized(self, loss: Tensor, kl: Tensor) -> Tensor:
         """A per-token `loss` that is to be minimised, with the per-token `kl` added."""

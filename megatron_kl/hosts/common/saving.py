@@ -1,15 +1,21 @@
 """Our state inside a host's distributed checkpoints."""
 
+import shutil
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
+
+import torch.distributed as dist
 
 from megatron_kl._support import announce, warn_once
 from megatron_kl.mcore import core
 from megatron_kl.mcore.regularizer import KLRegularizer
 from megatron_kl.mcore.state import KLState
+from megatron_kl.ops import groups
 from megatron_kl.rl.schedules import make_schedule
 from megatron_kl.settings import KLSettings, describe_changes, values_of
 
+OWN_FOLDER = "megatron_kl"
 _STATE = "megatron_kl"
 _SETTINGS = "megatron_kl_settings"
 Saved = KLState | KLRegularizer
@@ -18,6 +24,17 @@ Saved = KLState | KLRegularizer
 def entries(state: Saved, metadata: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """What to add to a sharded state dict."""
     return {_STATE: state.sharded_state_dict(metadata=metadata), _SETTINGS: values_of(state.settings, KLSettings)}
+
+
+def save_beside(state: Saved, checkpoint: str | Path) -> None:
+    """For a checkpoint that can't hold our entries: write them as a distributed one of our own, in its folder."""
+    folder = Path(checkpoint) / OWN_FOLDER
+    with groups.failing_together(dist.group.WORLD):
+        if dist.get_rank() == 0:
+            shutil.rmtree(folder, ignore_errors=True)  # a resumed run may save the same step again
+    with groups.failing_together(dist.group.WORLD):
+        folder.mkdir(parents=True, exist_ok=True)
+    core("dist_checkpointing").save(entries(state), str(folder))
 
 
 def restore(state: Saved, folder: str) -> None:

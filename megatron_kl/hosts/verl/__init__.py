@@ -12,9 +12,11 @@ from megatron_kl._support import announce
 from megatron_kl.hosts.common.hooks import read_settings
 from megatron_kl.hosts.common.run_state import check_for_rl_host
 from megatron_kl.hosts.common.seams import Adapter
-from megatron_kl.hosts.verl import driver, worker
+from megatron_kl.hosts.verl import driver, head, worker
 from megatron_kl.rl.controllers import make_controller
 from megatron_kl.settings import HostSettings
+
+KEEP_OWN_HEAD = (*head.NEED_LOGITS, "use_megatron_fsdp", "an engine other than megatron")
 
 
 class _Hooks(driver.DriverHooks, worker.WorkerHooks):
@@ -22,11 +24,17 @@ class _Hooks(driver.DriverHooks, worker.WorkerHooks):
 
     host = "verl"
 
+    def __init__(self, settings: HostSettings, text: str) -> None:
+        super().__init__(settings)
+        self._text = text
 
-ADAPTER: Adapter[_Hooks] = Adapter(_Hooks.host, tested=("0.9.1",), seams=[*driver.SEAMS, *worker.SEAMS], lazy=True)
+
+ADAPTER: Adapter[_Hooks] = Adapter(
+    _Hooks.host, tested=("0.9.1",), seams=[*driver.SEAMS, *worker.SEAMS, *head.SEAMS], lazy=True
+)
 
 
-def _settings(text: str) -> HostSettings:
+def settings_from(text: str) -> HostSettings:
     entries = [] if text.strip() == "1" else [entry for entry in text.split(",") if entry.strip()]
     parts = [entry.partition("=") for entry in entries]
     settings = read_settings("MEGATRON_KL", [(key, value) for key, _, value in parts])
@@ -39,10 +47,10 @@ def _settings(text: str) -> HostSettings:
 
 def install(settings: str = "1") -> None:
     """`settings` is "1", or key=value pairs with commas between. The variable MEGATRON_KL sees to this call."""
-    chosen = _settings(settings)
+    chosen = settings_from(settings)
     hooks = ADAPTER.hooks
     if hooks is None or hooks.settings != chosen:
-        hooks = _Hooks(chosen)
+        hooks = _Hooks(chosen, text=settings)
     ADAPTER.install(hooks)
     ADAPTER.note_version(getattr(sys.modules.get("verl"), "__version__", ADAPTER.tested[0]))
     announce(f"the verl plugin is active, with MEGATRON_KL={settings}")

@@ -1,7 +1,9 @@
-"""In verl's driver: the estimator and the controller of `use_kl_in_reward`, and the controller's file."""
+"""In verl's launcher and driver: the start-up checks, and the estimator and controller of `use_kl_in_reward`."""
 
 import dataclasses
+import functools
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +11,9 @@ from torch import Tensor
 
 from megatron_kl._support import patched, warn_once
 from megatron_kl.hosts.common.hooks import Hooks
-from megatron_kl.hosts.common.run_state import RunState, host_term
+from megatron_kl.hosts.common.run_state import RunState, check_coefficient, host_term
 from megatron_kl.hosts.common.seams import Original, Seam
+from megatron_kl.hosts.verl.checks import check_job
 from megatron_kl.rl.controllers import AdaptiveKLController, FixedKLController, KLController, make_controller
 from megatron_kl.rl.kl_term import KLTerm
 
@@ -19,10 +22,29 @@ _CONTROLLER_FILE = "megatron_kl_controller.json"
 
 class DriverHooks(Hooks[RunState]):
     _reward_term: KLTerm | None = None  # set only while verl takes the KL for its reward
+    _text: str  # the settings, as MEGATRON_KL holds them
+
+    def validate_config(self, original: Original, config: Any, **arguments: Any) -> None:
+        original(config, **arguments)
+        actor = config.actor_rollout_ref.actor
+        in_reward = bool(config.algorithm.get("use_kl_in_reward", False))
+        check_job(self.settings, engine=actor.strategy, in_loss=actor.use_kl_loss, in_reward=in_reward)
+        if actor.use_kl_loss:
+            check_coefficient(self.settings, host_coef=actor.kl_loss_coef, host_option="kl_loss_coef")
+
+    def get_runtime_env(self, original: Original, **arguments: Any) -> Any:
+        """The workers of a cluster that is already running don't inherit the launcher's environment."""
+        runtime_env = original(**arguments)
+        job = json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}"))
+        # Ray refuses a variable that both the submitted job and its driver set.
+        if "MEGATRON_KL" not in job.get("runtime_env", {}).get("env_vars", {}):
+            runtime_env["env_vars"]["MEGATRON_KL"] = self._text
+        return runtime_env
 
     def get_kl_controller(self, _original: Original, kl_ctrl: Any) -> KLController:
         settings = self.settings
         host_term(settings, placement="reward")  # for its warning, which is of most use before the first rollout
+        check_coefficient(settings, host_coef=kl_ctrl.kl_coef, host_option="kl_ctrl.kl_coef")
         coef = kl_ctrl.kl_coef if settings.kl_coef is None else settings.kl_coef
         if settings.kl_target is None and kl_ctrl.type == "adaptive":
             return AdaptiveKLController(coef, target=kl_ctrl.target_kl, horizon=kl_ctrl.horizon, group=None)
@@ -52,41 +74,65 @@ class DriverHooks(Hooks[RunState]):
         return self._reward_term.estimate(logprob, ref_logprob)
 
     def save_trainer(self, original: Original, trainer: Any) -> Any:
-        controller = getattr(trainer, "kl_ctrl_in_reward", None)
-        if controller is not None:
-            folder = _step_folder(trainer)
-            folder.mkdir(parents=True, exist_ok=True)
-            (folder / _CONTROLLER_FILE).write_text(json.dumps(controller.state_dict()))
+        _save_controller(trainer, step=trainer.global_steps)
         return original(trainer)
 
     def load_trainer(self, original: Original, trainer: Any) -> Any:
         result = original(trainer)
-        controller = getattr(trainer, "kl_ctrl_in_reward", None)
-        if controller is None or isinstance(controller, FixedKLController) or trainer.global_steps == 0:
-            return result
-        config = trainer.config.trainer
-        folder = Path(config.resume_from_path) if config.resume_mode == "resume_path" else _step_folder(trainer)
-        path = folder / _CONTROLLER_FILE
-        if path.is_file():
-            controller.load_state_dict(json.loads(path.read_text()))
-        else:
-            warn_once(f"{path} doesn't exist, so the KL coefficient starts afresh.")
+        _load_controller(trainer, step=trainer.global_steps)
         return result
 
+    def compute_advantage(self, original: Original, trainer: Any, **arguments: Any) -> Any:
+        """FullyAsyncTrainer has its own save and load, in a class that Ray owns. This reaches its instance."""
+        if hasattr(trainer, "current_param_version") and "_save_checkpoint" not in vars(trainer):
+            _load_controller(trainer, step=trainer.current_param_version)
+            trainer._save_checkpoint = functools.partial(_save_async_trainer, trainer, trainer._save_checkpoint)
+        return original(trainer, **arguments)
 
-def _step_folder(trainer: Any) -> Path:
-    return Path(trainer.config.trainer.default_local_dir) / f"global_step_{trainer.global_steps}"
+
+def _save_async_trainer(trainer: Any, save: Original) -> Any:
+    _save_controller(trainer, step=trainer.current_param_version)
+    return save()
+
+
+def _step_folder(trainer: Any, step: int) -> Path:
+    return Path(trainer.config.trainer.default_local_dir) / f"global_step_{step}"
+
+
+def _save_controller(trainer: Any, *, step: int) -> None:
+    controller = getattr(trainer, "kl_ctrl_in_reward", None)
+    if controller is not None:
+        folder = _step_folder(trainer, step)
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / _CONTROLLER_FILE).write_text(json.dumps(controller.state_dict()))
+
+
+def _load_controller(trainer: Any, *, step: int) -> None:
+    controller = getattr(trainer, "kl_ctrl_in_reward", None)
+    if controller is None or isinstance(controller, FixedKLController) or step == 0:
+        return
+    config = trainer.config.trainer
+    folder = Path(config.resume_from_path) if config.resume_mode == "resume_path" else _step_folder(trainer, step)
+    path = folder / _CONTROLLER_FILE
+    if path.is_file():
+        controller.load_state_dict(json.loads(path.read_text()))
+    else:
+        warn_once(f"{path} doesn't exist, so the KL coefficient starts afresh.")
 
 
 _ALGOS = "verl.trainer.ppo.core_algos"
 _TRAINER = "verl.trainer.ppo.ray_trainer"
+_SEPARATE_TRAINER = "verl.experimental.separation.ray_trainer"
 _V1_TRAINER = "verl.trainer.ppo.v1.trainer_base"
 SEAMS = [
+    Seam("verl.utils.config", "validate_config", "config", DriverHooks.validate_config),
+    Seam("verl.trainer.constants_ppo", "get_ppo_ray_runtime_env", "", DriverHooks.get_runtime_env),
     Seam(_ALGOS, "get_kl_controller", "kl_ctrl", DriverHooks.get_kl_controller),
     Seam(_ALGOS, "kl_penalty", "logprob ref_logprob kl_penalty", DriverHooks.kl_penalty),
     Seam(_TRAINER, "apply_kl_penalty", "data kl_ctrl", DriverHooks.apply_kl_penalty),
     Seam(_TRAINER, "RayPPOTrainer._save_checkpoint", "self", DriverHooks.save_trainer),
     Seam(_TRAINER, "RayPPOTrainer._load_checkpoint", "self", DriverHooks.load_trainer),
+    Seam(_SEPARATE_TRAINER, "SeparateRayPPOTrainer._fit_compute_advantage", "batch", DriverHooks.compute_advantage),
     Seam(_V1_TRAINER, "PPOTrainer._save_checkpoint", "self", DriverHooks.save_trainer),
     Seam(_V1_TRAINER, "PPOTrainer._load_checkpoint", "self", DriverHooks.load_trainer),
 ]

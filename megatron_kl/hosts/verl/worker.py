@@ -1,48 +1,61 @@
-"""In verl's workers: the fused head, the KL in the loss, the rolling reference, and their state in a checkpoint."""
+"""In verl's workers: the KL in the loss, the rolling reference, and their state in a checkpoint."""
 
 import copy
 import dataclasses
 import functools
+import inspect
 import sys
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from megatron_kl._support import patched, warn_once
+from megatron_kl._support import patched
 from megatron_kl.hosts.common import saving
-from megatron_kl.hosts.common.hooks import Hooks
-from megatron_kl.hosts.common.run_state import RunState, host_term
+from megatron_kl.hosts.common.run_state import RunState, check_coefficient, host_term, reference_settings, term_settings
 from megatron_kl.hosts.common.seams import Original, Seam
-from megatron_kl.mcore import core
-from megatron_kl.mcore.model.chunks import Chunks
-from megatron_kl.mcore.model.deferred import DeferredHead
-from megatron_kl.mcore.model.request import Request
-from megatron_kl.ops import groups
+from megatron_kl.hosts.verl.checks import check_job
+from megatron_kl.hosts.verl.head import ENGINE, HeadHooks, is_critic
 from megatron_kl.rl.kl_term import KLTerm
-from megatron_kl.rl.schedules import make_schedule
 
-_ENGINE = "verl.workers.engine.megatron.transformer_impl"
 _LOSSES = "verl.workers.utils.losses"
-_FOLDER = "megatron_kl"
 
 
-class WorkerHooks(Hooks[RunState]):
+class WorkerHooks(HeadHooks):
     _actor: Any = None  # its engine
     _loss_config: Any = None
 
     def construct(self, original: Original, engine: Any, **arguments: Any) -> None:
         original(engine, **arguments)
+        if is_critic(engine):
+            return
+        self.choose_head(engine)
         if not engine.engine_config.forward_only:
             self._actor = engine
-        if engine.engine_config.use_fused_kernels:
-            warn_once("use_fused_kernels is on, so verl's fused head runs, and not megatron-kl's.")
 
     def set_loss_fn(self, original: Original, worker: Any, loss_fn: Any) -> Any:
-        if worker.engine is self._actor:
-            self._loss_config = _config_of(loss_fn)
+        engine = worker.engine
+        config = _config_of(loss_fn)
+        if engine is self._actor:
+            self._loss_config = config
+            self._check_loss(loss_fn)
+        if hasattr(config, "use_kl_loss"):  # the actor's loss, on any engine
+            strategy = "megatron" if engine is self._actor else engine.engine_config.strategy
+            check_job(self.settings, engine=strategy, in_loss=config.use_kl_loss, in_reward=None)
+            if config.use_kl_loss:
+                check_coefficient(self.settings, host_coef=config.kl_loss_coef, host_option="kl_loss_coef")
+                host_term(self.settings, placement="loss")  # for its warning
         return original(worker, loss_fn)
+
+    def _check_loss(self, loss_fn: Any) -> None:
+        """Trinity-RFT's loss is an object with a KL term of its own, and its reward never calls verl's either."""
+        given = term_settings(self.settings)
+        if given and not isinstance(loss_fn, functools.partial) and not inspect.isroutine(loss_fn):
+            raise ValueError(
+                f"MEGATRON_KL sets {given[0]}, but the loss is a {type(loss_fn).__name__}, whose KL term megatron-kl "
+                "can't reach. Use that trainer's own KL settings: the fused head works with them."
+            )
 
     def _actor_state(self) -> RunState:
         """Made at its first use, when the actor's model is on its device and its checkpoint is loaded."""
@@ -56,40 +69,15 @@ class WorkerHooks(Hooks[RunState]):
         host_coef = getattr(self._loss_config, "kl_loss_coef", 0.0)
         return self.adopt(RunState(self._actor.module, settings, host_coef=host_coef))
 
-    def forward(self, original: Original, **arguments: Any) -> Any:
-        asked = getattr(arguments.get("logits_processor"), "keywords", None)
-        if asked is None or arguments.get("value_model"):
-            return original(**arguments)
-        obstacles = {
-            "calculate_sum_pi_squared": asked.get("calculate_sum_pi_squared"),
-            "distillation_use_topk": asked.get("distillation_use_topk"),
-            "distillation_only": asked.get("distillation_only"),
-            "vision_model": arguments.get("vision_model"),
-            "mtp_enable_train": arguments.get("mtp_enable_train"),
-        }
-        if not self.can_fuse(obstacles):
-            return original(**arguments)
-        chunks = Chunks(arguments["model"])
-        if not self.can_fuse({"MTP": chunks.config.mtp_num_layers}):
-            return original(**arguments)
-        deferred = DeferredHead(chunks, self.settings, vocab_size=self.settings.kl_vocab_size)
-
-        def process(_stand_in: Tensor, label: Tensor, temperature: Tensor, live: Tensor) -> dict[str, Tensor]:
-            temperature = torch.where(temperature > 0, temperature, 1e-8)  # verl's stand-in for greedy sampling
-            request = Request(labels=label, mask=live, temperature=temperature, entropy=asked["calculate_entropy"])
-            scores = deferred.score(request)
-            if scores.entropy is None:
-                return {"log_probs": scores.logprobs}
-            return {"log_probs": scores.logprobs, "entropy": scores.entropy}
-
-        live = _scored_positions(arguments["input_ids"], asked["batch"])
-        arguments["logits_processor"] = process
-        arguments["logits_processor_args"] = {**arguments["logits_processor_args"], "live": live}
-        with deferred.holding_back():
-            return original(**arguments)
+    def disable_adapter(self, original: Original, engine: Any) -> AbstractContextManager[None]:
+        """With LoRA, verl's reference is the actor with its adapters off. A rolling one is its earlier adapters."""
+        if engine is self._actor and reference_settings(self.settings):
+            return self._actor_state().reference_pass()
+        return original(engine)
 
     def infer_batch(self, original: Original, engine: Any, **arguments: Any) -> Any:
-        if not (engine.engine_config.forward_only and make_schedule(self.settings).chosen()):
+        is_reference = engine.engine_config.forward_only and not is_critic(engine)
+        if not is_reference or not reference_settings(self.settings):
             return original(engine, **arguments)
         if self._actor is None:
             raise ValueError("a rolling reference needs verl's reference and actor in the same worker")
@@ -99,6 +87,11 @@ class WorkerHooks(Hooks[RunState]):
     def train_batch(self, original: Original, engine: Any, data: Any, loss_function: Any) -> Any:
         from verl.utils import tensordict_utils
 
+        if engine is not self._actor:
+            return original(engine, data, loss_function)
+        given = term_settings(self.settings)
+        if given and "ref_log_prob" not in data.keys() and "token_level_rewards" not in data.keys():  # noqa: SIM118
+            raise ValueError(f"MEGATRON_KL sets {given[0]}, but this job scores no reference: switch its KL on")
         state = self._actor_state()
         config = _config_of(loss_function)
         in_loss = getattr(config, "use_kl_loss", False)
@@ -121,16 +114,13 @@ class WorkerHooks(Hooks[RunState]):
 
     def save_engine(self, original: Original, engine: Any, local_path: str, **arguments: Any) -> Any:
         if engine is self._actor and self.state is not None:
-            folder = Path(local_path) / _FOLDER
-            with groups.failing_together(self.state.chunks.world):
-                folder.mkdir(parents=True, exist_ok=True)
-            core("dist_checkpointing").save(saving.entries(self.state), str(folder))
+            saving.save_beside(self.state, local_path)
         return original(engine, local_path, **arguments)
 
     def load_engine(self, original: Original, engine: Any, local_path: str | None, **arguments: Any) -> Any:
         if engine is self._actor and local_path is not None:
             self.state = None
-            self.resumed_from = str(Path(local_path) / _FOLDER)
+            self.resumed_from = str(Path(local_path) / saving.OWN_FOLDER)
         return original(engine, local_path, **arguments)
 
 
@@ -160,33 +150,13 @@ def _loss_with_term(loss_function: Original, term: KLTerm, *, data: Any, **argum
         return loss_function(data=data, **arguments)
 
 
-def _scored_positions(input_ids: Any, batch: Any) -> Tensor:
-    """1 where a position predicts a response token: all that verl reads of an RL batch."""
-    offsets = input_ids.offsets()
-    live = torch.ones_like(input_ids.values())
-    if {"prompts", "responses"} <= set(batch.keys()):
-        prompts = batch["prompts"]
-        if prompts.is_nested:
-            prompt_lengths = prompts.offsets().diff()
-        else:
-            prompt_lengths = batch["attention_mask"][:, : prompts.shape[1]].sum(1)
-        first = (offsets[:-1] + prompt_lengths - 1).repeat_interleave(offsets.diff(), output_size=len(live))
-        live = (torch.arange(len(live), device=live.device) >= first).long()
-    return torch.nested.nested_tensor_from_jagged(live, offsets)
-
-
 SEAMS = [
-    Seam(
-        "verl.models.mcore.model_forward",
-        "gptmodel_forward_model_engine",
-        "model input_ids logits_processor logits_processor_args",
-        WorkerHooks.forward,
-    ),
-    Seam(_ENGINE, "MegatronEngineWithLMHead.__init__", "engine_config", WorkerHooks.construct),
-    Seam(_ENGINE, "MegatronEngineWithLMHead.infer_batch", "data", WorkerHooks.infer_batch),
-    Seam(_ENGINE, "MegatronEngineWithLMHead.train_batch", "data loss_function", WorkerHooks.train_batch),
-    Seam(_ENGINE, "MegatronEngineWithLMHead.save_checkpoint", "local_path", WorkerHooks.save_engine),
-    Seam(_ENGINE, "MegatronEngineWithLMHead.load_checkpoint", "local_path", WorkerHooks.load_engine),
+    Seam(ENGINE, "MegatronEngineWithLMHead.__init__", "engine_config", WorkerHooks.construct),
+    Seam(ENGINE, "MegatronEngineWithLMHead.disable_adapter", "self", WorkerHooks.disable_adapter),
+    Seam(ENGINE, "MegatronEngineWithLMHead.infer_batch", "data", WorkerHooks.infer_batch),
+    Seam(ENGINE, "MegatronEngineWithLMHead.train_batch", "data loss_function", WorkerHooks.train_batch),
+    Seam(ENGINE, "MegatronEngineWithLMHead.save_checkpoint", "local_path", WorkerHooks.save_engine),
+    Seam(ENGINE, "MegatronEngineWithLMHead.load_checkpoint", "local_path", WorkerHooks.load_engine),
     Seam("verl.workers.engine_workers", "TrainingWorker.set_loss_fn", "loss_fn", WorkerHooks.set_loss_fn),
     Seam(_LOSSES, "kl_penalty", "logprob ref_logprob kl_penalty"),
 ]

@@ -1,6 +1,7 @@
 """This rank's part of a Megatron model: its chunks, with their wrappers, groups and weights."""
 
 import contextlib
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megatron_kl._support import patched
+from megatron_kl._support import first_that_applies, patched
 from megatron_kl.mcore import core
 from megatron_kl.ops import groups
 
@@ -16,29 +17,67 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 Model = torch.nn.Module | Sequence[torch.nn.Module]
 
 
-def _unwrap(chunk: Any) -> Any:
-    model = chunk
-    while not hasattr(model, "compute_language_model_loss"):
-        if not hasattr(model, "module"):
-            raise ValueError(f"expected a GPTModel or HybridModel, bare or wrapped, but got a {type(model).__name__}")
-        model = model.module
-    return model
+def _policy(chunk: Any) -> Any:
+    """What is inside DDP and Float16Module. A wrapper with anything of its own is part of the policy."""
+    while [name for name, _ in chunk.named_children()] == ["module"] and not list(chunk.parameters(recurse=False)):
+        chunk = chunk.module
+    return chunk
+
+
+def _language_model(policy: torch.nn.Module) -> Any:
+    # Asked of the class, because PEFT's wrappers pass every attribute on.
+    found = {name: each for name, each in policy.named_modules() if hasattr(type(each), "compute_language_model_loss")}
+    by_name = [each for name, each in found.items() if name.split(".")[-1] == "language_model"]
+    if len(by_name) == 1:
+        return by_name[0]
+    if "" in found or len(found) == 1:
+        return next(iter(found.values()))
+    if found:
+        raise ValueError(f"can't tell which of {', '.join(found)} is {type(policy).__name__}'s language model")
+    raise ValueError(f"expected a GPTModel or HybridModel, bare or wrapped, but got a {type(policy).__name__}")
 
 
 class Chunks:
-    """`wrapped` is what the schedules take, and `models` is what is inside DDP and Float16Module."""
+    """Each list has an entry for each virtual pipeline stage.
+
+    Attributes:
+        wrapped: What the schedules take.
+        policies: What is inside DDP and Float16Module: the language model, or a multimodal or PEFT model around it.
+        models: The language models.
+        last: The one with the head, or None on other stages.
+    """
 
     def __init__(self, model: Model) -> None:
         self.wrapped: list[Any] = list(model) if isinstance(model, Sequence | torch.nn.ModuleList) else [model]
-        self.models: list[Any] = [_unwrap(chunk) for chunk in self.wrapped]
+        for chunk in self.wrapped:
+            if not isinstance(chunk, torch.nn.Module):
+                raise ValueError(
+                    f"expected a GPTModel or HybridModel, bare or wrapped, but got a {type(chunk).__name__}"
+                )
+        self.policies: list[Any] = [_policy(chunk) for chunk in self.wrapped]
+        self.models: list[Any] = [_language_model(policy) for policy in self.policies]
         self.config = self.models[0].config
         self.last = self.models[-1] if self.models[-1].post_process else None
-        self.device = next(self.models[0].parameters()).device
-        if getattr(self.config, "overlap_moe_expert_parallel_comm", False):
-            raise ValueError("overlap_moe_expert_parallel_comm bypasses the model's forward, where the KL is taken")
+
+    @property
+    def device(self) -> torch.device:
+        # Looked up each time, because some hosts move the model.
+        return next(self.models[0].parameters()).device
+
+    def bypasses_forward(self) -> str | None:
+        """The setting, if any, with which Megatron's schedule doesn't call the model's forward for each micro-batch."""
         graphs = f"{getattr(self.config, 'cuda_graph_scope', '')} {getattr(self.config, 'cuda_graph_impl', '')}"
-        if "full_iteration" in graphs:
-            raise ValueError("a CUDA graph of the full iteration can't hold the reference's pass: capture layers only")
+        settings = {
+            "overlap_moe_expert_parallel_comm": getattr(self.config, "overlap_moe_expert_parallel_comm", False),
+            "a CUDA graph of the full iteration": re.search(
+                r"full_iteration\b", graphs
+            ),  # not full_iteration_inference
+        }
+        return first_that_applies(settings)
+
+    def check_forward_is_called(self) -> None:
+        if setting := self.bypasses_forward():
+            raise ValueError(f"{setting} bypasses the model's forward, where the KL is taken")
 
     def _group(self, name: str) -> groups.Group:
         # Looked up each time, because some hosts rebuild their groups.

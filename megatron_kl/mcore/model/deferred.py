@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from megatron_kl.mcore.model.chunks import Chunks
 from megatron_kl.mcore.model.head import Head
-from megatron_kl.mcore.model.intercept import Arguments, intercepted
+from megatron_kl.mcore.model.intercept import Call, intercepted
 from megatron_kl.mcore.model.request import HeadInput, Request
 from megatron_kl.ops import groups
 from megatron_kl.ops.kernels.contract import IGNORE_LABEL
@@ -36,30 +36,32 @@ class DeferredHead:
         self._chunks = chunks
         self.head = Head.of(chunks, settings, vocab_size=vocab_size)
         self.held: Held | None = None
+        if self.head is not None:
+            self.head.announce_path()
 
     @contextlib.contextmanager
     def holding_back(self, *, row_numbers: bool = False) -> Iterator[None]:
         """The stand-in holds zeros; or with `row_numbers` each token's flat index, which shows how a host sliced it."""
 
-        def call_model(model: Any, forward: Callable[..., Any], arguments: Arguments) -> Any:
-            if self.head is None or model is not self.head.model:
-                return forward(**arguments)
-
-            def hold(given: HeadInput) -> Tensor:
-                self.held = Held(given=given, shape=self._shape(given), loss_mask=arguments.get("loss_mask"))
-                return _stand_in(self.held, row_numbers=row_numbers)
-
-            return self.head.forward(forward, {**arguments, "labels": torch.empty(0)}, hold)
+        def on_call(call: Call) -> Any:
+            if self.head is None or not call.has_head:
+                return call.run()
+            given = self.head.without_loss(call)
+            self.held = Held(given=given, shape=self._shape(given), loss_mask=call.arguments().get("loss_mask"))
+            return _stand_in(self.held, row_numbers=row_numbers)
 
         try:
-            with intercepted(self._chunks, call_model):
+            with intercepted(self._chunks, on_call):
                 yield
         finally:
             self.held = None
 
     def _shape(self, given: HeadInput) -> tuple[int, int]:
-        length, rows, _ = given.values.shape
-        if given.weight is not None and self._chunks.models[-1].output_layer.sequence_parallel:
+        if isinstance(given, Tensor):
+            length, rows, _ = given.shape
+            return rows, length
+        length, rows, _ = given.hidden.shape
+        if given.sequence_parallel:
             length *= groups.size(self._chunks.tp)
         return rows, length
 
@@ -85,7 +87,7 @@ class DeferredHead:
 
 def _stand_in(held: Held, *, row_numbers: bool) -> Tensor:
     rows, length = held.shape
-    values = held.given.values
+    values = held.given if isinstance(held.given, Tensor) else held.given.hidden
     if row_numbers:
         return torch.arange(rows * length, device=values.device).view(rows, length, 1)
     # Tied to the graph, because hosts add 0 * logits.sum() to force a backward pass.

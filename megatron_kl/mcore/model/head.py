@@ -1,48 +1,154 @@
 """Take over a Megatron model's output layer and loss, before any transpose, gather or upcast."""
 
 import contextlib
-from collections.abc import Callable, Iterator
-from typing import Any, TypedDict, overload
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from megatron_kl._support import patched, warn_once
+from megatron_kl._support import announce, patched, warn_once
 from megatron_kl.mcore.model.chunks import Chunks
-from megatron_kl.mcore.model.head_spec import describe_head
-from megatron_kl.mcore.model.intercept import Arguments
+from megatron_kl.mcore.model.head_spec import describe_head, why_computed
+from megatron_kl.mcore.model.intercept import Call
+from megatron_kl.mcore.model.lazy_logits import LazyLogits, computed
+from megatron_kl.mcore.model.output_layer import defined_by_megatron
 from megatron_kl.mcore.model.request import HeadInput, Request
+from megatron_kl.mcore.model.scoring import Scorer
+from megatron_kl.mcore.model.takeover import Takeover
 from megatron_kl.ops import groups
-from megatron_kl.ops.hidden import score_hidden
 from megatron_kl.ops.kernels.registry import check_backend_name
-from megatron_kl.ops.logits import score_logits
 from megatron_kl.ops.scores import Scores
 from megatron_kl.settings import KLSettings
 
-OnHead = Callable[[HeadInput], Tensor]
+_TURNED_OFF = "kl_fused_head is off"
 
 
-class _SharedKeywords(TypedDict):
-    """Those that both ops take."""
+class Head:
+    """Scores the tokens of the last pipeline stage. Making one is a collective over its tensor-parallel ranks.
 
-    ref_logprobs: Tensor | None
-    old_logprobs: Tensor | None
-    estimator: str
-    entropy: bool
-    mask: Tensor | None
-    temperature: float | Tensor
-    vocab_size: int
-    tp_group: groups.Group
-    backend: str
+    Attributes:
+        vocab_size: The true size, which may be less than the model's.
+        obstacle: Why the head is scored from its logits, or None while it is fused.
+    """
+
+    def __init__(self, chunks: Chunks, settings: KLSettings, *, vocab_size: int | None) -> None:
+        assert chunks.last is not None
+        check_backend_name("kl_backend", settings.kl_backend)
+        self.model = chunks.last
+        self.spec = describe_head(chunks)
+        self.vocab_size = self.model.vocab_size if vocab_size is None else vocab_size
+        self.obstacle: str | None = None if settings.kl_fused_head else _TURNED_OFF
+        self._chunks = chunks
+        self._scorer = Scorer(chunks, settings, vocab_size=self.vocab_size)
+        reason = self.obstacle or self.spec.opaque_because
+        if reason and (settings.kl_recompute_logits or settings.kl_fp32_logits):
+            raise ValueError(f"kl_recompute_logits and kl_fp32_logits need the fused head, but {reason}")
+        if self.spec.opaque_because:
+            self._give_up(self.spec.opaque_because)
+        if getattr(self.model.config, "batch_invariant_mode", False):
+            warn_once(_about_invariance(fused=not self.obstacle))
+
+    @classmethod
+    def of(cls, chunks: Chunks, settings: KLSettings, *, vocab_size: int | None) -> "Head | None":
+        """None on the stages that have no head."""
+        return None if chunks.last is None else cls(chunks, settings, vocab_size=vocab_size)
+
+    def path(self) -> str:
+        """Which path the model gets, and why."""
+        name = type(self._chunks.policies[-1]).__name__
+        if self.obstacle:
+            return f"{name} is scored from its logits, because {self.obstacle}"
+        features = self.spec.features()
+        return f"{name} gets the fused head" + (f", with {' and '.join(features)}" if features else "")
+
+    def announce_path(self) -> None:
+        """Once for the job."""
+        announce(f"{self.path()}.", speaks=self._chunks.counts_tokens and groups.rank(self._chunks.dp_cp) == 0)
+
+    def _give_up(self, reason: str) -> None:
+        if self.obstacle is None:
+            self.obstacle = reason
+            warn_once(f"The fused head can't serve this model, because {reason}. It is scored from its logits.")
+
+    def _takeover(self) -> Takeover:
+        # Code that we don't know may count on the whole vocabulary where it asks for it.
+        is_stock = self._chunks.policies[-1] is self.model and all(
+            defined_by_megatron(type(self.model), method) for method in ("forward", "_postprocess", "_scale_logits")
+        )
+        layer = self.model.output_layer
+        is_local = not self.spec.opaque_because or (defined_by_megatron(layer, "forward") and not layer._forward_hooks)
+        return Takeover(self.model, self._chunks.tp, fuses=not self.obstacle, skips_gather=is_stock and is_local)
+
+    def with_loss(self, call: Call, on_head: Callable[[HeadInput], Tensor]) -> Any:
+        """Make a call that has labels, with `on_head` in place of the main head and its cross-entropy."""
+        arguments = call.arguments()
+        if arguments.get("output_processor") is not None:
+            raise ValueError("the forward step passes an output_processor of its own, which would replace the scoring")
+        takeover = self._takeover()
+        stock_loss = self.model.compute_language_model_loss
+        scored = 0
+
+        @functools.wraps(stock_loss)  # Megatron reads its signature
+        def loss(labels: Tensor, logits: Tensor, **options: Any) -> Any:
+            nonlocal scored
+            if takeover.in_mtp and labels is not arguments["labels"]:
+                return stock_loss(labels, logits, **options)
+            _check_same_labels(labels, arguments["labels"])
+            scored += 1
+            return on_head(self._reached(logits, takeover, batch_first=False))
+
+        with takeover.active(), contextlib.ExitStack() as stack:
+            stack.enter_context(patched(self.model, compute_language_model_loss=loss))
+            if getattr(self.model, "fuse_linear_cross_entropy", False):  # that kernel would bypass the loss
+                stack.enter_context(patched(self.model, fuse_linear_cross_entropy=False))
+            output = call.run()
+        if scored != 1:
+            raise ValueError(
+                f"{type(self._chunks.policies[-1]).__name__} called compute_language_model_loss {scored} times for "
+                "its labels. It must do so once, because that is where the tokens are scored."
+            )
+        return output
+
+    def without_loss(self, call: Call) -> HeadInput:
+        """Make a call that returns the logits [b, s, V/tp], and return what stands for them."""
+        takeover = self._takeover()
+        with takeover.active():
+            logits = call.run()
+        if not isinstance(logits, Tensor) or logits.dim() != 3:
+            raise ValueError(
+                f"{type(self._chunks.policies[-1]).__name__} must return its logits [b, s, V], and no more"
+            )
+        return self._reached(logits, takeover, batch_first=True)
+
+    def _reached(self, logits: Tensor, takeover: Takeover, *, batch_first: bool) -> HeadInput:
+        def own_logits() -> Tensor:
+            values = computed(logits, needed_for="a loss")
+            return values.transpose(0, 1) if batch_first else values
+
+        if isinstance(logits, LazyLogits) and logits.is_pending and logits.formula.batch_first == batch_first:
+            return dataclasses.replace(logits.formula.operands(self._chunks.tp), own_logits=own_logits)
+        if takeover.trace is None:
+            self._give_up("it gathers its logits, or doesn't take them from its output layer")
+        elif takeover.trace.computed_for is None and not isinstance(logits, LazyLogits) and takeover.trace.has_calls:
+            raise ValueError("the model reads its logits behind torch's back: turn kl_fused_head off")
+        else:
+            self._give_up(why_computed(takeover.trace.computed_for))
+        return own_logits()
+
+    def score(self, given: HeadInput, request: Request) -> Scores:
+        """The results are [b, s], as the request's tensors are."""
+        return self._scorer.score(given, request)
 
 
-@overload
-def _swapped(tensor: Tensor) -> Tensor: ...
-@overload
-def _swapped(tensor: None) -> None: ...
-def _swapped(tensor: Tensor | None) -> Tensor | None:
-    """From [b, s, ...], as labels are, to [s, b, ...], as activations are; or back."""
-    return None if tensor is None else tensor.transpose(0, 1).contiguous()
+def _check_same_labels(reached: Tensor, passed: Tensor) -> None:
+    message = "the model changes the labels that it is given, so loss_mask and the logprobs wouldn't line up with them"
+    if reached.shape != passed.shape:
+        raise ValueError(f"{message}: {tuple(passed.shape)} became {tuple(reached.shape)}")
+    if reached is not passed:
+        torch._assert_async((reached == passed).all(), message)
 
 
 def _about_invariance(*, fused: bool) -> str:
@@ -57,135 +163,3 @@ def _about_invariance(*, fused: bool) -> str:
         f"batch_invariant_mode is on. {batch} They match an inference engine's, or those of another "
         "tensor-parallel size, only to rounding and not bit for bit."
     )
-
-
-class _StandInGradient(torch.autograd.Function):
-    """DDP's overlapped reduction insists on a gradient from autograd, though ours is already in main_grad."""
-
-    @staticmethod
-    def forward(ctx: Any, weight: Tensor) -> Tensor:
-        ctx.set_materialize_grads(False)
-        ctx.zero = weight.new_zeros(()).expand_as(weight)
-        return weight.view_as(weight)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> Tensor:
-        return ctx.zero
-
-
-class Head:
-    """Scores the tokens of the last pipeline stage. `vocab_size` is the true size, if the model's is padded."""
-
-    def __init__(self, chunks: Chunks, settings: KLSettings, *, vocab_size: int | None) -> None:
-        assert chunks.last is not None
-        check_backend_name("kl_backend", settings.kl_backend)
-        self.model = chunks.last
-        self.spec = describe_head(self.model)
-        self.vocab_size = self.model.vocab_size if vocab_size is None else vocab_size
-        self.obstacle = self.spec.opaque_because if settings.kl_fused_head else "kl_fused_head is off"
-        self._settings = settings
-        self._overlaps_reduction = chunks.ddp_option("overlap_grad_reduce")
-        if self.obstacle and (settings.kl_recompute_logits or settings.kl_fp32_logits):
-            raise ValueError(f"kl_recompute_logits and kl_fp32_logits need the fused head, but {self.obstacle}")
-        if self.obstacle and settings.kl_fused_head:
-            warn_once(f"The fused head can't serve this model, because {self.obstacle}. It is scored from its logits.")
-        if getattr(self.model.config, "batch_invariant_mode", False):
-            warn_once(_about_invariance(fused=not self.obstacle))
-
-    @classmethod
-    def of(cls, chunks: Chunks, settings: KLSettings, *, vocab_size: int | None) -> "Head | None":
-        """None on the stages that have no head."""
-        return None if chunks.last is None else cls(chunks, settings, vocab_size=vocab_size)
-
-    def forward(self, forward: Callable[..., Any], arguments: Arguments, on_head: OnHead) -> Any:
-        """Call the model's `forward`, with `on_head` in place of its output layer and loss. `labels` must be set."""
-        if arguments.get("output_processor") is not None:
-            raise ValueError("the forward step passes an output_processor of its own, which would replace the scoring")
-        layer = self.model.output_layer
-        stock_loss = self.model.compute_language_model_loss
-
-        def loss(labels: Tensor, logits: Any, **options: Any) -> Any:
-            if isinstance(logits, HeadInput):
-                return on_head(logits)
-            if labels is arguments["labels"]:
-                return on_head(HeadInput(values=logits))
-            # Multi-token prediction comes here too, with labels that it has shifted further.
-            return stock_loss(labels, logits, **options)
-
-        def process(hidden_states: Tensor, output_weight: Tensor | None, **_: Any) -> Any:
-            # Through the layer, because its pre-hook is what waits for an overlapped gather of the weight.
-            given, _bias = layer(hidden_states, weight=output_weight)
-            return on_head(given)
-
-        arguments = {**arguments, "runtime_gather_output": False}
-        if self.obstacle:
-            with patched(self.model, compute_language_model_loss=loss):
-                return forward(**arguments)
-        if self.spec.has_output_processor:
-            arguments["output_processor"] = process
-        with self._handing_over(), patched(self.model, compute_language_model_loss=loss):
-            return forward(**arguments)
-
-    @contextlib.contextmanager
-    def _handing_over(self) -> Iterator[None]:
-        """Make the output layer return its operands, in place of their product."""
-        layer = self.model.output_layer
-
-        def hand_over(input_: Tensor, weight: Tensor | None = None, **_: Any) -> tuple[HeadInput, None]:
-            return HeadInput(values=input_, weight=layer.weight if weight is None else weight), None
-
-        with patched(layer, forward=hand_over):
-            yield
-
-    def score(self, given: HeadInput, request: Request) -> Scores:
-        """The results are [b, s], as the request's tensors are."""
-        if given.weight is None:
-            labels = _swapped(request.labels)
-            scores = score_logits(given.values, labels, inplace=True, **self._keywords(request, scale=1.0))
-        else:
-            scores = self._score_hidden(given.values, given.weight, request)
-        return Scores(
-            logprobs=_swapped(scores.logprobs),
-            entropy=_swapped(scores.entropy),
-            kl=_swapped(scores.kl),
-            mask=_swapped(scores.mask),
-        )
-
-    def _keywords(self, request: Request, *, scale: float) -> _SharedKeywords:
-        """`scale` is the factor that the logits still lack."""
-        temperature = request.temperature / scale
-        group = self.model.output_layer.tp_group
-        return _SharedKeywords(
-            ref_logprobs=_swapped(request.ref_logprobs),
-            old_logprobs=_swapped(request.old_logprobs),
-            estimator=request.estimator,
-            entropy=request.entropy,
-            mask=_swapped(request.mask),
-            temperature=_swapped(temperature) if isinstance(temperature, Tensor) else temperature,
-            vocab_size=self.vocab_size,
-            tp_group=group if groups.size(group) > 1 else None,
-            backend=self._settings.kl_backend,
-        )
-
-    def _score_hidden(self, hidden: Tensor, weight: Tensor, request: Request) -> Scores:
-        ref_hidden = None
-        ref_weight = None
-        if request.teacher is not None:
-            ref_hidden = request.teacher.values.to(hidden.device, non_blocking=True)
-            ref_weight = request.teacher.weight
-        main_grad = getattr(weight, "main_grad", None)
-        accumulates = main_grad is not None and main_grad.dtype == torch.float32 and weight.requires_grad
-        if accumulates and self._overlaps_reduction:
-            weight = _StandInGradient.apply(weight)
-        return score_hidden(
-            hidden.to(weight.dtype),  # a model may keep its residual stream in fp32
-            weight,
-            _swapped(request.labels),
-            ref_hidden=ref_hidden,
-            ref_weight=ref_weight,
-            sequence_parallel=self.model.output_layer.sequence_parallel,
-            recompute=self._settings.kl_recompute_logits,
-            fp32_logits=self._settings.kl_fp32_logits or self.spec.fp32_logits,
-            weight_grad=main_grad if accumulates else None,
-            **self._keywords(request, scale=self.spec.scale),
-        )

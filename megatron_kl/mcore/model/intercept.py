@@ -1,9 +1,10 @@
 """Step in between a forward step and the model that it calls."""
 
 import contextlib
+import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from megatron_kl._support import patched
@@ -12,23 +13,51 @@ from megatron_kl.mcore.model.chunks import Chunks
 Arguments = dict[str, Any]
 
 
-@contextlib.contextmanager
-def intercepted(chunks: Chunks, call: Callable[[Any, Callable[..., Any], Arguments], Any]) -> Iterator[None]:
-    """Route each model's forward to `call(model, its forward, the arguments by name)`."""
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Call:
+    """A call of one chunk's forward that hasn't been made yet."""
 
-    def route(model: Any, forward: Callable[..., Any], names: list[str], *args: Any, **kwargs: Any) -> Any:
-        return call(model, forward, {**dict(zip(names, args, strict=False)), **kwargs})
+    forward: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: Arguments
+    names: tuple[str, ...]  # of the positional parameters
+    has_head: bool
+
+    def arguments(self) -> Arguments:
+        """All of them, by name."""
+        return {**dict(zip(self.names, self.args, strict=False)), **self.kwargs}
+
+    def without(self, keywords: Collection[str]) -> "Call":
+        return dataclasses.replace(self, kwargs={k: v for k, v in self.kwargs.items() if k not in keywords})
+
+    def run(self) -> Any:
+        return self.forward(*self.args, **self.kwargs)
+
+
+@contextlib.contextmanager
+def intercepted(chunks: Chunks, on_call: Callable[[Call], Any]) -> Iterator[None]:
+    """Route each chunk's forward to `on_call`: below DDP and Float16Module, and above any other wrapper."""
+
+    def route(call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        return on_call(dataclasses.replace(call, args=args, kwargs=kwargs))
 
     with contextlib.ExitStack() as stack:
-        for model in chunks.models:
-            # A subclass may take *args, and leave the names to its base.
-            forwards = (vars(kind)["forward"] for kind in type(model).__mro__ if "forward" in vars(kind))
-            declared = next(forward for forward in forwards if "labels" in _parameters(forward))
-            names = _parameters(declared)[1:]
-            stack.enter_context(patched(model, forward=functools.partial(route, model, model.forward, names)))
+        for policy, model in zip(chunks.policies, chunks.models, strict=True):
+            names = _positional_names(type(policy), type(model))
+            call = Call(forward=policy.forward, args=(), kwargs={}, names=names, has_head=model is chunks.last)
+            stack.enter_context(patched(policy, forward=functools.partial(route, call)))
         yield
 
 
-@functools.cache
-def _parameters(function: Callable[..., Any]) -> list[str]:
-    return list(inspect.signature(function).parameters)
+def _positional_names(policy: type, model: type) -> tuple[str, ...]:
+    """A forward that takes *args leaves the rest of the names to its base, or to the model that it wraps."""
+    names: list[str] = []
+    for kind in (*policy.__mro__, *model.__mro__):
+        if "forward" not in vars(kind):
+            continue
+        _self, *parameters = inspect.signature(vars(kind)["forward"]).parameters.values()
+        positional = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+        names += [name for name in positional if name not in names]
+        if all(p.kind != p.VAR_POSITIONAL for p in parameters):
+            break
+    return tuple(names)

@@ -1,16 +1,34 @@
 """What goes into a head: the model's output, and what the caller wants to know of it."""
 
 import dataclasses
+from collections.abc import Callable
 
+import torch
 from torch import Tensor
 
 
-@dataclasses.dataclass(frozen=True)
-class HeadInput:
-    """Hidden states [s, b, h] with the head's weight [V/tp, h], or else the logits' shard [s, b, V/tp]."""
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Operands:
+    """Logits that haven't been computed: scale * cap(hidden @ weight.T), where cap(x) = softcap * tanh(x / softcap)."""
 
-    values: Tensor
-    weight: Tensor | None = None
+    hidden: Tensor  # [s, b, h], or [s/tp, b, h] with sequence parallelism
+    weight: Tensor  # [V/tp, h]
+    scale: float = 1.0
+    softcap: float | None = None
+    sequence_parallel: bool = False
+    fp32_logits: bool = False  # whether the layer keeps its GEMM's fp32 result
+    own_logits: Callable[[], Tensor] | None = None  # has the model compute them after all, with their gradient
+
+    def product(self, whole_hidden: Tensor) -> Tensor:
+        """The logits [s, b, V/tp] in fp32, from the whole sequence's hidden states. It makes no collective."""
+        logits = torch.nn.functional.linear(whole_hidden.to(self.weight.dtype), self.weight).float()
+        if self.softcap is not None:
+            logits.div_(self.softcap).tanh_().mul_(self.softcap)
+        return logits.mul_(self.scale)
+
+
+# What reaches a head: its operands where it is fused, and otherwise the logits [s, b, V/tp].
+HeadInput = Operands | Tensor
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

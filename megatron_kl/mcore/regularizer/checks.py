@@ -1,12 +1,21 @@
-"""Refuse `KLRegularizer`'s settings where they conflict, or would be ignored."""
+"""Refuse settings that conflict or would be ignored, and models that `KLRegularizer` can't score."""
 
 from megatron_kl._support import check_choice, check_number
+from megatron_kl.mcore.model.chunks import Chunks
+from megatron_kl.mcore.model.output_layer import defined_by_megatron
 from megatron_kl.rl.aggregation import check_aggregation
 from megatron_kl.rl.controllers import make_controller
 from megatron_kl.rl.kl_term import KLTerm
 from megatron_kl.rl.policy_loss import ImportanceSampling
 from megatron_kl.rl.schedules import make_schedule
 from megatron_kl.settings import RegularizerSettings
+
+
+def check_model(chunks: Chunks) -> None:
+    chunks.check_forward_is_called()
+    if not defined_by_megatron(chunks.models[-1], "compute_language_model_loss"):
+        name = type(chunks.models[-1]).__name__
+        raise ValueError(f"{name} has its own compute_language_model_loss, which scoring would bypass")
 
 
 def term_of(settings: RegularizerSettings) -> KLTerm:

@@ -12,6 +12,7 @@ from megatron_kl.mcore.model.chunks import Chunks, Model
 from megatron_kl.mcore.model.head import Head
 from megatron_kl.mcore.model.request import HeadInput, Request
 from megatron_kl.mcore.model.teacher import Teacher
+from megatron_kl.mcore.regularizer.checks import check_model
 from megatron_kl.mcore.regularizer.microbatch import MiniBatch, ReferenceScores
 from megatron_kl.mcore.state import KLState
 from megatron_kl.ops import groups
@@ -70,10 +71,8 @@ class ReferencePass:
         with groups.failing_together(chunks.world):
             if source.model is not None:
                 self._chunks = Chunks(source.model)
+                check_model(self._chunks)
                 self._head = self._separate_head(chunks, head)
-            for each in (head, self._head):
-                if dense and each is not None and each.obstacle:
-                    raise ValueError(f"the exact KL needs the fused head, but {each.obstacle}: use a sampled estimator")
 
     def _separate_head(self, policy: Chunks, policy_head: Head | None) -> Head | None:
         last = self._chunks.last
@@ -83,10 +82,7 @@ class ReferencePass:
             return None
         if last.vocab_size != policy_head.model.vocab_size:
             raise ValueError(f"ref_model has {last.vocab_size} tokens, and the policy {policy_head.model.vocab_size}")
-        head = Head(self._chunks, self._settings, vocab_size=policy_head.vocab_size)
-        if self._dense and head.spec.scale != policy_head.spec.scale:
-            raise ValueError("the exact KL needs ref_model to scale its logits as the policy does")
-        return head
+        return Head(self._chunks, self._settings, vocab_size=policy_head.vocab_size)
 
     def run(self, minibatches: list[MiniBatch], state: KLState) -> None:
         """Give each micro-batch its `reference`."""

@@ -9,7 +9,7 @@ from megatron_kl._support import check_integer, suggestion
 from megatron_kl.mcore import core
 from megatron_kl.mcore.model.chunks import Chunks, Model
 from megatron_kl.mcore.model.head import Head
-from megatron_kl.mcore.regularizer.checks import check_settings, term_of
+from megatron_kl.mcore.regularizer.checks import check_model, check_settings, term_of
 from megatron_kl.mcore.regularizer.measurements import Measurements
 from megatron_kl.mcore.regularizer.microbatch import Current, MiniBatch
 from megatron_kl.mcore.regularizer.placement import place_penalties
@@ -60,7 +60,8 @@ class KLRegularizer:
     Keywords that aren't listed here are the fields of `megatron_kl.settings.RegularizerSettings`.
 
     Args:
-        model: This rank's GPTModel or HybridModel, or its list of chunks, as passed to the schedule.
+        model: This rank's model, or its list of chunks, as passed to the schedule. It is a GPTModel or a HybridModel,
+            or a multimodal or PEFT model around one.
         vocab_size: The tokenizer's true size, if the model's is padded.
         entropy: Also compute `current.entropy`.
         ref_checkpoint: The reference is this folder: a Megatron distributed checkpoint, or Hugging Face weights.
@@ -117,7 +118,10 @@ class KLRegularizer:
         self._vocab_size = _true_vocab_size(self._chunks, vocab_size)
         self._uses_kl = kl_coef > 0 or kl_log_always or kl_log_initial
         with groups.failing_together(self._chunks.world):
+            check_model(self._chunks)
             head = Head.of(self._chunks, self.settings, vocab_size=vocab_size)
+        if head is not None:
+            head.announce_path()
 
         self._source = ReferenceSource(
             checkpoint=ref_checkpoint, model=ref_model, context=ref_context, precomputed=ref_precomputed

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_map_only
 from megatron_kl.mcore import core
 from megatron_kl.mcore.model.chunks import Chunks
 from megatron_kl.mcore.model.head import Head
-from megatron_kl.mcore.model.intercept import Arguments, intercepted
+from megatron_kl.mcore.model.intercept import Arguments, Call, intercepted
 from megatron_kl.mcore.model.request import HeadInput
 
 # Per-token data that a forward step may pass to the model. It is meant for us, and the model never sees it.
@@ -63,14 +63,14 @@ class Replay:
             raise ValueError(f"{len(chunks.wrapped)} model chunks need a list of as many data iterators")
         calls: list[Arguments] = []
 
-        def note(model: Any, _: object, arguments: Arguments) -> Tensor:
-            labels = arguments.get("labels")
-            if model is not chunks.last:
+        def note(call: Call) -> Tensor:
+            if not call.has_head:
                 return torch.zeros(0, device=chunks.device)
-            if labels is None:
+            arguments = call.arguments()
+            if arguments.get("labels") is None:
                 raise ValueError("the forward step must pass labels= to the model: they are the tokens to score")
             calls.append(arguments)
-            return torch.zeros_like(labels, dtype=torch.float32)
+            return torch.zeros_like(arguments["labels"], dtype=torch.float32)
 
         with torch.no_grad(), intercepted(chunks, note):
             try:
@@ -113,17 +113,17 @@ class Replay:
         """
         index = -1
 
-        def call_model(model: Any, forward: Callable[..., Any], arguments: Arguments) -> Any:
+        def call_model(call: Call) -> Any:
             nonlocal index
-            arguments = {name: value for name, value in arguments.items() if name not in EXTRA_ARGUMENTS}
-            if head is None or model is not head.model:
-                return forward(**arguments)
+            call = call.without(EXTRA_ARGUMENTS)
+            if head is None or not call.has_head:
+                return call.run()
             index += 1
             torch._assert_async(
-                (arguments["labels"] == self._labels[index]).all(),
+                (call.arguments()["labels"] == self._labels[index]).all(),
                 "the forward step gave other labels when it was replayed: it must depend on its data iterator alone",
             )
-            return head.forward(forward, arguments, on_head=functools.partial(on_head, index))
+            return head.with_loss(call, on_head=functools.partial(on_head, index))
 
         def forward_step(data_iterator: Any, chunk: Any, *args: Any) -> tuple[Any, LossFunc | None]:
             output, loss_func = self._forward_step(data_iterator, chunk, *args)

@@ -22,6 +22,7 @@ def _dense_kl_on_regrouped_rows(folder, other):
     loop = Loop(other, [], {"tp": 2, "sequence_parallel": True})
     settings = HostSettings(kl_estimator="full", kl_penalty_step_lag=1, kl_vocab_size=VOCAB)
     state = RunState(loop.model, settings, host_coef=0.5)
+    state.take_over_head()
     with state.reference_pass():
         pass
     state.finish()

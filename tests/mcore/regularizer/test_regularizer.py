@@ -281,7 +281,7 @@ def _with_mtp(model):
 
 
 def _multi_token_prediction(folder):
-    _same_as_stock(Loop(folder, ROWS, {"tp": 2}, edit=_with_mtp), "predicts several tokens")
+    _same_as_stock(Loop(folder, ROWS, {"tp": 2}, edit=_with_mtp))
 
 
 @pytest.mark.skipif(not OLD_MEGATRON, reason="later versions can't build it without Transformer Engine")
@@ -365,7 +365,7 @@ def _bad_input(folder):
         ({"kl_penalty_step_lag": 0, "kl_coef": 0}, "kl_penalty_step_lag"),
         ({"kl_penalty_step_lag": 1, "ref_checkpoint": folder}, "step_lag and ref_checkpoint conflict"),
         ({"kl_estimator": "full", "ref_precomputed": True}, "needs the reference's weights"),
-        ({"kl_estimator": "full", "kl_fused_head": False}, "needs the fused head"),
+        ({"kl_recompute_logits": True, "kl_fused_head": False}, "need the fused head"),
         ({"kl_source": "sampler"}, "kl_source"),
         ({"importance_sampling": "token-mask"}, "recompute_old_logprobs"),
         ({"aggregation": "seq-mean-token-sum-norm"}, "norm_length"),

@@ -1,0 +1,115 @@
+"""In verl's workers: the fused head, for the actor and the reference."""
+
+import functools
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron_kl.hosts.common.hooks import Hooks
+from megatron_kl.hosts.common.run_state import RunState, reference_settings
+from megatron_kl.hosts.common.seams import Original, Seam
+from megatron_kl.hosts.verl.checks import check_without_engine
+from megatron_kl.mcore.model.chunks import Chunks
+from megatron_kl.mcore.model.deferred import DeferredHead
+from megatron_kl.mcore.model.request import Request
+from megatron_kl.settings import HostSettings
+
+ENGINE = "verl.workers.engine.megatron.transformer_impl"
+NEED_LOGITS = ("calculate_sum_pi_squared", "distillation_use_topk", "distillation_only")
+
+
+def is_critic(engine: Any) -> bool:
+    """The critic's engine is a subclass of the actor's, and so inherits our wrappers."""
+    return ENGINE in sys.modules and isinstance(engine, sys.modules[ENGINE].MegatronEngineWithValueHead)
+
+
+class HeadHooks(Hooks[RunState]):
+    def __init__(self, settings: HostSettings) -> None:
+        super().__init__(settings)
+        self._heads: dict[torch.nn.Module, DeferredHead | None] = {}  # the actor's chunks and the reference's
+        self._is_fsdp = False
+
+    def choose_head(self, engine: Any) -> None:
+        """Before the engine builds its model."""
+        config = engine.engine_config
+        if getattr(config, "use_megatron_fsdp", False):
+            self._is_fsdp = True
+            check_without_engine(self.settings, engine="Megatron-FSDP", also=reference_settings(self.settings))
+        elif self.settings.kl_fused_head:
+            config.use_fused_kernels = False  # verl's fused head would replace the forward that ours wraps
+        else:
+            self.can_fuse({"use_fused_kernels with kl_fused_head off": config.use_fused_kernels})
+
+    def after_building(self, original: Original, engine: Any) -> None:
+        """The model is on its device here, so this is where the head is tried out, and its path announced."""
+        original(engine)
+        if not is_critic(engine) and not engine.engine_config.use_fused_kernels:
+            self._head_of(engine.module[-1])
+
+    def _head_of(self, chunk: Any) -> DeferredHead | None:
+        """None where verl's own head has to run."""
+        if chunk not in self._heads:
+            self._heads[chunk] = None if self._is_fsdp else self._take_over(chunk)
+        return self._heads[chunk]
+
+    def _take_over(self, chunk: Any) -> DeferredHead | None:
+        try:
+            chunks = Chunks(chunk)
+        except ValueError as error:
+            self.can_fuse({f"this model ({error})": True})
+            return None
+        return DeferredHead(chunks, self.settings, vocab_size=self.settings.kl_vocab_size)
+
+    def forward(self, original: Original, **arguments: Any) -> Any:
+        asked = getattr(arguments.get("logits_processor"), "keywords", None)
+        if asked is None or arguments.get("value_model"):
+            return original(**arguments)
+        if not self.can_fuse({name: asked.get(name) for name in NEED_LOGITS}):
+            return original(**arguments)
+        deferred = self._head_of(arguments["model"])
+        if deferred is None:
+            return original(**arguments)
+        live = _scored_positions(arguments["input_ids"], asked["batch"])
+        arguments["logits_processor"] = functools.partial(_process, deferred, entropy=asked["calculate_entropy"])
+        arguments["logits_processor_args"] = {**arguments["logits_processor_args"], "live": live}
+        with deferred.holding_back():
+            return original(**arguments)
+
+
+def _process(
+    deferred: DeferredHead, _stand_in: Tensor, *, label: Tensor, temperature: Tensor, live: Tensor, entropy: bool
+) -> dict[str, Tensor]:
+    """Stands in for verl's logits processor."""
+    temperature = torch.where(temperature > 0, temperature, 1e-8)  # verl's stand-in for greedy sampling
+    scores = deferred.score(Request(labels=label, mask=live, temperature=temperature, entropy=entropy))
+    if scores.entropy is None:
+        return {"log_probs": scores.logprobs}
+    return {"log_probs": scores.logprobs, "entropy": scores.entropy}
+
+
+def _scored_positions(input_ids: Any, batch: Any) -> Tensor:
+    """1 where a position predicts a response token: all that verl reads of an RL batch."""
+    offsets = input_ids.offsets()
+    live = torch.ones_like(input_ids.values())
+    if {"prompts", "responses"} <= set(batch.keys()):
+        prompts = batch["prompts"]
+        if prompts.is_nested:
+            prompt_lengths = prompts.offsets().diff()
+        else:
+            prompt_lengths = batch["attention_mask"][:, : prompts.shape[1]].sum(1)
+        first = (offsets[:-1] + prompt_lengths - 1).repeat_interleave(offsets.diff(), output_size=len(live))
+        live = (torch.arange(len(live), device=live.device) >= first).long()
+    return torch.nested.nested_tensor_from_jagged(live, offsets)
+
+
+SEAMS = [
+    Seam(
+        "verl.models.mcore.model_forward",
+        "gptmodel_forward_model_engine",
+        "model input_ids logits_processor logits_processor_args",
+        HeadHooks.forward,
+    ),
+    Seam(ENGINE, "MegatronEngineWithLMHead._maybe_enable_fused_kernels", "self", HeadHooks.after_building),
+]

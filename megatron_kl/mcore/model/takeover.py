@@ -1,0 +1,84 @@
+"""One forward pass of the last stage, with the main head's GEMM put off and multi-token prediction left alone."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from megatron_kl._support import patched
+from megatron_kl.mcore.model.lazy_logits import Trace
+from megatron_kl.mcore.model.output_layer import projections, putting_off
+from megatron_kl.ops import groups
+
+
+class Takeover:
+    """`model` is the language model.
+
+    Args:
+        fuses: Whether to put the main head's GEMM off.
+        skips_gather: Whether the model may be given one shard of the logits where it asks for all of them.
+
+    Attributes:
+        in_mtp: Whether the latest call of the output layer was for multi-token prediction.
+        trace: That of the latest call which was put off.
+    """
+
+    def __init__(self, model: Any, tp_group: groups.Group, *, fuses: bool, skips_gather: bool) -> None:
+        self.in_mtp = False
+        self.trace: Trace | None = None
+        self._model = model
+        self._tp_group = tp_group
+        self._fuses = fuses
+        self._skips_gather = skips_gather
+        self._with_grad = torch.is_grad_enabled()
+        self._has_mtp_block = getattr(model, "mtp", None) is not None
+        # Megatron calls the output layer once for each depth, and then for the main head. A block on an earlier
+        # stage has always run. One on this stage says when it has.
+        self._mtp_calls = 0 if self._has_mtp_block else model.config.mtp_num_layers or 0
+        self._patches = contextlib.ExitStack()
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        layer = self._model.output_layer
+        with self._patches:
+            self._patches.enter_context(patched(layer, forward=functools.partial(self._output_layer, layer.forward)))
+            if not hasattr(layer, "gather_output"):  # newer models read this, and an adapter doesn't pass it on
+                gathers = any(linear.gather_output for linear in projections(layer))
+                self._patches.enter_context(patched(layer, gather_output=gathers))
+            if self._has_mtp_block:
+                block = self._model.mtp
+                self._patches.enter_context(patched(block, forward=functools.partial(self._mtp_block, block.forward)))
+            yield
+
+    def _mtp_block(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        config = self._model.config
+        if not self._with_grad and "hidden_states" in kwargs:
+            # Its only result is a gradient. Without the setting, the model goes straight on to its main head.
+            self._patches.enter_context(patched(config, mtp_num_layers=None))
+            return kwargs["hidden_states"]
+        self._mtp_calls = config.mtp_num_layers or 0
+        return forward(*args, **kwargs)
+
+    def _output_layer(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        # Distillation into the MTP heads makes one more call, without gradients.
+        is_aside = torch.is_grad_enabled() != self._with_grad
+        self.in_mtp = self._mtp_calls > 0
+        if self.in_mtp and not is_aside:
+            self._mtp_calls -= 1
+        if self.in_mtp or is_aside:
+            return forward(*args, **kwargs)
+
+        linears = projections(self._model.output_layer)
+        if self._skips_gather and "runtime_gather_output" in kwargs:
+            kwargs["runtime_gather_output"] = False
+        gathers = kwargs.get("runtime_gather_output")
+        if gathers is None:
+            gathers = any(linear.gather_output for linear in linears)
+        if not self._fuses or (gathers and groups.size(self._tp_group) > 1):
+            return forward(*args, **kwargs)
+        if gathers:
+            kwargs["runtime_gather_output"] = False  # there is only one shard
+        with putting_off(linears, self._tp_group) as self.trace:
+            return forward(*args, **kwargs)

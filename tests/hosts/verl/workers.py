@@ -1,0 +1,228 @@
+"""verl's real workers on a CPU and without Ray, called in its trainer's order. For use on a rank.
+
+verl builds its models with Megatron Bridge, which needs Transformer Engine. The engines here differ from verl's only
+in building them with ours, in fp32.
+"""
+
+import contextlib
+import functools
+import os
+import types
+from pathlib import Path
+
+import hydra
+import torch
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
+from verl.trainer.distillation.losses import distillation_ppo_loss
+from verl.utils import megatron_utils, tensordict_utils
+from verl.utils.config import omega_conf_to_dataclass
+from verl.workers import engine_workers
+from verl.workers.config import DistillationLossConfig, TrainingWorkerConfig
+from verl.workers.engine import EngineRegistry
+from verl.workers.engine.megatron import transformer_impl
+from verl.workers.utils.losses import value_loss
+from verl.workers.utils.padding import response_from_nested
+
+from megatron_kl._support import patched
+from megatron_kl.app.model import build
+from megatron_kl.app.model.layout import Layout
+from megatron_kl.hosts import verl as adapter
+from tests.hosts.verl.test_engine import nested
+from tests.support.model_kinds import LoRALinear
+from tests.support.models import make_rollouts
+
+ACTOR = "actor_rollout_ref.actor"
+
+
+class _ValueHead(torch.nn.Linear):
+    def forward(self, hidden, **_):
+        return super().forward(hidden), None
+
+
+class _Adapters:
+    """What the engine asks of Megatron Bridge's PEFT object."""
+
+    @contextlib.contextmanager
+    def disable_adapter(self, chunks):
+        with contextlib.ExitStack() as stack:
+            for module in chunks[0].modules():
+                if isinstance(module, LoRALinear):
+                    stack.enter_context(patched(module, enabled=False))
+            yield
+
+
+class _OurModels:
+    edit = None
+
+    def _build_tf_config(self):
+        self.is_value_model = self.model_config.model_type == "value_model"
+        self.share_embeddings_and_output_weights = False
+        self.param_dtype = self.dtype = torch.float32
+        self.bridge = self.provider = self.tf_config = self.peft_cls = None
+
+    def _build_megatron_module(self):
+        from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
+
+        model_parallel_cuda_manual_seed(0)
+        layout = Layout(tp=self.engine_config.tensor_model_parallel_size, dtype="fp32")
+        (model,) = build.build_model(Path(self.model_config.local_path), layout)
+        self.tf_config = model.config
+        if self.is_value_model:
+            model.output_layer = _ValueHead(model.config.hidden_size, 1, bias=False)
+        elif _OurModels.edit is not None:
+            model = _OurModels.edit(model) or model
+        if self.engine_config.forward_only:
+            return [model]
+        return [
+            DistributedDataParallel(model.config, DistributedDataParallelConfig(use_distributed_optimizer=True), model)
+        ]
+
+    def _build_optimizer(self):
+        optimizer = super()._build_optimizer()
+        # Megatron reads torch's Adam for the layout of a checkpoint, and that has no state before its first step.
+        for part in optimizer.chained_optimizers:
+            for parameter in part.get_parameters():
+                moments = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
+                part.optimizer.state[parameter] = {"step": torch.tensor(0.0), **moments}
+        return optimizer
+
+
+@functools.cache
+def _prepare_process():
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
+    for name in ("max_memory_allocated", "max_memory_reserved", "memory_allocated", "memory_reserved", "empty_cache"):
+        setattr(torch.cuda, name, lambda *_, **__: 0)
+    torch.cuda.get_device_name = lambda *_: "CPU"
+    torch.cuda.mem_get_info = lambda *_: (1, 1)
+    # Moving to the CPU makes no copy here, so offloading mustn't free the original.
+    megatron_utils._can_safely_resize_storage = lambda _: False
+    engines = {
+        "language_model": type("Policy", (_OurModels, transformer_impl.MegatronEngineWithLMHead), {}),
+        "value_model": type("Critic", (_OurModels, transformer_impl.MegatronEngineWithValueHead), {}),
+    }
+    EngineRegistry.get_engine_cls = classmethod(lambda _, model_type, backend: engines[model_type])
+
+
+def compose(*overrides):
+    with hydra.initialize_config_module("verl.trainer.config", version_base=None):
+        return hydra.compose("ppo_trainer", list(overrides))
+
+
+def configuration(folder, *overrides):
+    tp = torch.distributed.get_world_size()
+    words = f"""model_engine=megatron
+        actor_rollout_ref.model.path={folder} +actor_rollout_ref.model.load_tokenizer=False
+        actor_rollout_ref.rollout.name=vllm actor_rollout_ref.rollout.log_prob_micro_batch_size_per_gpu=2
+        actor_rollout_ref.ref.log_prob_micro_batch_size_per_gpu=2 {ACTOR}.ppo_micro_batch_size_per_gpu=2
+        {ACTOR}.optim.lr=3e-3 {ACTOR}.optim.total_training_steps=9
+        +{ACTOR}.optim.override_optimizer_config.adam_eps=1e-3
+        {ACTOR}.use_kl_loss=True {ACTOR}.kl_loss_coef=0.5 {ACTOR}.entropy_coeff=0.01
+        {ACTOR}.megatron.use_dist_checkpointing=True {ACTOR}.megatron.tensor_model_parallel_size={tp}
+        critic.model.path={folder} +critic.model.load_tokenizer=False critic.ppo_micro_batch_size_per_gpu=2
+        critic.optim.total_training_steps=9 critic.megatron.use_dist_checkpointing=True
+        critic.megatron.tensor_model_parallel_size={tp}"""
+    return compose(*words.split(), *overrides)
+
+
+class Job:
+    """`settings` is the value of MEGATRON_KL, or None for stock verl. `edit` is one of `model_kinds`."""
+
+    def __init__(self, folder, settings, *overrides, edit=None, critic=False, lora=False, distil=False):
+        _prepare_process()
+        adapter.uninstall()
+        if settings is not None:
+            adapter.install(settings)
+        _OurModels.edit = edit
+        config = configuration(folder, *overrides)
+        self.lora = lora
+        self.worker = engine_workers.ActorRolloutRefWorker(config.actor_rollout_ref, "actor")
+        self.worker.role = "actor" if lora else "actor and ref"  # verl looks for each word in it
+        self.worker.init_model()
+        self.engines = [each.engine for each in (self.worker.actor, self.worker.ref) if each is not None]
+        self.critic = self._critic(omega_conf_to_dataclass(config.critic)) if critic else None
+        for engine in self.engines + ([self.critic.engine] if critic else []):
+            engine.model_config.tokenizer = types.SimpleNamespace(pad_token_id=0)
+        if lora:
+            self.worker.actor.engine.peft_cls = _Adapters()
+        if distil:
+            teaching = types.SimpleNamespace(distillation_loss=DistillationLossConfig(loss_mode="k1"))
+            actor = self.worker.loss_fn.keywords["config"]
+            self.worker.set_loss_fn(
+                functools.partial(distillation_ppo_loss, config=actor, distillation_config=teaching)
+            )
+
+    def _critic(self, config):
+        config.engine.use_dynamic_bsz = False
+        config.engine.micro_batch_size_per_gpu = config.engine.infer_micro_batch_size_per_gpu = 2
+        parts = {
+            "engine_config": config.engine,
+            "optimizer_config": config.optim,
+            "checkpoint_config": config.checkpoint,
+        }
+        critic = engine_workers.TrainingWorker(
+            TrainingWorkerConfig(model_type="value_model", model_config=config.model, **parts)
+        )
+        critic.reset()
+        critic.set_loss_fn(functools.partial(value_loss, config=config))
+        return critic
+
+    def step(self, number, *, reference=True):
+        """One rollout batch of two optimizer steps. Returns its logprobs, and its metrics but time and memory."""
+        rows = make_rollouts(4, seed=number)
+        masks = nested([row["loss_mask"] for row in rows])
+        tokens = [row["prompt_ids"] + row["response_ids"] for row in rows]
+        rewards = nested([[row["reward"] - 0.5] * len(row["loss_mask"]) for row in rows])
+        columns = {
+            "prompts": nested([row["prompt_ids"] for row in rows]),
+            "responses": nested([row["response_ids"] for row in rows]),
+            "input_ids": nested(tokens),
+            "position_ids": nested([range(len(row)) for row in tokens]),
+            "teacher_logprobs": nested([[[-4 - token / 100] for token in row] for row in tokens]),
+            "loss_mask": masks,
+            "response_mask": masks,
+            "advantages": rewards,
+            "returns": rewards,
+        }
+
+        def batch(**options):
+            return tensordict_utils.get_tensordict(
+                dict(columns), {"temperature": 0.7, "compute_loss": False, **options}
+            )
+
+        def scored(output, name="log_probs"):
+            # Only the first tensor-parallel rank gets a result, which the driver would send on.
+            found = [None if output is None else list(response_from_nested(output[name], masks).unbind())]
+            torch.distributed.broadcast_object_list(found)
+            return nested(found[0])
+
+        columns["old_log_probs"] = scored(self.worker.compute_log_prob(batch()))
+        if reference and self.lora:
+            columns["ref_log_prob"] = scored(self.worker.compute_log_prob(batch(no_lora_adapter=True)))
+        elif reference:
+            columns["ref_log_prob"] = scored(self.worker.compute_ref_log_prob(batch()))
+        sizes = {"global_batch_size": 2, "mini_batch_size": 2}
+        outputs = {}
+        if self.critic is not None:
+            columns["values"] = scored(self.critic.infer_batch(batch()), "values")
+            outputs["critic/"] = self.critic.train_mini_batch(batch(**sizes))
+        outputs[""] = self.worker.update_actor(batch(calculate_entropy=True, **sizes))
+
+        results = {name: columns[name].values() for name in ("old_log_probs", "ref_log_prob") if name in columns}
+        for prefix, output in outputs.items():
+            metrics = {} if output is None else tensordict_utils.get(output, "metrics")
+            for name, values in metrics.items():
+                if not name.startswith("perf/") and name != "mfu":
+                    values = values.values if hasattr(values, "aggregate") else values
+                    results[prefix + name] = torch.tensor(values, dtype=torch.float64).flatten()
+        return results
+
+    def load(self, folder):
+        with torch.no_grad():  # in fp32, Megatron's optimizer loads into the parameters themselves
+            self.worker.load_checkpoint(str(folder))
+        # Megatron restores the step where Apex's Adam keeps it, and not where torch's does.
+        for part in self.worker.actor.engine.optimizer.chained_optimizers:
+            for state in part.optimizer.state.values():
+                state["step"] = torch.tensor(float(part.optimizer.param_groups[0]["step"]))
+
+    def steps(self, count):
+        return [self.step(number) for number in range(count)]
