@@ -1,6 +1,7 @@
 """What the package promises: its imports, its wheel, its compiled kernels and its docs."""
 
 import re
+import runpy
 import shlex
 import shutil
 import sys
@@ -11,7 +12,7 @@ import pytest
 from megatron_kl.app import cli
 from tests.support.ranks import ROOT, on_ranks, run
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 SNIPPETS = [
     (page.name, code) for page in PAGES for code in re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S)
 ]
@@ -95,6 +96,11 @@ def test_the_kernels_compile_to_wide_loads_without_spills():
 def test_the_kernels_compile_with_a_soft_cap_too():
     table = run([sys.executable, ROOT / "tools" / "inspect_kernels.py", 90, "--softcap", 30]).stdout
     assert table.count("| 128-bit |") == 6 * 2
+
+
+def test_the_reference_page_is_current():
+    tool = runpy.run_path(str(ROOT / "tools" / "write_reference.py"))
+    assert tool["PAGE"].read_text() == tool["page"](), "run python tools/write_reference.py"
 
 
 def _run_snippet(code):

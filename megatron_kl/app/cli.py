@@ -16,7 +16,7 @@ from megatron_kl import flags
 from megatron_kl._support import USER_ERRORS, MissingExtraError, suggestion
 from megatron_kl.app import options
 
-_WITH_OPTIONS = {
+WITH_OPTIONS = {
     "train": (options.TrainOptions, "GRPO with KL regularisation, on Megatron-Core"),
     "score": (options.ScoreOptions, "per-token logprobs, entropy and KL of two checkpoints on a file of rollouts"),
     "bench": (options.BenchOptions, "time, memory and error of the ops, beside their installed peers"),
@@ -36,13 +36,15 @@ def build_parser() -> tuple[_Parser, dict[str, _Parser]]:
     def add(name: str, text: str) -> argparse.ArgumentParser:
         return commands.add_parser(name, help=text, description=text, allow_abbrev=False)
 
-    for name, (kind, text) in _WITH_OPTIONS.items():
+    for name, (kind, text) in WITH_OPTIONS.items():
         command = add(name, text)
         command.add_argument("--config", metavar="FILE", help="a YAML file of these options, which flags override")
         flags.add_flags(command, kind)
     report = add("report", "one HTML page for training runs and score files")
     report.add_argument("runs", nargs="+", metavar="RUN", help="a folder of train's, or a file of score's")
-    report.add_argument("--output", default="report.html", metavar="FILE", help="(default: %(default)s)")
+    report.add_argument(
+        "--output", default="report.html", metavar="FILE", help="the page to write (default: %(default)s)"
+    )
     report.add_argument("--worst", type=int, default=20, metavar="N", help="sequences to show (default: %(default)s)")
     run = add("run", "run an unmodified Megatron-LM script, with the --kl-* flags added to its own")
     run.add_argument("script", help="such as pretrain_gpt.py or train_rl.py")
@@ -58,9 +60,9 @@ def parse(argv: Sequence[str]) -> tuple[str, Any]:
     if unknown:
         known = commands[namespace.command]._option_string_actions
         raise ValueError(f"unknown argument {unknown[0]}.{suggestion(unknown[0].split('=')[0], known)}")
-    if namespace.command not in _WITH_OPTIONS:
+    if namespace.command not in WITH_OPTIONS:
         return namespace.command, namespace
-    kind, _ = _WITH_OPTIONS[namespace.command]
+    kind, _ = WITH_OPTIONS[namespace.command]
     from_file = flags.read_config(Path(namespace.config), kind) if namespace.config else {}
     chosen: Any = flags.from_namespace(kind, namespace, from_file)
     chosen.check()

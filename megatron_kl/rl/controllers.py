@@ -221,9 +221,11 @@ class PIKLController(_TargetController):
         return self._base * proportional
 
     def state_dict(self) -> dict[str, Any]:
+        """It includes `base`."""
         return {**super().state_dict(), "base": self._base}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """A state of another kind of controller has no `base`, so that starts from its coefficient."""
         super().load_state_dict(state)
         self._base = self._bounded(check_number("the saved base", state.get("base", self.value)))
 

@@ -198,6 +198,7 @@ class RollingReference:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from `state`, which must come from the same schedule."""
         check_format("reference state", state, _FORMAT_VERSION)
         if state["settings"] != self._settings():
             raise ValueError(

@@ -40,6 +40,7 @@ class ReferenceSchedule:
             raise ValueError(f"the reference settings {' and '.join(self.chosen())} conflict: choose one")
 
     def chosen(self) -> dict[str, float]:
+        """The field that is set, by its name. It is empty for a reference that stays at step 0."""
         return {name: value for name, value in dataclasses.asdict(self).items() if value is not None}
 
     def source(self, step: int) -> int | None:
@@ -61,6 +62,7 @@ class ReferenceSchedule:
 
     @property
     def depth(self) -> int:
+        """How many snapshots the schedule keeps between two steps."""
         return self.step_lag or int(self.ema_decay is None and self.reset_interval != 1)
 
 

@@ -74,7 +74,7 @@ class Head:
             warn_once(f"The fused head can't serve this model, because {reason}. It is scored from its logits.")
 
     def _takeover(self) -> Takeover:
-        # Code that we don't know may count on the whole vocabulary where it asks for it.
+        # Code that we don't know may count on the whole vocabulary, if the model was built to gather it.
         is_stock = self._chunks.policies[-1] is self.model and all(
             defined_by_megatron(type(self.model), method) for method in ("forward", "_postprocess", "_scale_logits")
         )
@@ -104,7 +104,7 @@ class Head:
             stack.enter_context(patched(self.model, compute_language_model_loss=loss))
             if getattr(self.model, "fuse_linear_cross_entropy", False):  # that kernel would bypass the loss
                 stack.enter_context(patched(self.model, fuse_linear_cross_entropy=False))
-            output = call.run()
+            output = _for_one_shard(call).run()
         if scored != 1:
             raise ValueError(
                 f"{type(self._chunks.policies[-1]).__name__} called compute_language_model_loss {scored} times for "
@@ -116,7 +116,7 @@ class Head:
         """Make a call that returns the logits [b, s, V/tp], and return what stands for them."""
         takeover = self._takeover()
         with takeover.active():
-            logits = call.run()
+            logits = _for_one_shard(call).run()
         if not isinstance(logits, Tensor) or logits.dim() != 3:
             raise ValueError(
                 f"{type(self._chunks.policies[-1]).__name__} must return its logits [b, s, V], and no more"
@@ -141,6 +141,13 @@ class Head:
     def score(self, given: HeadInput, request: Request) -> Scores:
         """The results are [b, s], as the request's tensors are."""
         return self._scorer.score(given, request)
+
+
+def _for_one_shard(call: Call) -> Call:
+    """The caller asks for the whole vocabulary only to score it, which is now our job."""
+    if not call.kwargs.get("runtime_gather_output"):
+        return call
+    return dataclasses.replace(call, kwargs={**call.kwargs, "runtime_gather_output": False})
 
 
 def _check_same_labels(reached: Tensor, passed: Tensor) -> None:

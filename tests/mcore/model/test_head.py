@@ -142,6 +142,35 @@ def test_heads_that_only_look_plain_are_scored_from_their_logits(tiny, layout):
     on_ranks(2, _from_logits, tiny(num_hidden_layers=2), layout)
 
 
+def _gathering(folder):
+    from tests.support.model_kinds import Multimodal
+
+    def gathers(model):
+        model.output_layer.gather_output = True
+
+    def gathers_in_a_wrapper(model):
+        gathers(model)
+        return Multimodal(model)
+
+    for edit, asked, op in [
+        (gathers, None, "score_hidden"),
+        (Multimodal, True, "score_hidden"),
+        (gathers_in_a_wrapper, None, "score_logits"),
+    ]:
+        loop = Loop(folder, ROWS, {"tp": 2}, edit=edit)
+        loop.stock(**loop.arguments(lm_loss, change=lambda _: {"runtime_gather_output": False}))
+        wanted = loop.grads()
+        with ops_used() as used:
+            arguments = loop.arguments(lm_loss, change=lambda _, asked=asked: {"runtime_gather_output": asked})
+            KLRegularizer(loop.model).forward_backward(**arguments)
+        assert set(used) == {op}
+        torch.testing.assert_close(loop.grads(), wanted, rtol=1e-4, atol=2e-6)
+
+
+def test_logits_are_gathered_only_for_code_that_may_need_them(tiny):
+    on_ranks(2, _gathering, tiny(num_hidden_layers=2))
+
+
 def _mtp(folder):
     from tests.support.model_kinds import with_mtp
 
