@@ -40,12 +40,12 @@ def warn_once(message: str) -> None:
         warnings.warn(message, stacklevel=3)
 
 
-def announce(text: str, *, speaks: bool | None = None) -> None:
-    """Log once for the job, at a level that shows without any set-up. `speaks` picks another rank than the first."""
-    if speaks is None:
+def announce(text: str, *, on_this_rank: bool | None = None) -> None:
+    """Log once for the job, by default on its first rank, at a level that shows without any set-up of logging."""
+    if on_this_rank is None:
         distributed = sys.modules.get("torch.distributed")
-        speaks = distributed is None or not distributed.is_initialized() or distributed.get_rank() == 0
-    if speaks:
+        on_this_rank = distributed is None or not distributed.is_initialized() or distributed.get_rank() == 0
+    if on_this_rank:
         logging.getLogger("megatron_kl").warning("megatron-kl: %s", text)
 
 

@@ -1,6 +1,6 @@
 """The controllers on the built-in task, in a light loop with the package's own loss, estimator and references.
 
-    python tools/controller_study.py hold      does the 2019 rule hold the target, where a fixed coefficient doesn't?
+    python tools/controller_study.py hold      does Ziegler's rule hold the target, where a fixed coefficient doesn't?
     python tools/controller_study.py settle    how much sooner does PI control settle? Writes docs/img/controllers.png
     python tools/controller_study.py moving    what happens to an adaptive coefficient under a moving reference?
 
@@ -141,7 +141,7 @@ def settle() -> None:
         options = {"kl_coef": start * right_coefficient(target), "kl_target": target}
         cases = []
         for seed in SEEDS:
-            best = (STEPS, 0)  # each seed gets its own best horizon, which favours the 2019 rule
+            best = (STEPS, 0)  # each seed gets its own best horizon, which favours Ziegler's rule
             for horizon in sorted(HORIZONS, key=lambda h: abs(h - 20)):
                 step = settling_step(run(seed, kl_horizon=horizon * BATCH, **options), target, best[0])
                 best = best if step is None else (step, horizon)

@@ -66,7 +66,7 @@ class Head:
 
     def announce_path(self) -> None:
         """Once for the job."""
-        announce(f"{self.path()}.", speaks=self._chunks.counts_tokens and groups.rank(self._chunks.dp_cp) == 0)
+        announce(f"{self.path()}.", on_this_rank=self._chunks.counts_tokens and groups.rank(self._chunks.dp_cp) == 0)
 
     def _give_up(self, reason: str) -> None:
         if self.obstacle is None:
