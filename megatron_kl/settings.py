@@ -33,7 +33,11 @@ class KLSettings:
     kl_unit: Unit = option("token", "how the mean KL is taken")
     kl_min_coef: float | None = option(None, "the adaptive coefficient's floor; by default its start / 1000")
     kl_max_coef: float | None = option(None, "the adaptive coefficient's ceiling; by default its start * 1000")
-    kl_estimator: str | None = option(None, "k1, k2, k3, low_var_kl or abs, each with an optional +; or full")
+    kl_estimator: str | None = option(
+        None,
+        "k1, k2, k3, low_var_kl, abs or a registered name, each with an optional +; or full. By default it is k3+ "
+        "in the loss and k1 elsewhere, full in pre-training, and an RL host's own",
+    )
     kl_penalty_step_lag: int | None = option(None, "the reference is the policy of this many steps ago")
     kl_ref_step: int | None = option(None, "the reference is the policy of this step, and step 0's until then")
     kl_ref_reset_interval: int | None = option(None, "reset the reference to the policy every so many steps")

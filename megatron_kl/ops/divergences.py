@@ -127,41 +127,51 @@ DIVERGENCES: list[Divergence] = [
         caveat_in_reward="doesn't depend on the sampled token",
     ),
 ]
+_BUILT_IN = tuple(DIVERGENCES)
 
 
 def register_estimator(name: str, *, value: Callable[[Tensor], Tensor], slope: Callable[[Tensor], Tensor]) -> None:
     """Add a sampled estimator of your own. Everything that takes an estimator's name then takes `name` and `name+`.
 
-    Call it once in every process, before the name is used. Both functions work element by element on
-    d = logprobs - ref_logprobs, in plain torch. They may give anything at masked tokens.
+    Call it in every process, before the name is used. Both functions work element by element on
+    d = logprobs - ref_logprobs, in plain torch and not in place. Nothing bounds their results, so clamp what can
+    overflow. They may give anything at masked tokens.
 
     Args:
-        name: Lower-case letters, digits and underscores.
+        name: Lower-case letters, digits and underscores. A name that you have registered before gets the new functions.
         value: The estimate at each token.
-        slope: Its derivative by d. It is checked against autograd here, because a wrong one would fail silently.
+        slope: Its derivative by d. A wrong one would fail silently, so it is compared with autograd's here, at a
+            dozen points from -27 to 23. Both functions must be finite there, and at 0.
     """
     if not isinstance(name, str) or not re.fullmatch(r"[a-z][a-z0-9_]*", name):
         raise ValueError(f"an estimator's name has lower-case letters, digits and underscores, got {name!r}")
-    if any(name == known.name or name in known.aliases for known in DIVERGENCES):
+    if any(name == known.name or name in known.aliases for known in _BUILT_IN):
         raise ValueError(f"there already is an estimator named {name}")
     _check_slope(name, value=value, slope=slope)
+    DIVERGENCES[:] = [known for known in DIVERGENCES if known.name != name]
     DIVERGENCES.append(Sampled(name=name, formula=lambda d: Estimate(value=value(d), slope=slope(d))))
 
 
 def _check_slope(name: str, *, value: Callable[[Tensor], Tensor], slope: Callable[[Tensor], Tensor]) -> None:
-    # Odd numbers, so that none lies on a kink.
-    d = torch.tensor([-4.3, -1.7, -0.61, -0.037, 0.023, 0.41, 1.3, 3.9], dtype=torch.float64, device="cpu")
+    # Uneven numbers, so that none lies on a kink. Every run starts at 0, which may be one.
+    points = [-27.1, -11.3, -4.3, -1.7, -0.61, -0.037, 0.023, 0.41, 1.3, 3.9, 9.7, 23.3, 0.0]
+    d = torch.tensor(points, dtype=torch.float64, device="cpu", requires_grad=True)
+    results = {}
     with torch.enable_grad():
-        values = value(d.requires_grad_())
-        claimed = slope(d.detach())
-        for what, result in {"value": values, "slope": claimed}.items():
+        for what, function in {"value": value, "slope": slope}.items():
+            argument = d.clone()
+            results[what] = result = function(argument)
             if not isinstance(result, Tensor) or result.shape != d.shape:
                 raise ValueError(f"the {what} of {name} must return a tensor of its argument's shape")
-        if not values.requires_grad:
+            if not torch.equal(argument, d):
+                raise ValueError(f"the {what} of {name} changes its argument in place")
+            if not result.isfinite().all():
+                raise ValueError(f"the {what} of {name} isn't finite at d = {d[~result.isfinite()][0]:g}")
+        if not results["value"].requires_grad:
             raise ValueError(f"the value of {name} must be computed from its argument with torch's operations")
-        (actual,) = torch.autograd.grad(values.sum(), d)
-    for point, got, wanted in zip(d.tolist(), claimed.tolist(), actual.tolist(), strict=True):
-        if not math.isclose(got, wanted, rel_tol=1e-6, abs_tol=1e-9):
+        (actual,) = torch.autograd.grad(results["value"].sum(), d)
+    for point, got, wanted in zip(points, results["slope"].tolist(), actual.tolist(), strict=True):
+        if point != 0 and not math.isclose(got, wanted, rel_tol=1e-6, abs_tol=1e-9):
             raise ValueError(
                 f"the slope of {name} is {got:g} at d = {point:g}, but its value's derivative is {wanted:g}"
             )
@@ -183,7 +193,7 @@ def divergence_of(estimator: str) -> Divergence:
             return divergence
     raise ValueError(
         f"unknown KL estimator {estimator!r}. Valid: {_names(Sampled)}, each with an optional '+'; "
-        f"or, from the reference's logits, {_names(Dense)}"
+        f"or, from the reference's logits, {_names(Dense)}. One of your own needs register_estimator in this process."
     )
 
 

@@ -79,7 +79,7 @@ def kl_estimate(
     Args:
         logprobs: The policy's logprobs, of any shape. Gradient flows to these alone.
         ref_logprobs: The reference's, of the same shape.
-        estimator: A name from the table, in any letter case.
+        estimator: A name from the table or from `register_estimator`, in any letter case.
         mask: Where it is 0, value and gradient are exactly 0, whatever the inputs hold.
         old_logprobs: The logprobs of the policy that sampled the tokens. Value and gradient are multiplied by
             the detached ratio e^min(logprobs - old_logprobs, 20). The ratio times e^u is bounded by e^20.

@@ -46,6 +46,19 @@ def test_the_built_in_task_is_learnt_under_torchrun_and_logged(tmp_path):
     assert [event.value for event in logged] == pytest.approx([row["kl/coef"] for row in rows])
 
 
+def test_a_launcher_without_a_guard_trains_with_its_own_estimator_and_saves(tmp_path):
+    launcher = tmp_path / "launcher.py"
+    launcher.write_text(
+        "import megatron_kl, megatron_kl.app.cli\n"
+        "megatron_kl.register_estimator('square', value=lambda d: d * d, slope=lambda d: 2 * d)\n"
+        "megatron_kl.app.cli.main()\n"
+    )
+    options = ["--tp=1", "--pp=1", "--steps=2", "--kl-estimator=square", "--output", tmp_path / "run"]
+    run([sys.executable, launcher, "train", "--config", "examples/quickstart.yaml", *options])
+    assert read_jsonl(tmp_path / "run" / "metrics.jsonl")[-1]["kl/mean"] > 0
+    assert (tmp_path / "run" / "checkpoints" / "step_0000002").is_dir()
+
+
 def test_wandb_offline(tmp_path, monkeypatch):
     pytest.importorskip("wandb")
     words = arguments("train", **BUILT_IN, steps=2, output=tmp_path, wandb_project="kl", save_interval=0)

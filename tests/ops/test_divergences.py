@@ -37,10 +37,18 @@ def test_it_has_a_plus_form_and_hides_masked_tokens():
     assert logprobs.grad.tolist() == [2, 0]
 
 
+def test_registering_a_name_again_replaces_it():
+    register_estimator("log_cosh", value=torch.square, slope=lambda d: 2 * d)
+    assert kl_estimate(torch.tensor(-1.0), torch.tensor(-4.0), "log_cosh") == 9
+
+
 @pytest.mark.parametrize(
     ("name", "value", "slope", "message"),
     [
-        ("mine", torch.square, lambda d: d, "slope of mine is -4.3 at d = -4.3, but its value's derivative is -8.6"),
+        ("mine", torch.square, lambda d: d, "is -27.1 at d = -27.1, but its value's derivative is -54.2"),
+        ("mine", lambda d: d.clamp(-5, 5), torch.ones_like, "its value's derivative is 0"),
+        ("mine", torch.abs, lambda d: d / d.abs(), "slope of mine isn't finite at d = 0"),
+        ("mine", lambda d: d.mul_(2), lambda d: 0 * d + 2, "changes its argument in place"),
         ("mine", lambda d: d.square().sum(), lambda d: 2 * d, "value of mine must return a tensor"),
         ("mine", lambda d: d, lambda d: 1, "slope of mine must return a tensor"),
         ("mine", lambda d: d.detach(), torch.ones_like, "computed from its argument"),

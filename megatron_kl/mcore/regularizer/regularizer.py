@@ -251,6 +251,15 @@ class KLRegularizer:
         """End the rollout batch: update the coefficient on every rank, advance the reference, and return metrics.
 
         Pass `updated=False` if all of the batch's optimizer steps were skipped. The coefficient and an EMA then stay.
+
+        The metrics are equal on all ranks, and None where nothing was measured:
+
+            kl/mean      the controller's input: the mean KL on the weights that the batch started with
+            kl/coef      the coefficient that the batch used
+            kl/loss      what the KL added to the loss, as a mean over the batch's optimizer steps
+            kl/ref_step  the step whose weights were the reference
+            kl/initial   with kl_log_initial, k3 to step 0
+            mismatch/*   with the sampler's logprobs, how far those are from the trainer's
         """
         batch = self._batch
         if batch is None or batch.trained == 0:
