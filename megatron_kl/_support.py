@@ -2,14 +2,16 @@
 
 import contextlib
 import difflib
+import functools
 import importlib
 import logging
 import math
 import sys
 import warnings
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from numbers import Integral, Real
 from types import ModuleType
+from typing import Any
 
 _warned: set[str] = set()
 
@@ -89,6 +91,11 @@ def check_format(what: str, state: Mapping[str, object], newest: int) -> None:
         raise ValueError(f"this is no saved {what}: it has no format_version")
     if version > newest:
         raise ValueError(f"the {what} has format version {version}, but this release reads up to {newest}: upgrade")
+
+
+def in_place_of(original: Callable[..., Any], replacement: Callable[..., Any]) -> Callable[..., Any]:
+    """Calls `replacement(original, ...)`. It shows the original's signature, which hosts read."""
+    return functools.update_wrapper(functools.partial(replacement, original), original)
 
 
 @contextlib.contextmanager

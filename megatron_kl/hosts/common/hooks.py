@@ -8,6 +8,7 @@ from megatron_kl._support import first_that_applies, warn_once
 from megatron_kl.hosts.common import saving
 from megatron_kl.settings import HostSettings
 
+_OF_THE_HEAD = ("kl_recompute_logits", "kl_fp32_logits", "kl_backend", "kl_vocab_size")
 S = TypeVar("S", bound=saving.Saved)
 
 
@@ -40,8 +41,13 @@ class Hooks(Generic[S]):
         return state
 
     def can_fuse(self, obstacles: Mapping[str, object]) -> bool:
-        """`obstacles` names the host's features that need its logits, and says which are on. Those get one notice."""
+        """`obstacles` names the host's features that need its own head, and says which are on."""
         obstacle = first_that_applies(obstacles)
-        if obstacle is not None:
-            warn_once(f"megatron-kl's fused head can't honour {obstacle}, so {self.host}'s own head runs.")
-        return obstacle is None
+        if obstacle is None:
+            return True
+        # With kl_vocab_size in only some passes, a policy's ratio to itself wouldn't even be 1.
+        for name in _OF_THE_HEAD:
+            if getattr(self.settings, name) != getattr(HostSettings, name):
+                raise ValueError(f"{name} needs megatron-kl's head, but {obstacle} needs {self.host}'s own")
+        warn_once(f"megatron-kl's fused head can't honour {obstacle}, so {self.host}'s own head runs there.")
+        return False

@@ -1,10 +1,7 @@
 """Refuse the settings that can't act in a verl job, before it samples anything."""
 
-from megatron_kl._support import warn_once
 from megatron_kl.hosts.common.run_state import reference_settings, term_settings
 from megatron_kl.settings import HostSettings
-
-_OF_THE_HEAD = ("kl_recompute_logits", "kl_fp32_logits", "kl_backend", "kl_vocab_size")
 
 
 def check_job(settings: HostSettings, *, engine: str, in_loss: bool, in_reward: bool | None) -> None:
@@ -18,14 +15,7 @@ def check_job(settings: HostSettings, *, engine: str, in_loss: bool, in_reward: 
         )
     if not in_loss and settings.kl_off_policy_ratio is not None:
         raise ValueError("kl_off_policy_ratio only applies with actor_rollout_ref.actor.use_kl_loss")
-    if engine != "megatron":
-        # The KL in the reward is the driver's, and works with any engine.
-        check_without_engine(settings, engine=engine, also=[*of_reference, *of_term] if in_loss else of_reference)
-
-
-def check_without_engine(settings: HostSettings, *, engine: str, also: list[str]) -> None:
-    """For an engine whose head and weights we can't reach. `also` names more settings that need those."""
-    of_head = [name for name in _OF_THE_HEAD if getattr(settings, name) != getattr(HostSettings, name)]
-    if idle := [*also, *of_head]:
-        raise ValueError(f"MEGATRON_KL sets {idle[0]}, which needs verl's plain Megatron engine, and not {engine}")
-    warn_once(f"This job uses the engine {engine}, so verl's own head runs, and not megatron-kl's.")
+    # The KL in the reward is the driver's, and works with any engine.
+    of_workers = [*of_reference, *of_term] if in_loss else of_reference
+    if engine != "megatron" and of_workers:
+        raise ValueError(f"MEGATRON_KL sets {of_workers[0]}, which needs verl's Megatron engine, and not {engine}")

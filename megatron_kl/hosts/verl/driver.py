@@ -29,6 +29,15 @@ class DriverHooks(Hooks[RunState]):
         actor = config.actor_rollout_ref.actor
         in_reward = bool(config.algorithm.get("use_kl_in_reward", False))
         check_job(self.settings, engine=actor.strategy, in_loss=actor.use_kl_loss, in_reward=in_reward)
+        distillation: Any = config.get("distillation") or {}
+        self.can_fuse(
+            {
+                f"the engine {actor.strategy}": actor.strategy != "megatron",
+                "calculate_sum_pi_squared": actor.get("calculate_sum_pi_squared"),
+                "top-k distillation": distillation.get("enabled")
+                and "topk" in distillation.distillation_loss.loss_mode,
+            }
+        )
         if actor.use_kl_loss:
             check_coefficient(self.settings, host_coef=actor.kl_loss_coef, host_option="kl_loss_coef")
 

@@ -10,7 +10,6 @@ from torch import Tensor
 from megatron_kl.hosts.common.hooks import Hooks
 from megatron_kl.hosts.common.run_state import RunState, reference_settings
 from megatron_kl.hosts.common.seams import Original, Seam
-from megatron_kl.hosts.verl.checks import check_without_engine
 from megatron_kl.mcore.model.chunks import Chunks
 from megatron_kl.mcore.model.deferred import DeferredHead
 from megatron_kl.mcore.model.request import Request
@@ -29,36 +28,49 @@ class HeadHooks(Hooks[RunState]):
     def __init__(self, settings: HostSettings) -> None:
         super().__init__(settings)
         self._heads: dict[torch.nn.Module, DeferredHead | None] = {}  # the actor's chunks and the reference's
-        self._is_fsdp = False
+        self._keeps_own_head = False
+        self.unknown_model: str | None = None  # why no language model was found, if none was
 
     def choose_head(self, engine: Any) -> None:
         """Before the engine builds its model."""
         config = engine.engine_config
-        if getattr(config, "use_megatron_fsdp", False):
-            self._is_fsdp = True
-            check_without_engine(self.settings, engine="Megatron-FSDP", also=reference_settings(self.settings))
-        elif self.settings.kl_fused_head:
+        is_fsdp = getattr(config, "use_megatron_fsdp", False)
+        if is_fsdp and (given := reference_settings(self.settings)):
+            raise ValueError(
+                f"MEGATRON_KL sets {given[0]}, which needs weights that can be swapped, not Megatron-FSDP's"
+            )
+        # Only verl's fused forward pads this model's sequences to its attention window.
+        needs_padding = getattr(engine.model_config.hf_config, "model_type", None) == "deepseek_v4"
+        obstacles = {
+            "Megatron-FSDP": is_fsdp,
+            "use_fused_kernels with kl_fused_head off": config.use_fused_kernels and not self.settings.kl_fused_head,
+            "use_fused_kernels with DeepSeek-V4": config.use_fused_kernels and needs_padding,
+        }
+        if self.can_fuse(obstacles):
             config.use_fused_kernels = False  # verl's fused head would replace the forward that ours wraps
         else:
-            self.can_fuse({"use_fused_kernels with kl_fused_head off": config.use_fused_kernels})
+            self._keeps_own_head = True
 
     def after_building(self, original: Original, engine: Any) -> None:
         """The model is on its device here, so this is where the head is tried out, and its path announced."""
         original(engine)
-        if not is_critic(engine) and not engine.engine_config.use_fused_kernels:
+        if not is_critic(engine):
             self._head_of(engine.module[-1])
 
     def _head_of(self, chunk: Any) -> DeferredHead | None:
         """None where verl's own head has to run."""
         if chunk not in self._heads:
-            self._heads[chunk] = None if self._is_fsdp else self._take_over(chunk)
+            self._heads[chunk] = self._take_over(chunk)
         return self._heads[chunk]
 
     def _take_over(self, chunk: Any) -> DeferredHead | None:
         try:
             chunks = Chunks(chunk)
         except ValueError as error:
+            self.unknown_model = str(error)
             self.can_fuse({f"this model ({error})": True})
+            return None
+        if self._keeps_own_head:
             return None
         return DeferredHead(chunks, self.settings, vocab_size=self.settings.kl_vocab_size)
 

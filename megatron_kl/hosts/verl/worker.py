@@ -40,9 +40,13 @@ class WorkerHooks(HeadHooks):
         if engine is self._actor:
             self._loss_config = config
             self._check_loss(loss_fn)
+            given = [*term_settings(self.settings), *reference_settings(self.settings)]
+            if given and self.unknown_model is not None:
+                raise ValueError(f"MEGATRON_KL sets {given[0]}, but {self.unknown_model}")
         if hasattr(config, "use_kl_loss"):  # the actor's loss, on any engine
             strategy = "megatron" if engine is self._actor else engine.engine_config.strategy
             check_job(self.settings, engine=strategy, in_loss=config.use_kl_loss, in_reward=None)
+            self.can_fuse({f"the engine {strategy}": strategy != "megatron"})
             if config.use_kl_loss:
                 check_coefficient(self.settings, host_coef=config.kl_loss_coef, host_option="kl_loss_coef")
                 host_term(self.settings, placement="loss")  # for its warning
@@ -87,9 +91,9 @@ class WorkerHooks(HeadHooks):
     def train_batch(self, original: Original, engine: Any, data: Any, loss_function: Any) -> Any:
         from verl.utils import tensordict_utils
 
-        if engine is not self._actor:
-            return original(engine, data, loss_function)
         given = term_settings(self.settings)
+        if engine is not self._actor or self.unknown_model is not None:
+            return original(engine, data, loss_function)
         if given and "ref_log_prob" not in data.keys() and "token_level_rewards" not in data.keys():  # noqa: SIM118
             raise ValueError(f"MEGATRON_KL sets {given[0]}, but this job scores no reference: switch its KL on")
         state = self._actor_state()

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from megatron_kl._support import announce, patched, warn_once
 from megatron_kl.mcore.model.chunks import Chunks
 from megatron_kl.mcore.model.head_spec import describe_head, why_computed
 from megatron_kl.mcore.model.intercept import Call
-from megatron_kl.mcore.model.lazy_logits import LazyLogits, computed
+from megatron_kl.mcore.model.lazy_logits import LazyLogits, NeedsWholeVocabularyError, computed
 from megatron_kl.mcore.model.output_layer import defined_by_megatron
 from megatron_kl.mcore.model.request import HeadInput, Request
 from megatron_kl.mcore.model.scoring import Scorer
@@ -23,6 +23,7 @@ from megatron_kl.ops.kernels.registry import check_backend_name
 from megatron_kl.ops.scores import Scores
 from megatron_kl.settings import KLSettings
 
+T = TypeVar("T")
 _TURNED_OFF = "kl_fused_head is off"
 
 
@@ -74,20 +75,30 @@ class Head:
             warn_once(f"The fused head can't serve this model, because {reason}. It is scored from its logits.")
 
     def _takeover(self) -> Takeover:
-        # Code that we don't know may count on the whole vocabulary, if the model was built to gather it.
         is_stock = self._chunks.policies[-1] is self.model and all(
-            defined_by_megatron(type(self.model), method) for method in ("forward", "_postprocess", "_scale_logits")
+            defined_by_megatron(owner, method)
+            for owner in (type(self.model), self.model.output_layer)
+            for method in ("forward", "_postprocess", "_scale_logits")
         )
-        layer = self.model.output_layer
-        is_local = not self.spec.opaque_because or (defined_by_megatron(layer, "forward") and not layer._forward_hooks)
-        return Takeover(self.model, self._chunks.tp, fuses=not self.obstacle, skips_gather=is_stock and is_local)
+        is_local = is_stock and not self.model.output_layer._forward_hooks
+        return Takeover(self.model, self._chunks.tp, fuses=not self.obstacle, is_local=is_local)
+
+    def _attempt(self, run: Callable[[Takeover], T]) -> T:
+        """A model that turns out to need the gathered logits which it asked for is run again, and then gets them."""
+        try:
+            return run(self._takeover())
+        except NeedsWholeVocabularyError as error:
+            self._give_up(why_computed(*error.args))
+        return run(self._takeover())
 
     def with_loss(self, call: Call, on_head: Callable[[HeadInput], Tensor]) -> Any:
         """Make a call that has labels, with `on_head` in place of the main head and its cross-entropy."""
+        return self._attempt(functools.partial(self._with_loss, call, on_head))
+
+    def _with_loss(self, call: Call, on_head: Callable[[HeadInput], Tensor], takeover: Takeover) -> Any:
         arguments = call.arguments()
         if arguments.get("output_processor") is not None:
             raise ValueError("the forward step passes an output_processor of its own, which would replace the scoring")
-        takeover = self._takeover()
         stock_loss = self.model.compute_language_model_loss
         scored = 0
 
@@ -104,7 +115,7 @@ class Head:
             stack.enter_context(patched(self.model, compute_language_model_loss=loss))
             if getattr(self.model, "fuse_linear_cross_entropy", False):  # that kernel would bypass the loss
                 stack.enter_context(patched(self.model, fuse_linear_cross_entropy=False))
-            output = _for_one_shard(call).run()
+            output = call.run()
         if scored != 1:
             raise ValueError(
                 f"{type(self._chunks.policies[-1]).__name__} called compute_language_model_loss {scored} times for "
@@ -114,9 +125,11 @@ class Head:
 
     def without_loss(self, call: Call) -> HeadInput:
         """Make a call that returns the logits [b, s, V/tp], and return what stands for them."""
-        takeover = self._takeover()
+        return self._attempt(functools.partial(self._without_loss, call))
+
+    def _without_loss(self, call: Call, takeover: Takeover) -> HeadInput:
         with takeover.active():
-            logits = _for_one_shard(call).run()
+            logits = call.run()
         if not isinstance(logits, Tensor) or logits.dim() != 3:
             raise ValueError(
                 f"{type(self._chunks.policies[-1]).__name__} must return its logits [b, s, V], and no more"
@@ -131,7 +144,7 @@ class Head:
         if isinstance(logits, LazyLogits) and logits.is_pending and logits.formula.batch_first == batch_first:
             return dataclasses.replace(logits.formula.operands(self._chunks.tp), own_logits=own_logits)
         if takeover.trace is None:
-            self._give_up("it gathers its logits, or doesn't take them from its output layer")
+            self._give_up("we found no call of its output layer that we could take for the main head's")
         elif takeover.trace.computed_for is None and not isinstance(logits, LazyLogits) and takeover.trace.has_calls:
             raise ValueError("the model reads its logits behind torch's back: turn kl_fused_head off")
         else:
@@ -141,13 +154,6 @@ class Head:
     def score(self, given: HeadInput, request: Request) -> Scores:
         """The results are [b, s], as the request's tensors are."""
         return self._scorer.score(given, request)
-
-
-def _for_one_shard(call: Call) -> Call:
-    """The caller asks for the whole vocabulary only to score it, which is now our job."""
-    if not call.kwargs.get("runtime_gather_output"):
-        return call
-    return dataclasses.replace(call, kwargs={**call.kwargs, "runtime_gather_output": False})
 
 
 def _check_same_labels(reached: Tensor, passed: Tensor) -> None:

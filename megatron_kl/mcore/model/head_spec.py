@@ -94,8 +94,9 @@ def _try_out(chunks: Chunks, model: Any) -> HeadSpec:
         operands = lazy.formula.operands(chunks.tp)
         whole = groups.all_gather(operands.hidden, chunks.tp) if operands.sequence_parallel else operands.hidden
         fused = operands.product(whole)
-    tolerance = max(8 * torch.finfo(weight.dtype).eps, 1e-4) * fused.abs().max().item()
-    if own.shape != fused.shape or (own.float() - fused).abs().max() > tolerance:
+    # The layer rounds a few times where we round once, and in fp32 it may use TF32.
+    tolerance = max(torch.finfo(weight.dtype).eps, 1e-3) * fused.norm()
+    if own.shape != fused.shape or (own.float() - fused).norm() > tolerance:
         return HeadSpec(opaque_because="its head's own logits differ from the product that it appears to compute")
     return HeadSpec(scale=operands.scale, softcap=operands.softcap, adapters=len(lazy.formula.products) - 1)
 

@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
-from megatron_kl._support import patched
+from megatron_kl._support import in_place_of, patched
 from megatron_kl.mcore.model.chunks import Chunks
 
 Arguments = dict[str, Any]
@@ -38,14 +38,13 @@ class Call:
 def intercepted(chunks: Chunks, on_call: Callable[[Call], Any]) -> Iterator[None]:
     """Route each chunk's forward to `on_call`: below DDP and Float16Module, and above any other wrapper."""
 
-    def route(call: Call, /, *args: Any, **kwargs: Any) -> Any:
-        return on_call(dataclasses.replace(call, args=args, kwargs=kwargs))
+    def route(names: tuple[str, ...], has_head: bool, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return on_call(Call(forward=forward, args=args, kwargs=kwargs, names=names, has_head=has_head))
 
     with contextlib.ExitStack() as stack:
         for policy, model in zip(chunks.policies, chunks.models, strict=True):
-            names = _positional_names(type(policy), type(model))
-            call = Call(forward=policy.forward, args=(), kwargs={}, names=names, has_head=model is chunks.last)
-            stack.enter_context(patched(policy, forward=functools.partial(route, call)))
+            routed = functools.partial(route, _positional_names(type(policy), type(model)), model is chunks.last)
+            stack.enter_context(patched(policy, forward=in_place_of(policy.forward, routed)))
         yield
 
 

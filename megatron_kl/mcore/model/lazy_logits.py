@@ -35,11 +35,21 @@ def _autograd_mode() -> tuple[bool, bool]:
     return torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()
 
 
+class NeedsWholeVocabularyError(Exception):
+    """The model is about to work on one shard as if it were all the logits. The argument names the operation."""
+
+
 class Trace:
-    """The calls that one run of an output layer has put off. `computed_for` names what ended that, if anything has."""
+    """The calls that one run of an output layer has put off.
+
+    Attributes:
+        computed_for: The operation that had them made after all, if one has.
+        lacks_columns: Whether the model asked for the whole vocabulary, and the logits are only one shard of it.
+    """
 
     def __init__(self) -> None:
         self.computed_for: str | None = None
+        self.lacks_columns = False
         self.mode = _autograd_mode()
         self._calls: list[_Call] = []
         self._results: list[Tensor] = []
@@ -121,6 +131,8 @@ class LazyLogits(Tensor):
             if formula is not None and _autograd_mode() == trace.mode:
                 dtype = func(*[_without_data(arg) if isinstance(arg, LazyLogits) else arg for arg in args]).dtype
                 return trace.put_off(func, args, kwargs, formula=formula, dtype=dtype)
+        if trace.lacks_columns:
+            raise NeedsWholeVocabularyError(name)
         args, kwargs = tree_map_only(LazyLogits, lambda each: computed(each, needed_for=name), (args, kwargs))
         return func(*args, **kwargs)
 

@@ -1,13 +1,12 @@
 """One forward pass of the last stage, with the main head's GEMM put off and multi-token prediction left alone."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
-from megatron_kl._support import patched
+from megatron_kl._support import in_place_of, patched
 from megatron_kl.mcore.model.lazy_logits import Trace
 from megatron_kl.mcore.model.output_layer import projections, putting_off
 from megatron_kl.ops import groups
@@ -18,20 +17,21 @@ class Takeover:
 
     Args:
         fuses: Whether to put the main head's GEMM off.
-        skips_gather: Whether the model may be given one shard of the logits where it asks for all of them.
+        is_local: Whether the model is known to treat each column of its logits alike. One shard of them will then do
+            where it asks for all.
 
     Attributes:
         in_mtp: Whether the latest call of the output layer was for multi-token prediction.
         trace: That of the latest call which was put off.
     """
 
-    def __init__(self, model: Any, tp_group: groups.Group, *, fuses: bool, skips_gather: bool) -> None:
+    def __init__(self, model: Any, tp_group: groups.Group, *, fuses: bool, is_local: bool) -> None:
         self.in_mtp = False
         self.trace: Trace | None = None
         self._model = model
         self._tp_group = tp_group
         self._fuses = fuses
-        self._skips_gather = skips_gather
+        self._is_local = is_local
         self._with_grad = torch.is_grad_enabled()
         self._has_mtp_block = getattr(model, "mtp", None) is not None
         # Megatron calls the output layer once for each depth, and then for the main head. A block on an earlier
@@ -43,13 +43,13 @@ class Takeover:
     def active(self) -> Iterator[None]:
         layer = self._model.output_layer
         with self._patches:
-            self._patches.enter_context(patched(layer, forward=functools.partial(self._output_layer, layer.forward)))
+            self._patches.enter_context(patched(layer, forward=in_place_of(layer.forward, self._output_layer)))
             if not hasattr(layer, "gather_output"):  # newer models read this, and an adapter doesn't pass it on
                 gathers = any(linear.gather_output for linear in projections(layer))
                 self._patches.enter_context(patched(layer, gather_output=gathers))
             if self._has_mtp_block:
                 block = self._model.mtp
-                self._patches.enter_context(patched(block, forward=functools.partial(self._mtp_block, block.forward)))
+                self._patches.enter_context(patched(block, forward=in_place_of(block.forward, self._mtp_block)))
             yield
 
     def _mtp_block(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -57,9 +57,18 @@ class Takeover:
         if not self._with_grad and "hidden_states" in kwargs:
             # Its only result is a gradient. Without the setting, the model goes straight on to its main head.
             self._patches.enter_context(patched(config, mtp_num_layers=None))
+            self._wait_for_tied_weight()
             return kwargs["hidden_states"]
         self._mtp_calls = config.mtp_num_layers or 0
         return forward(*args, **kwargs)
+
+    def _wait_for_tied_weight(self) -> None:
+        """The skipped block would have run the embedding, whose hook from DDP waits for an overlapped gather."""
+        if self._model.share_embeddings_and_output_weights:
+            embedding = self._model.embedding.word_embeddings
+            for hook in embedding._forward_pre_hooks.values():
+                if getattr(hook, "__module__", "").startswith("megatron.core."):
+                    hook(embedding, ())
 
     def _output_layer(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         # Distillation into the MTP heads makes one more call, without gradients.
@@ -71,14 +80,15 @@ class Takeover:
             return forward(*args, **kwargs)
 
         linears = projections(self._model.output_layer)
-        if self._skips_gather and "runtime_gather_output" in kwargs:
-            kwargs["runtime_gather_output"] = False
         gathers = kwargs.get("runtime_gather_output")
         if gathers is None:
             gathers = any(linear.gather_output for linear in linears)
-        if not self._fuses or (gathers and groups.size(self._tp_group) > 1):
+        if gathers and ("runtime_gather_output" not in kwargs or not (self._fuses or self._is_local)):
             return forward(*args, **kwargs)
         if gathers:
-            kwargs["runtime_gather_output"] = False  # there is only one shard
+            kwargs["runtime_gather_output"] = False
+        if not self._fuses:
+            return forward(*args, **kwargs)
         with putting_off(linears, self._tp_group) as self.trace:
+            self.trace.lacks_columns = gathers and groups.size(self._tp_group) > 1 and not self._is_local
             return forward(*args, **kwargs)

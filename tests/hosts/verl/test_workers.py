@@ -153,10 +153,11 @@ def _refusals(folder):
         ("kl_ref_step=4", configuration(folder, no_kl), "sets kl_ref_step, but verl has no KL term"),
         ("kl_target=0.1", configuration(folder, f"{ACTOR}.kl_loss_coef=0"), "can't start from kl_loss_coef 0"),
         ("kl_target=0.1", compose(*sizes, f"{ACTOR}.use_kl_loss=True"), "Megatron engine, and not fsdp"),
+        ("kl_vocab_size=99", configuration(folder, f"{ACTOR}.calculate_sum_pi_squared=True"), "kl_vocab_size needs"),
     ]:
         with pytest.raises(ValueError, match=message):
             validate(settings, config)
-    with pytest.warns(UserWarning, match="uses the engine fsdp"):
+    with pytest.warns(UserWarning, match="the engine fsdp, so verl's own head runs"):
         validate("kl_target=0.1", compose(*sizes, "algorithm.use_kl_in_reward=True"))
 
     with pytest.raises(ValueError, match="scores no reference"):
@@ -171,6 +172,29 @@ def _refusals(folder):
 
 def test_a_setting_that_cannot_act_is_refused(folder):
     on_ranks(1, _refusals, folder)
+
+
+def _unknown_model(folder):
+    from megatron.core.models.common.language_module.language_module import LanguageModule
+
+    from tests.hosts.verl.workers import Job
+    from tests.support.model_kinds import Multimodal
+
+    def two_models(model):
+        wrapper = Multimodal(model)
+        wrapper.talker = torch.nn.Module()
+        wrapper.talker.language_model = object.__new__(LanguageModule)
+        torch.nn.Module.__init__(wrapper.talker.language_model)
+        return wrapper
+
+    with pytest.warns(UserWarning, match="can't tell which"):
+        assert_same(Job(folder, "1", edit=two_models).steps(1), Job(folder, None, edit=two_models).steps(1))
+    with pytest.raises(ValueError, match="sets kl_target, but can't tell which"):
+        Job(folder, LAG, edit=two_models)
+
+
+def test_a_model_that_we_do_not_know_keeps_verls_head(folder):
+    on_ranks(1, _unknown_model, folder)
 
 
 def _runtime_env():

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import zlib
 
 import pytest
@@ -143,32 +144,63 @@ def test_heads_that_only_look_plain_are_scored_from_their_logits(tiny, layout):
 
 
 def _gathering(folder):
-    from tests.support.model_kinds import Multimodal
+    from tests.support.model_kinds import Multimodal, head
 
-    def gathers(model):
-        model.output_layer.gather_output = True
+    def favour_token_3(logits):
+        return logits + (torch.arange(logits.shape[-1]) == 3)
 
-    def gathers_in_a_wrapper(model):
-        gathers(model)
-        return Multimodal(model)
+    class Favours(Multimodal):
+        def forward(self, labels, **options):
+            logits = favour_token_3(super().forward(**options))
+            return self.language_model.compute_language_model_loss(labels, logits.transpose(0, 1))
 
-    for edit, asked, op in [
-        (gathers, None, "score_hidden"),
-        (Multimodal, True, "score_hidden"),
-        (gathers_in_a_wrapper, None, "score_logits"),
+    def whole_loss(labels, logits):
+        return torch.nn.functional.cross_entropy(logits.permute(1, 2, 0), labels, reduction="none")
+
+    for edit, op in [
+        (None, "score_hidden"),
+        (Multimodal, "score_hidden"),
+        (head(lambda _, logits: favour_token_3(logits)), "score_logits"),
+        (Favours, "score_logits"),
     ]:
         loop = Loop(folder, ROWS, {"tp": 2}, edit=edit)
-        loop.stock(**loop.arguments(lm_loss, change=lambda _: {"runtime_gather_output": False}))
-        wanted = loop.grads()
+        arguments = functools.partial(loop.arguments, lm_loss, change=lambda _: {"runtime_gather_output": True})
+        with patched(loop.chunks.last, compute_language_model_loss=whole_loss):
+            wanted = loop.stock(**arguments()), loop.grads()
         with ops_used() as used:
-            arguments = loop.arguments(lm_loss, change=lambda _, asked=asked: {"runtime_gather_output": asked})
-            KLRegularizer(loop.model).forward_backward(**arguments)
+            got = KLRegularizer(loop.model, kl_coef=0).forward_backward(**arguments()), loop.grads()
         assert set(used) == {op}
-        torch.testing.assert_close(loop.grads(), wanted, rtol=1e-4, atol=2e-6)
+        torch.testing.assert_close(got, wanted, rtol=1e-4, atol=2e-6)
 
 
-def test_logits_are_gathered_only_for_code_that_may_need_them(tiny):
+def test_logits_are_gathered_only_for_code_that_needs_them(tiny):
     on_ranks(2, _gathering, tiny(num_hidden_layers=2))
+
+
+def _in_bf16(folder):
+    from megatron.core.tensor_parallel import ColumnParallelLinear
+
+    from tests.support.model_kinds import FUSED, head
+
+    for name, edit in FUSED.items():
+        # As Megatron builds a model: the edit first, and then Float16Module around it.
+        def inside(chunk, edit=edit):
+            chunk.module = (edit(chunk.module) or chunk.module).bfloat16()
+
+        loop = Loop(folder, ROWS, {"tp": 2, "dtype": "bf16"}, edit=inside)
+        drift(loop)
+        with ops_used() as used:
+            KLRegularizer(loop.model, kl_estimator="full").forward_backward(**loop.arguments(lm_loss))
+        assert set(used) == {"score_hidden"}, name
+
+    gemm = ColumnParallelLinear._forward_impl
+    edit = head(_forward_impl=functools.wraps(gemm)(lambda self, **options: 1.02 * gemm(self, **options)))
+    with pytest.warns(UserWarning, match="own logits differ"):
+        KLRegularizer(Loop(folder, ROWS, {"tp": 2, "dtype": "bf16"}, edit=lambda chunk: edit(chunk.module)).model)
+
+
+def test_the_trial_tells_rounding_from_another_product_in_bf16(tiny):
+    on_ranks(2, _in_bf16, tiny(num_hidden_layers=2))
 
 
 def _mtp(folder):
@@ -176,6 +208,14 @@ def _mtp(folder):
 
     loop = Loop(folder, ROWS, {"tp": 2}, edit=with_mtp, overlap=True, calculate_per_token_loss=True)
     runs = []
+    model = loop.chunks.last
+    patched_modules = (model, model.mtp, model.output_layer)
+    signatures = [inspect.signature(module.forward) for module in patched_modules]
+
+    def check_signatures(*_):  # verl and Megatron Bridge pass only the keywords that they find there
+        assert [inspect.signature(module.forward) for module in patched_modules] == signatures
+
+    model.decoder.register_forward_hook(check_signatures)
     loop.chunks.last.mtp.layers[0].register_forward_hook(lambda *_: runs.append(torch.is_grad_enabled()))
     kl = KLRegularizer(loop.model, kl_placement="advantage")
     kl.forward_backward(**loop.arguments(lambda mask, output: lm_loss(mask, kl.current.penalize_advantages(output))))
@@ -187,6 +227,27 @@ def _mtp(folder):
 
 def test_scoring_passes_skip_mtp_and_a_tied_weight_gets_both_gradients(tiny):
     on_ranks(2, _mtp, tiny(num_hidden_layers=2, tie_word_embeddings=True))
+
+
+def _mtp_with_overlapped_gathers(folder):
+    from tests.support.model_kinds import with_mtp
+
+    def edit(model):
+        model = with_mtp(model)
+        if model.post_process and model.output_layer.weight is not None:
+            model.output_layer.weight.requires_grad_(False)  # it is unused, and DDP would wait for its gradient
+        return model
+
+    loop = Loop(folder, make_rollouts(), {"pp": 2}, edit=edit, overlap=True)
+    kl = KLRegularizer(loop.model, ref_context=contextlib.nullcontext, kl_estimator="k2")
+    for _ in range(3):
+        kl.forward_backward(**loop.arguments(lm_loss))
+        loop.optimizer.step()
+        assert kl.step()["kl/mean"] == 0
+
+
+def test_a_pass_that_skips_mtp_still_waits_for_the_tied_weight(tiny):
+    on_ranks(4, _mtp_with_overlapped_gathers, tiny(num_hidden_layers=2, tie_word_embeddings=True))
 
 
 def _adapters(folder, scratch):
