@@ -1,5 +1,6 @@
 """In verl's workers: the fused head, for the actor and the reference."""
 
+import contextlib
 import functools
 import sys
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megatron_kl._support import patched
 from megatron_kl.hosts.common.hooks import Hooks
 from megatron_kl.hosts.common.run_state import RunState, reference_settings
 from megatron_kl.hosts.common.seams import Original, Seam
@@ -16,6 +18,7 @@ from megatron_kl.mcore.model.request import Request
 from megatron_kl.settings import HostSettings
 
 ENGINE = "verl.workers.engine.megatron.transformer_impl"
+_FORWARD = "verl.models.mcore.model_forward"
 NEED_LOGITS = ("calculate_sum_pi_squared", "distillation_use_topk", "distillation_only")
 
 
@@ -39,12 +42,9 @@ class HeadHooks(Hooks[RunState]):
             raise ValueError(
                 f"MEGATRON_KL sets {given[0]}, which needs weights that can be swapped, not Megatron-FSDP's"
             )
-        # Only verl's fused forward pads this model's sequences to its attention window.
-        needs_padding = getattr(engine.model_config.hf_config, "model_type", None) == "deepseek_v4"
         obstacles = {
             "Megatron-FSDP": is_fsdp,
             "use_fused_kernels with kl_fused_head off": config.use_fused_kernels and not self.settings.kl_fused_head,
-            "use_fused_kernels with DeepSeek-V4": config.use_fused_kernels and needs_padding,
         }
         if self.can_fuse(obstacles):
             config.use_fused_kernels = False  # verl's fused head would replace the forward that ours wraps
@@ -86,8 +86,17 @@ class HeadHooks(Hooks[RunState]):
         live = _scored_positions(arguments["input_ids"], asked["batch"])
         arguments["logits_processor"] = functools.partial(_process, deferred, entropy=asked["calculate_entropy"])
         arguments["logits_processor_args"] = {**arguments["logits_processor_args"], "live": live}
-        with deferred.holding_back():
+        with deferred.holding_back(), _padding_to_window(deferred.config):
             return original(**arguments)
+
+
+def _padding_to_window(config: Any) -> contextlib.AbstractContextManager[None]:
+    """DeepSeek-V4 needs a whole attention window on each rank. Only verl's fused forward, which we replace, pads so."""
+    if getattr(config, "experimental_attention_variant", None) != "dsv4_hybrid":
+        return contextlib.nullcontext()
+    module = sys.modules[_FORWARD]
+    padding = functools.partial(module.preprocess_thd_engine, min_local_rows=config.csa_window_size)
+    return patched(module, preprocess_thd_engine=padding)
 
 
 def _process(
@@ -118,7 +127,7 @@ def _scored_positions(input_ids: Any, batch: Any) -> Tensor:
 
 SEAMS = [
     Seam(
-        "verl.models.mcore.model_forward",
+        _FORWARD,
         "gptmodel_forward_model_engine",
         "model input_ids logits_processor logits_processor_args",
         HeadHooks.forward,

@@ -34,6 +34,7 @@ class DeferredHead:
 
     def __init__(self, chunks: Chunks, settings: KLSettings, *, vocab_size: int | None) -> None:
         self._chunks = chunks
+        self.config = chunks.config
         self.head = Head.of(chunks, settings, vocab_size=vocab_size)
         self.held: Held | None = None
         if self.head is not None:

@@ -174,6 +174,24 @@ def test_a_setting_that_cannot_act_is_refused(folder):
     on_ranks(1, _refusals, folder)
 
 
+def _attention_window(folder):
+    from tests.hosts.verl.workers import Job
+
+    lengths = []
+
+    def like_deepseek_v4(model):
+        vars(model.config).update(experimental_attention_variant="dsv4_hybrid", csa_window_size=64)
+        model.decoder.register_forward_hook(lambda _, __, hidden: lengths.append(len(hidden)))
+
+    ours = Job(folder, "1", "actor_rollout_ref.model.use_fused_kernels=True", edit=like_deepseek_v4).steps(1)
+    assert set(lengths) == {64}
+    assert_same(ours, Job(folder, None).steps(1))
+
+
+def test_short_batches_are_padded_to_the_window_as_verls_fused_forward_pads_them(folder):
+    on_ranks(1, _attention_window, folder)
+
+
 def _unknown_model(folder):
     from megatron.core.models.common.language_module.language_module import LanguageModule
 
