@@ -5,6 +5,7 @@ slime_driver.py MODEL OTHER_MODEL FOLDER
 
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -121,6 +122,16 @@ def check_start_up(folder, other):
     assert set(used) == {"score_hidden"}
 
 
+def check_released_metric_name(folder, other):
+    actor = Actor(folder, other, {"kl_target": 0.1})
+    with mock.patch.object(host.logging_utils, "log", wraps=host.logging_utils.log) as log:
+        actor.rollout(0)
+    logged = [call.args[1]["train/kl/coef"] for call in log.call_args_list]
+    everyones = [None] * dist.get_world_size()
+    dist.all_gather_object(everyones, logged)
+    assert [coefs for coefs in everyones if coefs] == [[SETTINGS["kl_loss_coef"]]]  # one rank logs
+
+
 def check(folder, other, saved):
     for changes in ({}, {"advantage_estimator": "reinforce_plus_plus_baseline", "use_kl_loss": False, "kl_coef": 0.1}):
         (stock, masked), (ours, skipped) = (
@@ -132,6 +143,7 @@ def check(folder, other, saved):
             skipped.all() if changes else not skipped.any()
         )  # tool tokens never reach the head, unless rewards need them
     check_start_up(folder, other)
+    check_released_metric_name(folder, other)
     with pytest.warns(UserWarning, match="top-p replay"):
         Actor(folder, other, {}, rollout_top_p=0.9)
 

@@ -15,4 +15,8 @@ def test_parity_controller_rolling_reference_and_resume_or_measure(tiny, tmp_pat
     command = torchrun_command(
         4, Path(__file__).with_name("slime_driver.py"), tiny(**sizes), tiny(drift=0.02, **sizes), tmp_path
     )
-    assert run(command, env=support.environment(megatron, slime), timeout=400).stdout.count("checks passed") == 4
+    done = run(command, env=support.environment(megatron, slime), timeout=400)
+    assert done.stdout.count("checks passed") == 4
+    if not support.MEASURING:
+        last_rollout = [line for line in done.stdout.splitlines() if "megatron-kl: rollout 4:" in line][-1]
+        assert all(f"'{name}'" in last_rollout for name in ("kl/mean", "kl/coef", "kl/ref_step"))  # as released
