@@ -66,6 +66,27 @@ def make_rollouts(count=8, *, group_size=4, seed=0, sampler=None):
     return rows
 
 
+def with_top_k(rows, teacher, k, temperature=1.0):
+    """With the `teacher`'s best tokens. Every third token has fewer, and is padded."""
+    result = []
+    for row in rows:
+        values, ids = distributions(teacher, row, temperature).topk(k)
+        ids[::3, k // 2 :] = -1
+        result.append({**row, "ref_top_ids": ids.tolist(), "ref_top_logprobs": values.tolist()})
+    return result
+
+
+def with_keep_sets(rows, seed=0):
+    """Sets of unequal sizes around each response token. Some hold only that token, and some are empty."""
+    rng = random.Random(seed)
+
+    def around(token):
+        size = rng.choice([0, 1, 2, 5, 30])
+        return sorted({token, *rng.sample(range(VOCAB), size - 1)}, key=lambda _: rng.random()) if size else []
+
+    return [{**row, "keep_ids": [around(token) for token in row["response_ids"]]} for row in rows]
+
+
 def write_jsonl(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path

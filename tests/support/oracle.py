@@ -1,4 +1,8 @@
-"""GRPO with a KL penalty, one sequence at a time in float64 on transformers. It shares no code with the package."""
+"""GRPO with a KL penalty, or distillation, one sequence at a time in float64 on transformers.
+
+It shares no code with the package. A row may have `keep_ids`, `ref_top_ids` and `ref_top_logprobs`, each with a list
+for every response token. Rows without a reward are distilled: the KL is then the whole loss.
+"""
 
 import copy
 import math
@@ -7,6 +11,29 @@ import statistics
 import torch
 
 from tests.support.models import distributions, load
+
+DENSE = ("full", "reverse", "forward", "jsd")
+
+
+def divergence(p, q, estimator, beta=0.5):
+    """From the logprobs of the policy and the reference, over the last dimension."""
+    if estimator == "jsd" and 0 < beta < 1:
+        mixture = (beta * q.exp() + (1 - beta) * p.exp()).log()
+        return beta * divergence(q, mixture, "full") + (1 - beta) * divergence(p, mixture, "full")
+    if estimator == "forward" or (estimator == "jsd" and beta == 0):
+        p, q = q, p
+    return (p.exp() * (p - q)).sum(-1)
+
+
+def _on_top_k(p, ids, q, rest):
+    """One token's logprobs on both sides, as `rest` has them."""
+    ids, q = torch.tensor(ids), torch.tensor(q, dtype=torch.float64)
+    p, q = p[ids[ids >= 0]], q[ids >= 0]
+    if rest == "renormalize":
+        return p.log_softmax(0), q.log_softmax(0)
+    if rest == "tail":
+        return [torch.cat([side, (-side.exp().sum(0, keepdim=True)).log1p()]) for side in (p, q)]
+    return p, q
 
 
 def _aggregate(values, mode, norm_length):
@@ -37,6 +64,8 @@ class Oracle:
         self.adam = torch.optim.AdamW(self.policy.parameters(), options["lr"], eps=options["adam_eps"], weight_decay=0)
         self.coef, self.history = options["kl_coef"], []
         self.fixed = load(options["ref_model"]) if options.get("ref_model") else None
+        self.top_k = "ref_top_ids" in rows[0]
+        self.vocab_size = options.get("vocab_size") or min(m.config.vocab_size for m in (self.policy, self.fixed) if m)
         self.average = copy.deepcopy(self.policy)
         self.placement = options.get("kl_placement", "loss")
         self.estimator = options.get("kl_estimator", "k3+" if self.placement == "loss" else "k1")
@@ -50,7 +79,7 @@ class Oracle:
             for mean, now in zip(self.average.parameters(), self.policy.parameters(), strict=True):
                 mean.data = decay * mean.data + (1 - decay) * now.data
             return self.average, None
-        if self.fixed is not None:
+        if self.fixed is not None or self.top_k:
             return self.fixed, None
         source = max(0, step - self.option("kl_penalty_step_lag", math.inf))
         if interval := self.option("kl_ref_reset_interval"):
@@ -60,14 +89,28 @@ class Oracle:
         return self.history[source], source
 
     def _score(self, model, row):
-        """(log p over the vocabulary, the token's logprob), at the scored tokens."""
-        everything = distributions(model, row, self.option("temperature", 1.0))
+        """(log p over the vocabulary, the token's logprob over its keep set), at the scored tokens."""
+        if model is None:
+            return [
+                top
+                for *top, live in zip(row["ref_top_ids"], row["ref_top_logprobs"], row["loss_mask"], strict=True)
+                if live
+            ], None
+        everything = distributions(model, row, self.option("temperature", 1.0))[:, : self.vocab_size].log_softmax(-1)
         chosen = everything.gather(1, torch.tensor(row["response_ids"])[:, None])[:, 0]
+        if "keep_ids" in row:
+            sets = zip(everything, row["keep_ids"], strict=True)
+            chosen = chosen - torch.stack([(p[kept] if kept else p).logsumexp(0) for p, kept in sets])
         return _scored(row, everything), _scored(row, chosen)
 
     def _kl(self, policy, reference):
-        if self.estimator == "full":
-            return (policy[0].exp() * (policy[0] - reference[0])).sum(-1)
+        beta = self.option("kl_jsd_beta", 0.5)
+        if self.top_k:
+            rest = self.option("kl_rest", "tail")
+            pairs = [_on_top_k(p, *top, rest) for p, top in zip(policy[0], reference[0], strict=True)]
+            return torch.stack([divergence(p, q, self.estimator, beta) for p, q in pairs]) if pairs else policy[1]
+        if self.estimator in DENSE:
+            return divergence(policy[0], reference[0], self.estimator, beta)
         d = policy[1] - reference[1]
         value = {"k1": d, "k2": d * d / 2, "k3": (-d).exp() - 1 + d}[self.estimator.rstrip("+")]
         return value.detach() + d * d / 2 - (d * d / 2).detach() if self.estimator.endswith("+") else value
@@ -95,13 +138,16 @@ class Oracle:
             self.option("kl_unit", "token"), "sum"
         )
         mean, coef = _aggregate(kls, unit, None).item(), self.coef
-        if self.option("kl_target") and (self.fixed is not None or (source if source is not None else 0) != step):
+        is_external = self.fixed is not None or self.top_k
+        if self.option("kl_target") and (is_external or (source if source is not None else 0) != step):
             error = min(max(mean / self.option("kl_target") - 1, -0.2), 0.2)
             self.coef *= 1 + error * sum(len(kl) > 0 for kl in kls) / self.option("kl_horizon")
         metrics = {"loss": statistics.fmean(losses), "grad_norm": statistics.fmean(norms), "kl/mean": mean}
         return {"step": step, **metrics, "kl/coef": coef, "kl/ref_step": source}
 
     def _penalised(self, rows, refs, kls):
+        if "reward" not in rows[0]:
+            return [0.0] * len(rows)
         if self.option("kl_source") == "sampler":
             kls = [self._kl((None, _scored(row, row["logprobs"])), ref) for row, ref in zip(rows, refs, strict=True)]
         per_sequence = self.option("kl_reward_level") == "sequence"
@@ -127,4 +173,4 @@ class Oracle:
             )
         if self.placement != "loss":
             return loss
-        return loss + self.coef * self._kl(now, ref) * (1 if self.estimator == "full" else ratio.detach())
+        return loss + self.coef * self._kl(now, ref) * (1 if self.estimator in DENSE else ratio.detach())
