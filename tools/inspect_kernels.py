@@ -24,7 +24,7 @@ from megatron_kl.ops.divergences import is_dense
 from megatron_kl.ops.kernels import triton_backend
 from megatron_kl.ops.kernels.contract import Targets, Upstream
 
-# Name, dtype, shard width, true vocabulary, estimator.
+# Name, dtype, shard width, true vocabulary, estimator. The kernels have none for a top-k reference.
 CASES = [
     ("V=131072", torch.bfloat16, 131072, 131072, "k3"),
     ("V=151669 in 151936", torch.bfloat16, 151936, 151669, "k3"),
@@ -32,6 +32,10 @@ CASES = [
     ("tp=16 shard, 9496", torch.float16, 9496, 9496, "low_var_kl"),
     ("V=151669 in 151936, fp32", torch.float32, 151936, 151669, "k1"),
     ("V=151669 in 151936, exact", torch.bfloat16, 151936, 151669, "full"),
+    ("V=151669 in 151936, forward KL", torch.bfloat16, 151936, 151669, "forward"),
+    ("V=151669 in 151936, JSD", torch.bfloat16, 151936, 151669, "jsd"),
+    ("V=151669 in 151936, top-k reference", torch.bfloat16, 151936, 151669, None),
+    ("tp=8 shard, top-k reference", torch.bfloat16, 18992, 18725, None),
 ]
 TOOLS = Path(triton.__file__).parent / "backends" / "nvidia" / "bin"
 
@@ -45,7 +49,7 @@ class NoDevice:
         self.get_current_stream = lambda device: 0
 
 
-def compile_case(dtype: torch.dtype, width: int, vocab: int, estimator: str, *, softcap: float | None) -> list:
+def compile_case(dtype: torch.dtype, width: int, vocab: int, estimator: str | None, *, softcap: float | None) -> list:
     compiled = []
 
     def launch(kernel, *, programs, **arguments):
@@ -55,7 +59,7 @@ def compile_case(dtype: torch.dtype, width: int, vocab: int, estimator: str, *, 
     logits = torch.empty(1, 4, width, dtype=dtype)
     per_token = torch.ones(4)
     ref_logits = logits if is_dense(estimator) else None
-    ref_logprobs = None if is_dense(estimator) else per_token
+    ref_logprobs = None if is_dense(estimator) or estimator is None else per_token
     targets = Targets(
         labels=per_token.long(),
         vocab_size=vocab,
@@ -67,10 +71,15 @@ def compile_case(dtype: torch.dtype, width: int, vocab: int, estimator: str, *, 
         old_logprobs=ref_logprobs,
         estimator=estimator,
         entropy=True,
+        omitted=None if estimator else torch.zeros(4, 66, dtype=torch.int32),
     )
     stats = triton_backend.shard_stats(targets, logits=logits, ref_logits=ref_logits)
     saved = triton_backend.merge(targets, stats=stats.expand(8, -1, -1)).saved
-    upstream = Upstream(logprobs=per_token, entropy=per_token, kl=per_token)
+    if targets.term() == "mixture":
+        triton_backend.shard_mixture(targets, logits=logits, ref_logits=ref_logits, saved=saved)
+    upstream = Upstream(
+        logprobs=per_token, entropy=per_token, kl=per_token, normalizer=None if estimator else per_token
+    )
     triton_backend.shard_grad(targets, out=logits, logits=logits, ref_logits=ref_logits, saved=saved, upstream=upstream)
     return compiled
 
@@ -101,7 +110,7 @@ def inspect(name: str, kernel, dtype: torch.dtype, inputs: int) -> tuple[str, li
         if "__assertfail" not in kernel.asm["ptx"]:
             faults.append("has no assertion")
         return f"{registers} | {stack} | | ", faults
-    body = main_loop(lines) if name == "stats" else lines
+    body = main_loop(lines) if name != "grad" else lines
     wide = {kind: sum(bool(re.search(rf"{kind}\.\S*128", line)) for line in body) for kind in ("LDG", "STG")}
     needed = triton_backend.STATS_TILING.thread_bytes // 16 // inputs
     # The forward kernel fetches each input's logit of the label on its own.
@@ -109,7 +118,7 @@ def inspect(name: str, kernel, dtype: torch.dtype, inputs: int) -> tuple[str, li
     narrow = sum(bool(re.search(r"(LDG|STG)\.\S*16\b", line)) for line in lines) > allowed
     if narrow or wide["LDG"] < needed * inputs or (name == "grad" and wide["STG"] < needed):
         faults.append("accesses the logits in less than 128 bits")
-    if name == "stats" and body is not lines and any("BAR." in line for line in body):
+    if body is not lines and any("BAR." in line for line in body):
         faults.append("has a barrier in its loop")
     count = sum("/*" in line and "NOP" not in line for line in body)
     per_logit = count * inputs / max(wide["LDG"] * 16 // dtype.itemsize, 1)
@@ -129,7 +138,8 @@ def main() -> None:
         triton.runtime.driver.set_active(NoDevice(capability))
         for case, dtype, width, vocab, estimator in CASES:
             kernels = compile_case(dtype, width, vocab, estimator, softcap=args.softcap)
-            for name, kernel in zip(("stats", "merge", "grad"), kernels, strict=True):
+            for kernel in kernels:
+                name = kernel.name.removesuffix("_kernel")
                 row, faults = inspect(name, kernel, dtype, 2 if is_dense(estimator) else 1)
                 print(f"| sm_{capability} | {case} | {name} | {row} |")
                 failures += [f"sm_{capability}, {case}: the {name} kernel {fault}" for fault in faults]

@@ -6,17 +6,23 @@ Other modules ask a divergence what it needs, and never compare its name.
 import dataclasses
 import math
 import re
-from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-from megatron_kl.ops.softmax import Softmax, combine, ordered_sum_, weighted
+from megatron_kl._support import check_choice
+from megatron_kl.ops import buckets, dense
+from megatron_kl.ops.softmax import Softmax
 
 MAX_EXPONENT = 20.0
 LOW_VAR_CAP = 10.0
 REVERSE_KL = "full"
+FORWARD_KL = "forward"
+DEFAULT_BETA = 0.5
+RESTS = ("tail", "renormalize", "truncate")  # what becomes of the tokens outside a top k; the first by default
+_OF_REFERENCE = ("ref_maximum", "ref_total", "ref_target")
 
 
 class Estimate(NamedTuple):
@@ -45,9 +51,23 @@ class Sampled(Divergence):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Dense(Divergence):
-    """Needs the reference's logits. `formula` gives the value, and what the backward pass needs by name."""
+    """Needs the reference's distribution: its logits, or its top k.
 
-    formula: Callable[[Softmax, Mapping[str, Tensor], Tensor], tuple[Tensor, dict[str, Tensor]]]
+    Attributes:
+        formula: From the logits' statistics. See ops/dense.py.
+        term: Its term of the gradient, as kernels/contract.py names them.
+        on_buckets: From the logprobs of both sides and beta. See ops/buckets.py.
+    """
+
+    formula: Callable[[Softmax, dense.Named, Tensor], dense.Outcome]
+    term: Literal["gap", "reference", "mixture"]
+    on_buckets: Callable[[Tensor, Tensor, float], Tensor]
+    caveat_in_reward: str | None = "doesn't depend on the sampled token"
+
+    @property
+    def mixes(self) -> bool:
+        """Whether it has a beta, and so takes a second round over a dense reference."""
+        return self.term == "mixture"
 
 
 def _k1(d: Tensor) -> Estimate:
@@ -81,33 +101,6 @@ def _low_var_kl(d: Tensor) -> Estimate:
     )
 
 
-def _reverse_kl(
-    policy: Softmax, stats: Mapping[str, Tensor], inverse_temperature: Tensor
-) -> tuple[Tensor, dict[str, Tensor]]:
-    """sum p (log p - log q). With the gap (x - r) / t between the two logits, that is
-
-    E_p[gap] - (M - M_ref) / t - (log S - log S_ref), and its gradient for x is p (gap - E_p[gap]) / t.
-    """
-    reference = combine(
-        maxima=stats["ref_maximum"],
-        totals=stats["ref_total"],
-        targets=stats["ref_target"],
-        inverse_temperature=inverse_temperature,
-    )
-    gap_of_rest = ordered_sum_(weighted(policy.factors, stats["gap"]), 0) * inverse_temperature
-    gap_of_label = (policy.target - reference.target) * inverse_temperature
-    gap_of_maxima = (policy.maximum - reference.maximum) * inverse_temperature
-    # Each term is as small as 1 - p where both models are near certain of the label.
-    centred_rest = gap_of_rest - weighted(policy.rest, gap_of_maxima)
-    centred_label = weighted(policy.label_weight, policy.label_exponent - reference.label_exponent)
-    value = (centred_rest + centred_label) / policy.total - (policy.log_total - reference.log_total)
-    saved = {
-        "mean_gap": (gap_of_rest + weighted(policy.label_weight, gap_of_label)) / policy.total,
-        "label_gap": (policy.rest * gap_of_label - gap_of_rest) / policy.total,
-    }
-    return value.clamp(min=0), saved  # only rounding makes it negative, so the gradient isn't clamped
-
-
 DIVERGENCES: list[Divergence] = [
     Sampled(
         name="k1",
@@ -122,10 +115,20 @@ DIVERGENCES: list[Divergence] = [
     Sampled(name="abs", formula=_abs),
     Dense(
         name=REVERSE_KL,
-        statistics=("ref_maximum", "ref_total", "ref_target", "gap"),
-        formula=_reverse_kl,
-        caveat_in_reward="doesn't depend on the sampled token",
+        aliases=("reverse",),
+        statistics=(*_OF_REFERENCE, "gap"),
+        formula=dense.reverse_kl,
+        term="gap",
+        on_buckets=buckets.reverse_kl,
     ),
+    Dense(
+        name=FORWARD_KL,
+        statistics=(*_OF_REFERENCE, "ref_gap"),
+        formula=dense.forward_kl,
+        term="reference",
+        on_buckets=buckets.forward_kl,
+    ),
+    Dense(name="jsd", statistics=_OF_REFERENCE, formula=dense.before_mixture, term="mixture", on_buckets=buckets.jsd),
 ]
 _BUILT_IN = tuple(DIVERGENCES)
 
@@ -193,7 +196,8 @@ def divergence_of(estimator: str) -> Divergence:
             return divergence
     raise ValueError(
         f"unknown KL estimator {estimator!r}. Valid: {_names(Sampled)}, each with an optional '+'; "
-        f"or, from the reference's logits, {_names(Dense)}. One of your own needs register_estimator in this process."
+        f"or, from the reference's logits or top k, {_names(Dense)}. "
+        "One of your own needs register_estimator in this process."
     )
 
 
@@ -204,5 +208,25 @@ def canonical_estimator(estimator: str) -> str:
 
 
 def is_dense(estimator: str | None) -> bool:
-    """Whether `estimator` needs the reference's whole distribution, and not just its logprobs."""
+    """Whether `estimator` needs the reference's distribution, and not just its logprobs of the labels."""
     return estimator is not None and isinstance(divergence_of(estimator), Dense)
+
+
+def has_beta(estimator: str | None) -> bool:
+    divergence = None if estimator is None else divergence_of(estimator)
+    return isinstance(divergence, Dense) and divergence.mixes
+
+
+def at_beta(estimator: str, jsd_beta: float) -> str:
+    """The canonical name of what `estimator` is at this beta. The JSD's formula tends to 0 at both of its ends."""
+    if has_beta(estimator) and jsd_beta in (0, 1):
+        return REVERSE_KL if jsd_beta else FORWARD_KL
+    return canonical_estimator(estimator)
+
+
+def check_options(estimator: str, *, jsd_beta: float, rest: str) -> None:
+    if isinstance(jsd_beta, bool) or not isinstance(jsd_beta, int | float) or not 0 <= jsd_beta <= 1:
+        raise ValueError(f"jsd_beta must be a number from 0 to 1, got {jsd_beta!r}")
+    check_choice("rest", rest, RESTS)
+    if rest == "truncate" and has_beta(at_beta(estimator, jsd_beta)):
+        raise ValueError("the JSD can't truncate its sum over the top k: take the rest as 'tail' or 'renormalize'")

@@ -48,6 +48,18 @@ def all_gather(tensor: Tensor, group: Group) -> Tensor:
     return gathered
 
 
+def all_gather_each(tensors: list[Tensor], group: Group) -> list[Tensor]:
+    """Stack every rank's copy of each of these 32-bit tensors, in one collective."""
+    if len(tensors) == 1 or size(group) == 1:
+        return [all_gather(tensor[None], group) for tensor in tensors]
+    sent = torch.cat([tensor.flatten().view(torch.int32) for tensor in tensors])
+    pieces = all_gather(sent[None], group).split([tensor.numel() for tensor in tensors], dim=1)
+    return [
+        piece.contiguous().view(tensor.dtype).view(size(group), *tensor.shape)
+        for piece, tensor in zip(pieces, tensors, strict=True)
+    ]
+
+
 def reduce_scatter(tensor: Tensor, group: Group) -> Tensor:
     """Sum `tensor` over the ranks, and return this rank's part of the first dimension."""
     if size(group) == 1:

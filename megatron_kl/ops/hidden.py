@@ -9,10 +9,14 @@ from torch.autograd.function import once_differentiable
 
 from megatron_kl._support import check_integer
 from megatron_kl.ops import groups, operators, records
+from megatron_kl.ops.entries import Entries
 from megatron_kl.ops.estimators import check_like
-from megatron_kl.ops.kernels.contract import Targets, Upstream
-from megatron_kl.ops.projection import Projection, backpropagate, head_grads, head_stats
-from megatron_kl.ops.scores import Scores, check_operand, make_scores, make_targets
+from megatron_kl.ops.kernels.contract import Targets
+from megatron_kl.ops.operators import Found
+from megatron_kl.ops.picks import make_picks
+from megatron_kl.ops.projection import Projection, backpropagate, head_grads, head_mixture, head_stats
+from megatron_kl.ops.results import make_scores, make_task
+from megatron_kl.ops.scores import Scores, check_operand, check_reference_width, make_targets, wants_gradient
 
 # Each chunk reads and writes the weight's fp32 gradient once; this many rows hide that behind the GEMM.
 _GPU_CHUNK = 2048
@@ -27,6 +31,7 @@ class _Plan(NamedTuple):
     rows: Tensor | None
     dtype: torch.dtype
     chunk_size: int
+    entries_apart: bool
     keep: bool
     group: groups.Group
     sequence_parallel: bool
@@ -43,7 +48,9 @@ class _FromForward(NamedTuple):
 
 class _ScoreHidden(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Targets, plan: _Plan) -> tuple[Tensor, ...]:
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, targets: Targets, entries: Entries, plan: _Plan
+    ) -> tuple[Tensor | None, ...]:
         head = Projection(
             hidden=plan.whole(hidden),
             weight=weight,
@@ -52,21 +59,35 @@ class _ScoreHidden(torch.autograd.Function):
             rows=plan.rows,
             dtype=plan.dtype,
             chunk_size=plan.chunk_size,
+            entries_apart=plan.entries_apart,
         )
-        local = head_stats(targets=targets, head=head, keep=plan.keep)
-        merged = operators.gather_and_merge(targets=targets, stats=local.stats, group=plan.group)
+        local = head_stats(targets=targets, entries=entries, head=head, keep=plan.keep)
+        message = operators.Message(
+            stats=local.stats,
+            picked=None if entries.ids is None else local.picked,
+            candidates=local.candidates if targets.top_k else None,
+        )
+        gathered = message.gather(plan.group)
+        merged = operators.merge_stats(targets=targets, stats=gathered.stats)
+        if targets.term() == "mixture":
+            sums = head_mixture(targets=targets, head=head, kept=local.kept if plan.keep else None, saved=merged.saved)
+            sums = groups.all_gather(sums[None], plan.group)
+            merged = operators.merge_mixture(targets=targets, first=merged, sums=sums)
         results = _FromForward(kept=local.kept, saved=merged.saved)
-        records.save(ctx, results=results, targets=targets.for_backward(), head=head)
+        records.save(ctx, results=results, targets=targets.for_backward(), entries=entries, head=head)
         ctx.plan = plan._replace(ref_hidden=None, ref_weight=None, rows=None)  # autograd holds those, and frees them
         ctx.has_logits = plan.keep
         if not torch.compiler.is_compiling():
             ctx.set_materialize_grads(False)
-        return merged.logprobs, merged.entropy, merged.kl
+        return tuple(operators.found_in(targets, merged, gathered))
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        results, targets, head = records.restore(ctx, results=_FromForward, targets=Targets, head=Projection)
+        results, targets, entries, head = records.restore(
+            ctx, results=_FromForward, targets=Targets, entries=Entries, head=Projection
+        )
+        upstream, of_entries = operators.upstream_of(grads)
         plan = ctx.plan
         for_hidden, for_weight = ctx.needs_input_grad[:2]
         kept = results.kept if ctx.has_logits else None
@@ -78,10 +99,12 @@ class _ScoreHidden(torch.autograd.Function):
             compute = functools.partial(backpropagate, overwrite=True, accumulator=plan.accumulator)
         found = compute(
             targets=targets,
+            entries=entries,
             head=head,
             kept=kept,
             saved=results.saved,
-            upstream=Upstream(*grads),
+            upstream=upstream,
+            of_entries=of_entries,
             for_hidden=for_hidden,
             for_weight=for_weight,
         )
@@ -90,7 +113,7 @@ class _ScoreHidden(torch.autograd.Function):
             reduce = groups.reduce_scatter if plan.sequence_parallel else groups.all_reduce
             grad_hidden = reduce(found.hidden, plan.group)
         grad_weight = found.weight if for_weight and plan.accumulator is None else None
-        return grad_hidden, grad_weight, None, None
+        return grad_hidden, grad_weight, None, None, None
 
 
 def _autocast(tensor: Any) -> Any:
@@ -141,6 +164,14 @@ def score_hidden(
     fp32_logits: bool = False,
     chunk_size: int | None = None,
     weight_grad: Tensor | None = None,
+    jsd_beta: float = 0.5,
+    ref_top_ids: Tensor | None = None,
+    ref_top_logprobs: Tensor | None = None,
+    rest: str = "tail",
+    ids: Tensor | None = None,
+    top_k: int | None = None,
+    keep_ids: Tensor | None = None,
+    keep_offsets: Tensor | None = None,
 ) -> Scores:
     """`score_logits(hidden @ weight.T, labels)`, without paying for masked rows.
 
@@ -148,11 +179,14 @@ def score_hidden(
     all-gather of statistics. Arguments that aren't listed here are `score_logits`'s. For logits that are scaled
     by c, divide the temperature by c. Under autocast, hidden states and weights are cast as `F.linear` casts them.
 
+    With keep sets and at most a sampled KL, a token that has a set needs only its own rows of the weight. Unless
+    `drop_masked` is off, those are all that is touched, and no GEMM runs for it.
+
     Args:
         hidden: [..., H], or [s/tp, b, H] with `sequence_parallel`.
         weight: This rank's shard [V/tp, H] of the head, in `hidden`'s dtype.
         labels: [...], or [s, b] with `sequence_parallel`.
-        ref_hidden: The reference's hidden states, laid out like `hidden`, for estimator="full".
+        ref_hidden: The reference's hidden states, laid out like `hidden`, for "full", "forward" and "jsd".
         ref_weight: The reference's shard of the head. Its logits are only ever held a chunk at a time.
         sequence_parallel: Whether `hidden` is split over `tp_group` along its first dimension.
         recompute: Hold one chunk of logits and compute them again in backward: 4 GEMMs in place of 3.
@@ -162,6 +196,7 @@ def score_hidden(
         chunk_size: Rows in a chunk: by default 2048 on a GPU and 256 on a CPU.
         weight_grad: An fp32 tensor like `weight`. Backward adds the weight's gradient to it, and hands autograd none.
     """
+    reference_wants_gradient = wants_gradient(ref_logprobs, ref_hidden, ref_weight, ref_top_logprobs)
     hidden = _autocast(hidden)
     weight = _autocast(weight)
     ref_hidden = _autocast(ref_hidden)
@@ -173,20 +208,34 @@ def score_hidden(
     if ref_hidden is not None and ref_weight is not None:
         _check_head("ref_", ref_hidden, ref_weight, labels, shards)
         if len(ref_weight) != len(weight):
-            raise ValueError(f"ref_weight has {len(ref_weight)} vocabulary rows, but weight has {len(weight)}")
+            problem = f"ref_weight has {len(ref_weight)} vocabulary rows, but weight has {len(weight)}"
+            check_reference_width(len(ref_weight), problem=problem, vocab_size=vocab_size, group=tp_group)
         ref_hidden = ref_hidden.detach().reshape(-1, ref_hidden.shape[-1])
         ref_weight = ref_weight.detach()
     check_like("weight_grad", weight_grad, "weight", weight)
     if weight_grad is not None and (weight_grad.dtype != torch.float32 or torch.compiler.is_compiling()):
         raise ValueError("weight_grad must have dtype float32, and can't be used under torch.compile")
+    picks = make_picks(
+        labels,
+        ids=ids,
+        ref_top_ids=ref_top_ids,
+        ref_top_logprobs=ref_top_logprobs,
+        keep_ids=keep_ids,
+        keep_offsets=keep_offsets,
+    )
     targets = make_targets(
         labels,
         weight.shape[0],
         ref_logprobs=ref_logprobs,
         old_logprobs=old_logprobs,
         has_dense_reference=ref_hidden is not None,
+        has_top_k_reference=ref_top_ids is not None,
+        reference_wants_gradient=reference_wants_gradient,
         dense_arguments="ref_hidden and ref_weight",
         estimator=estimator,
+        jsd_beta=jsd_beta,
+        rest=rest,
+        top_k=top_k,
         entropy=entropy,
         mask=mask,
         temperature=temperature,
@@ -198,24 +247,48 @@ def score_hidden(
     )
     if chunk_size is None:
         chunk_size = _CPU_CHUNK if hidden.is_cpu else _GPU_CHUNK
+    task = make_task(targets, picks, may_skip_rows=drop_masked)
+    targets = task.dense
+    entries = task.entries
     live = targets.live()
     rows = None
     if drop_masked:
         rows = live.nonzero()[:, 0]
         targets = records.take(targets, rows)
+        if entries.rows is not None and not task.keep_sets_alone:
+            # A masked row's entries are blank, so it does no harm that they join a neighbour.
+            entries = entries._replace(rows=(live.cumsum(0) - 1).clamp(min=0)[entries.rows])
     plan = _Plan(
         ref_hidden=ref_hidden,
         ref_weight=ref_weight,
         rows=rows,
         dtype=torch.float32 if fp32_logits else weight.dtype,
         chunk_size=check_integer("chunk_size", chunk_size),
+        entries_apart=task.keep_sets_alone,
         keep=not recompute and torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad),
         group=tp_group,
         sequence_parallel=sequence_parallel,
         accumulator=weight_grad,
     )
-    results = _ScoreHidden.apply(hidden.reshape(-1, hidden.shape[-1]), weight, targets, plan)
+    found = Found(*_ScoreHidden.apply(hidden.reshape(-1, hidden.shape[-1]), weight, targets, entries, plan))
     if rows is not None:
-        results = [result.new_zeros(live.shape).index_copy(0, rows, result) for result in results]
-    logprobs, entropies, kl = results
-    return make_scores(targets, labels.shape, logprobs=logprobs, entropy=entropies, kl=kl, live=live)
+        found = _with_masked_rows(found, rows=rows, live=live)
+    return make_scores(task, found, labels.shape, rest=rest)
+
+
+def _with_masked_rows(found: Found, *, rows: Tensor, live: Tensor) -> Found:
+    """From results for the `rows` that are `live` to results for all."""
+
+    def spread(values: Tensor) -> Tensor:
+        return values.new_zeros((live.shape[0], *values.shape[1:])).index_copy(0, rows, values)
+
+    return Found(
+        logprobs=spread(found.logprobs),
+        entropy=spread(found.entropy),
+        kl=spread(found.kl),
+        normalizer=None if found.normalizer is None else spread(found.normalizer),
+        picked=found.picked,
+        live=live,
+        top_ids=None if found.top_ids is None else spread(found.top_ids),
+        top_logits=None if found.top_logits is None else spread(found.top_logits),
+    )

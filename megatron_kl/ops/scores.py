@@ -5,9 +5,18 @@ import dataclasses
 import torch
 from torch import Tensor
 
-from megatron_kl._support import check_integer
+from megatron_kl._support import check_integer, first_that_applies
 from megatron_kl.ops import groups
-from megatron_kl.ops.divergences import REVERSE_KL, canonical_estimator, is_dense
+from megatron_kl.ops.divergences import (
+    DEFAULT_BETA,
+    RESTS,
+    REVERSE_KL,
+    at_beta,
+    canonical_estimator,
+    check_options,
+    has_beta,
+    is_dense,
+)
 from megatron_kl.ops.estimators import check_like
 from megatron_kl.ops.kernels.contract import Targets
 from megatron_kl.ops.kernels.registry import check_backend_name
@@ -16,16 +25,26 @@ _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 # A cap, its inverse and x / c all have to be normal numbers in fp32.
 _LEAST_CAP = 1e-18
 _MOST_CAP = 1e18
+_DETACHED = (
+    "The reference requires a gradient, but none flows to it: only the policy is trained. For KL(reference || policy), "
+    "pass estimator='forward' and don't swap the arguments. Detach the reference to silence this."
+)
 
 
 @dataclasses.dataclass(frozen=True)
 class Scores:
-    """Per-token results, in the labels' shape: fp32, 0 where masked, and equal on all tensor-parallel ranks."""
+    """Per-token results, in the labels' shape: fp32, 0 where masked, and equal on all tensor-parallel ranks.
+
+    What wasn't asked for is None. The last three have one more dimension, and `top_ids` is int64.
+    """
 
     logprobs: Tensor
     entropy: Tensor | None
     kl: Tensor | None
     mask: Tensor
+    id_logprobs: Tensor | None = None
+    top_ids: Tensor | None = None
+    top_logprobs: Tensor | None = None
 
 
 def check_operand(name: str, tensor: Tensor, labels: Tensor) -> None:
@@ -40,6 +59,20 @@ def check_operand(name: str, tensor: Tensor, labels: Tensor) -> None:
         raise ValueError(f"{name} is on device {tensor.device}, but labels is on {labels.device}")
 
 
+def check_reference_width(width: int, *, problem: str, vocab_size: int | None, group: groups.Group) -> None:
+    """For a dense reference that isn't as wide as the policy, which `problem` says. That may be mere padding."""
+    if groups.size(group) > 1:
+        raise ValueError(f"{problem}. Under tensor parallelism their shards must line up.")
+    if vocab_size is None:
+        raise ValueError(f"{problem}. If only their padding differs, pass the true vocab_size.")
+    if width < check_integer("vocab_size", vocab_size):
+        raise ValueError(f"{problem}, and vocab_size is {vocab_size}. Do they have the same tokenizer?")
+
+
+def wants_gradient(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(isinstance(tensor, Tensor) and tensor.requires_grad for tensor in tensors)
+
+
 def _flat(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.detach().reshape(-1).contiguous()
 
@@ -51,8 +84,13 @@ def make_targets(
     ref_logprobs: Tensor | None,
     old_logprobs: Tensor | None,
     has_dense_reference: bool,
+    has_top_k_reference: bool,
+    reference_wants_gradient: bool,
     dense_arguments: str,
     estimator: str,
+    jsd_beta: float,
+    rest: str,
+    top_k: int | None,
     entropy: bool,
     mask: Tensor | None,
     temperature: float | Tensor,
@@ -95,19 +133,30 @@ def make_targets(
     if ref_softcap is not None and not has_dense_reference:
         raise ValueError(f"ref_softcap caps the reference's logits, so it needs {dense_arguments}")
 
-    estimator = canonical_estimator(estimator)
+    check_options(estimator, jsd_beta=jsd_beta, rest=rest)
     dense = is_dense(estimator)
-    if dense != has_dense_reference or (dense and ref_logprobs is not None):
+    if has_dense_reference and has_top_k_reference:
+        raise ValueError(f"there is one reference: pass {dense_arguments} or ref_top_ids, and not both")
+    if dense != (has_dense_reference or has_top_k_reference) or (dense and ref_logprobs is not None):
         raise ValueError(
-            f"estimator={estimator if dense else REVERSE_KL!r} goes with {dense_arguments}, "
-            "and a sampled estimator with ref_logprobs"
+            f"estimator={canonical_estimator(estimator) if dense else REVERSE_KL!r} goes with {dense_arguments}, "
+            "or with ref_top_ids and ref_top_logprobs, as do all of 'full', 'forward' and 'jsd'. "
+            "A sampled estimator goes with ref_logprobs."
         )
+    vocab_size = columns if vocab_size is None else int(vocab_size)
+    if top_k is not None and check_integer("top_k", top_k) > vocab_size:
+        raise ValueError(f"top_k is {top_k}, but the vocabulary has only {vocab_size} tokens")
     if old_logprobs is not None and ref_logprobs is None:
         raise ValueError("old_logprobs weights a sampled estimator, so it needs ref_logprobs")
 
+    notices = {
+        _DETACHED: reference_wants_gradient,
+        "jsd_beta has no effect without estimator='jsd'.": jsd_beta != DEFAULT_BETA and not has_beta(estimator),
+        "rest has no effect without ref_top_ids.": rest != RESTS[0] and not has_top_k_reference,
+    }
     return Targets(
         labels=labels.reshape(-1).contiguous(),
-        vocab_size=columns if vocab_size is None else int(vocab_size),
+        vocab_size=vocab_size,
         start=groups.rank(tp_group) * width,
         mask=_flat(mask),
         temperatures=temperatures,
@@ -116,18 +165,10 @@ def make_targets(
         ref_softcap=None if ref_softcap is None else float(ref_softcap),
         ref_logprobs=_flat(ref_logprobs),
         old_logprobs=_flat(old_logprobs),
-        estimator=estimator if dense or ref_logprobs is not None else None,
+        estimator=at_beta(estimator, jsd_beta) if dense or ref_logprobs is not None else None,
         entropy=bool(entropy),
         backend=backend,
-    )
-
-
-def make_scores(
-    targets: Targets, shape: torch.Size, *, logprobs: Tensor, entropy: Tensor, kl: Tensor, live: Tensor
-) -> Scores:
-    return Scores(
-        logprobs=logprobs.view(shape),
-        entropy=entropy.view(shape) if targets.entropy else None,
-        kl=kl.view(shape) if targets.estimator else None,
-        mask=live.view(shape),
+        jsd_beta=float(jsd_beta),
+        top_k=0 if top_k is None else int(top_k),
+        notice=first_that_applies(notices),
     )

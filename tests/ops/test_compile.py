@@ -78,13 +78,19 @@ def test_opcheck(backend):
     logits = case.normal(2, 3, 24)
     stats = ops.shard_stats(*targets, logits, None)
     saved = ops.merge_stats(*targets, stats[None])[-1]
-    upstream = (per_token, None, per_token)
-    head = (case.normal(6, 8), case.normal(24, 8), None, None, torch.arange(6, device=DEVICE), torch.float32, 4)
+    upstream = (per_token, None, per_token, per_token)
+    head = (case.normal(6, 8), case.normal(24, 8), None, None, torch.arange(6, device=DEVICE), torch.float32, 4, False)
+    ids = torch.arange(12, device=DEVICE).view(6, 2)
+    picks = (ids, ids, ids * 0.0 - 1, None, None)
+    entries = ops.arrange(*targets, *picks)[:3]
+    of_entries = case.normal(len(entries[0]))
     for op, arguments in {
+        ops.arrange: picks,
         ops.shard_stats: (logits, None),
+        ops.shard_entries: (*entries, logits),
         ops.merge_stats: (stats[None],),
-        ops.shard_grad: (logits, None, saved, *upstream),
-        ops.head_stats: (*head, True),
-        ops.head_grads: (*head, None, saved, *upstream, True, False),
+        ops.shard_grad: (*entries, logits, None, saved, *upstream, of_entries),
+        ops.head_stats: (*entries, *head, True),
+        ops.head_grads: (*entries, *head, None, saved, *upstream, of_entries, True, False),
     }.items():
         assert set(torch.library.opcheck(op.default, (*targets, *arguments)).values()) == {"SUCCESS"}

@@ -4,15 +4,29 @@ Let x be a row of logits, r the reference's row, t the temperature, and z = (x -
 the row to those of these statistics that `Targets.statistics` names. The maximum and the sums leave the label out:
 
     maximum = max x        total = sum e^z        target = x[label], or 0 on other shards
-    moment = sum e^z z     gap = sum e^z (x - r)  ref_maximum, ref_total, ref_target: the same for r
+    moment = sum e^z z     gap = sum e^z (x - r)  ref_maximum, ref_total, ref_target, ref_gap: with x and r exchanged
 
-`merge` takes every shard's statistics. It gives logprob, entropy and KL (see ops/softmax.py and ops/divergences.py),
-and saves what `SAVED` names. `shard_grad` needs only the row and those. For upstream gradients g, h and k of the three:
+`merge` takes every shard's statistics. It gives logprob, entropy and KL (see ops/softmax.py and ops/dense.py), and
+saves what `Targets.saved` names. The JSD then takes a second round, because M = beta q + (1 - beta) p depends on both
+normalisers. `shard_mixture` reads the rows again, and leaves the label out again:
 
-    dx = p (-g - h (log p + entropy) + k ((x - r) / t - mean_gap)) / t           off the label
-    dx = (g rest_share + p (-h (logprob + entropy) + k label_gap)) / t           at the label
+    mixture = sum p log(p / M)        ref_mixture = sum q log(q / M)
+
+`shard_grad` needs only the rows and what was saved. For upstream gradients g, h, k and n of the logprob, the entropy,
+the KL and the normaliser log sum e^(x / t):
+
+    dx = (p (n - g - h (log p + entropy)) + k term) / t                        off the label
+    dx = (g rest_share + p (n - h (logprob + entropy)) + k term) / t           at the label
+
+    term          off the label                             at the label
+    gap           p ((x - r) / t - mean_gap)                p label_gap
+    reference     p - q                                     ref_rest_share - rest_share
+    mixture       (1 - beta) p (log(p / M) - mean_gap)      (1 - beta) p label_gap
 
 A sampled estimator depends on the logprob alone, so its k folds into g, times the estimator's slope.
+
+The columns in `Targets.omitted` count as -inf in the statistics, and `shard_grad` may write anything to them. They are
+a top-k reference's, so the sums are those of its tail. ops/entries.py deals with them, and with every other picked id.
 
 With a soft cap c, every x above is c tanh(x / c) of the stored logit, and dx is multiplied by 1 - tanh(x / c)^2.
 The reference's logits may have a cap of their own.
@@ -26,10 +40,11 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from megatron_kl.ops.divergences import divergence_of
+from megatron_kl.ops.divergences import DEFAULT_BETA, Dense, divergence_of
 
 IGNORE_LABEL = -100
 LOWEST = torch.finfo(torch.float32).min  # stands in for the maximum of no logits, where -inf would give NaN
+NO_COLUMN = torch.iinfo(torch.int32).max
 
 SAVED = (
     "maximum",  # of the whole row, the label included
@@ -38,9 +53,11 @@ SAVED = (
     "rest_share",  # 1 - p of the label
     "entropy",
     "slope",  # of a sampled estimator
-    "mean_gap",  # E_p[(x - r) / t]
-    "label_gap",  # the label's (x - r) / t, less that mean
+    "mean_gap",  # E_p[(x - r) / t], or E_p[log(p / M)]
+    "label_gap",  # the label's own, less that mean
 )
+SAVED_OF_REFERENCE = ("ref_maximum", "ref_log_total", "ref_logprob", "ref_rest_share")  # where the gradient has q in it
+MIXTURE = ("mixture", "ref_mixture")
 
 
 class Targets(NamedTuple):
@@ -59,6 +76,11 @@ class Targets(NamedTuple):
     estimator: str | None = None  # canonical
     entropy: bool = False
     backend: str = "auto"
+    jsd_beta: float = DEFAULT_BETA
+    # int32 [T, K]: columns of the shard or past its end, ascending. The label's is among them, and NO_COLUMN is last.
+    omitted: Tensor | None = None
+    top_k: int = 0
+    notice: str | None = None  # a warning about the call, which compiled code can give only from inside an operator
 
     def live(self) -> Tensor:
         """The effective mask."""
@@ -85,16 +107,34 @@ class Targets(NamedTuple):
         of_divergence = divergence_of(self.estimator).statistics if self.estimator else ()
         return ("maximum", "total", "target", *of_entropy, *of_divergence)
 
+    def term(self) -> str | None:
+        """The dense divergence's term of the gradient."""
+        divergence = divergence_of(self.estimator) if self.estimator else None
+        return divergence.term if isinstance(divergence, Dense) else None
+
+    def needs(self) -> tuple[str, ...]:
+        """What a back end must offer."""
+        of_mixture = MIXTURE if self.term() == "mixture" else ()
+        of_omitted = () if self.omitted is None else ("omitted",)
+        return (*self.statistics(), *of_mixture, *of_omitted)
+
+    def saved(self) -> tuple[str, ...]:
+        """The rows of `Merged.saved`."""
+        return SAVED if self.term() in (None, "gap") else SAVED + SAVED_OF_REFERENCE
+
+    def empty_mixture(self) -> Tensor:
+        return self.labels.new_empty(len(MIXTURE), self.labels.shape[0], dtype=torch.float32)
+
     def empty_stats(self) -> Tensor:
         return self.labels.new_empty(len(self.statistics()), self.labels.shape[0], dtype=torch.float32)
 
     def for_backward(self) -> "Targets":
-        """Without what only the merge reads, so that callers may reuse those tensors."""
-        return self._replace(ref_logprobs=None, old_logprobs=None)
+        """Without what only the forward pass reads, so that callers may reuse those tensors."""
+        return self._replace(ref_logprobs=None, old_logprobs=None, omitted=None)
 
 
 class Merged(NamedTuple):
-    """Each is [T] and 0 where masked, except that `saved` has a row for each name in `SAVED`."""
+    """Each is [T] and 0 where masked, except that `saved` has a row for each name of `Targets.saved`."""
 
     logprobs: Tensor
     entropy: Tensor
@@ -109,16 +149,17 @@ class Upstream(NamedTuple):
     logprobs: Tensor | None
     entropy: Tensor | None
     kl: Tensor | None
+    normalizer: Tensor | None = None
 
 
-def empty_merged(stats: Tensor) -> Merged:
+def empty_merged(targets: Targets, stats: Tensor) -> Merged:
     rows = stats.shape[-1]
     return Merged(
         logprobs=stats.new_empty(rows),
         entropy=stats.new_empty(rows),
         kl=stats.new_empty(rows),
         live=stats.new_empty(rows, dtype=torch.bool),
-        saved=stats.new_empty(len(SAVED), rows),
+        saved=stats.new_empty(len(targets.saved()), rows),
     )
 
 
@@ -128,13 +169,19 @@ def by_name(names: Sequence[str], rows: Tensor) -> dict[str, Tensor]:
 
 
 class Kernels(Protocol):
-    """A back end's module. Logits are [A, B, V] with any strides, A * B = T, so that views need no copy."""
+    """A back end's module. Logits are [A, B, V] with any strides, A * B = T, so that views need no copy.
+
+    The reference's may have more or less padding than the policy's.
+    """
 
     def shard_stats(self, targets: Targets, *, logits: Tensor, ref_logits: Tensor | None) -> Tensor:
         """fp32 [statistics, T]. Masked rows hold anything."""
 
     def merge(self, targets: Targets, *, stats: Tensor) -> Merged:
         """From [tp, statistics, T]. Off the CPU it also asserts that labels and temperatures are valid."""
+
+    def shard_mixture(self, targets: Targets, *, logits: Tensor, ref_logits: Tensor, saved: Tensor) -> Tensor:
+        """fp32 [MIXTURE, T]. Masked rows hold anything."""
 
     def shard_grad(
         self, targets: Targets, *, out: Tensor, logits: Tensor, ref_logits: Tensor | None, saved: Tensor,

@@ -1,4 +1,4 @@
-"""The contract on CPUs: its two passes over the logits run in native_kernels.c, on torch's threads."""
+"""The contract on CPUs: its passes over the logits run in native_kernels.c, on torch's threads."""
 
 import ctypes
 from typing import Any
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from megatron_kl.ops.kernels import native_build
-from megatron_kl.ops.kernels.contract import Targets, Upstream, by_name
+from megatron_kl.ops.kernels.contract import MIXTURE, Targets, Upstream, by_name
 from megatron_kl.ops.kernels.per_token import gradient_coefficients
 from megatron_kl.ops.kernels.per_token import merge as merge
 
@@ -38,20 +38,28 @@ class _Matrix(_Struct):
 
 class _Shard(_Struct):
     _fields_ = (
-        *_fields(ctypes.c_int64, "rows", "inner", "width", "columns", "threads"),
-        *_fields(ctypes.c_void_p, "live", "label_column", "inverse_temperature"),
+        *_fields(ctypes.c_int64, "rows", "inner", "width", "columns", "threads", "omitted_width"),
+        *_fields(ctypes.c_void_p, "live", "label_column", "inverse_temperature", "omitted"),
+        *_fields(ctypes.c_float, "ref_share", "policy_share"),
     )
 
 
 class _Statistics(_Struct):
     _fields_ = (
         *_fields(ctypes.c_void_p, "maximum", "total", "target", "moment"),
-        *_fields(ctypes.c_void_p, "ref_maximum", "ref_total", "ref_target", "gap"),
+        *_fields(ctypes.c_void_p, "ref_maximum", "ref_total", "ref_target", "gap", "ref_gap"),
     )
 
 
+class _Mixture(_Struct):
+    _fields_ = _fields(ctypes.c_void_p, "maximum", "log_total", "ref_maximum", "ref_log_total", *MIXTURE)
+
+
 class _Coefficients(_Struct):
-    _fields_ = _fields(ctypes.c_void_p, "maximum", "constant", "by_exponent", "by_gap", "at_label")
+    _fields_ = (
+        *_fields(ctypes.c_void_p, "maximum", "constant", "at_label", "by_exponent", "by_gap"),
+        *_fields(ctypes.c_void_p, "by_reference", "by_mixture", "ref_maximum", "log_ratio"),
+    )
 
 
 def _matrix(tensor: Tensor | None, *, softcap: float | None = None) -> Any:
@@ -84,6 +92,10 @@ def _shard(targets: Targets, logits: Tensor) -> Any:
         live=targets.live(),
         label_column=targets.label_columns(width),
         inverse_temperature=targets.inverse_temperature(),
+        omitted=targets.omitted,
+        omitted_width=0 if targets.omitted is None else targets.omitted.shape[1],
+        ref_share=targets.jsd_beta,
+        policy_share=1 - targets.jsd_beta,
     )
     return ctypes.byref(shard)
 
@@ -94,6 +106,21 @@ def shard_stats(targets: Targets, *, logits: Tensor, ref_logits: Tensor | None) 
     library = native_build.library()
     library.shard_stats(_shard(targets, logits), *_operands(targets, logits, ref_logits), ctypes.byref(results))
     return stats
+
+
+def shard_mixture(targets: Targets, *, logits: Tensor, ref_logits: Tensor, saved: Tensor) -> Tensor:
+    sums = targets.empty_mixture()
+    row = by_name(targets.saved(), saved)
+    mixture = _Mixture(
+        maximum=row["maximum"],
+        log_total=row["log_total"],
+        ref_maximum=row["ref_maximum"],
+        ref_log_total=row["ref_log_total"],
+        **by_name(MIXTURE, sums),
+    )
+    library = native_build.library()
+    library.shard_mixture(_shard(targets, logits), *_operands(targets, logits, ref_logits), ctypes.byref(mixture))
+    return sums
 
 
 def shard_grad(

@@ -1,4 +1,4 @@
-// The contract's two passes over the logits, for CPUs. native_backend.py calls them, and native_build.py compiles them.
+// The contract's passes over the logits, for CPUs. native_backend.py calls them, and native_build.py compiles them.
 //
 // A thread takes a row at a time, and a row is worked through in blocks that stay in the first-level cache. Each block
 // is widened to fp32 once, so the arithmetic knows nothing of dtypes, strides, padding or the label. It is plain C for
@@ -34,17 +34,26 @@ typedef struct {
     int64_t rows, inner;     // the rows are [rows / inner, inner]
     int64_t width, columns;  // all columns, and those that aren't padding
     int64_t threads;
+    int64_t omitted_width;
     const bool *live;
     const int64_t *label_column;  // -1 where another shard has the label
     const float *inverse_temperature;
+    const int32_t *omitted;         // [rows, omitted_width], ascending, and the last of a row lies past all columns
+    float ref_share, policy_share;  // of the mixture: beta and 1 - beta
 } Shard;
 
 typedef struct {
-    float *maximum, *total, *target, *moment, *ref_maximum, *ref_total, *ref_target, *gap;
+    float *maximum, *total, *target, *moment, *ref_maximum, *ref_total, *ref_target, *gap, *ref_gap;
 } Statistics;
 
 typedef struct {
-    const float *maximum, *constant, *by_exponent, *by_gap, *at_label;
+    const float *maximum, *log_total, *ref_maximum, *ref_log_total;
+    float *mixture, *ref_mixture;
+} Mixture;
+
+typedef struct {
+    const float *maximum, *constant, *at_label, *by_exponent, *by_gap, *by_reference, *by_mixture, *ref_maximum,
+        *log_ratio;
 } Coefficients;
 
 // ---- Number formats
@@ -134,6 +143,23 @@ INLINE float power_of_2(float z) {
     polynomial = polynomial * f + 0.6931470037f;
     polynomial = polynomial * f + 1.0f;
     return polynomial * as_float(as_bits(shifted) << 23);
+}
+
+// log2 of a positive number, as n + log2(m) with m within a factor of sqrt(2) of 1, by the series of atanh.
+INLINE float log_2(float value) {
+    int32_t n = (int32_t)(as_bits(value) - as_bits(0.70710678f)) >> 23;
+    float m = as_float(as_bits(value) - ((uint32_t)n << 23));
+    float y = (m - 1) / (m + 1);
+    float square = y * y;
+    float series = 1 + square * (1.0f / 3 + square * (1.0f / 5 + square * (1.0f / 7 + square * (1.0f / 9))));
+    return n + 2 * LOG2_E * y * series;
+}
+
+// log2(p / M) for the mixture M, from a finite log2(p / q).
+INLINE float log_over_mixture(float log_ratio, float ref_share, float policy_share, float floor) {
+    float smaller = power_of_2(exponent(-fabsf(log_ratio), 0, 1, floor));  // the smaller of p and q, over the larger
+    float mixture = log_ratio < 0 ? ref_share + policy_share * smaller : policy_share + ref_share * smaller;
+    return (log_ratio > 0 ? 0 : log_ratio) - log_2(mixture);
 }
 
 // FLOOR, hidden from the compiler. A known bound is turned into a branch, and then into slower vector code.
@@ -239,6 +265,7 @@ INLINE void prefetch(Row row, int64_t column) {
 typedef struct {
     float maximum, target;
     double total, moment, gap;
+    const int32_t *omitted;  // the next column to leave out
 } Running;
 
 INLINE double sum_of(float *lanes) {
@@ -262,13 +289,14 @@ static float maximum_of(const float *block, int length) {
     return maximum;
 }
 
-// Loads a block without its label, and moves the running sums to the new maximum.
+// Loads a block without its label and its omitted columns, and moves the running sums to the new maximum.
 static void begin_block(Running *running, float *block, Row row, int64_t begin, int length, int64_t label, float scale) {
     load(block, row, begin, length);
     if (label >= begin && label < begin + length) {
         running->target = block[label - begin];
         block[label - begin] = -INFINITY;
     }
+    while (running->omitted && *running->omitted < begin + length) block[*running->omitted++ - begin] = -INFINITY;
     float maximum = maximum_of(block, length);
     if (maximum > running->maximum) {
         double shift = fmax(((double)running->maximum - maximum) * scale, FLOOR);
@@ -318,13 +346,20 @@ static void row_statistics(
     const Row x_row = row_of(logits, shard, row);
     Running policy = {.maximum = -FLT_MAX};
     Running reference = {.maximum = -FLT_MAX};
+    if (shard->omitted) policy.omitted = shard->omitted + row * shard->omitted_width;
     for (int64_t begin = 0; begin < columns; begin += BLOCK) {
         int length = block_length(begin, columns);
         begin_block(&policy, x, x_row, begin, length, label, scale);
         if (ref_logits) {
             Row r_row = row_of(ref_logits, shard, row);
             begin_block(&reference, r, r_row, begin, length, label, scale);
-            add_block(&reference, r, NULL, r_row, begin, length, scale, false, false);
+            if (out->ref_gap) {
+                add_block(&reference, r, x, r_row, begin, length, scale, false, true);
+            } else {
+                add_block(&reference, r, NULL, r_row, begin, length, scale, false, false);
+            }
+        }
+        if (out->gap) {
             add_block(&policy, x, r, x_row, begin, length, scale, true, true);
         } else if (out->moment) {
             add_block(&policy, x, NULL, x_row, begin, length, scale, true, false);
@@ -340,8 +375,9 @@ static void row_statistics(
         out->ref_maximum[row] = reference.maximum;
         out->ref_total[row] = reference.total;
         out->ref_target[row] = reference.target;
-        out->gap[row] = policy.gap;
     }
+    if (out->gap) out->gap[row] = policy.gap;
+    if (out->ref_gap) out->ref_gap[row] = reference.gap;
 }
 
 void shard_stats(const Shard *shard, const Matrix *logits, const Matrix *ref_logits, const Statistics *out) {
@@ -353,35 +389,108 @@ void shard_stats(const Shard *shard, const Matrix *logits, const Matrix *ref_log
     }
 }
 
+// ---- The second round of the JSD
+
+// Loads a block as base-2 exponents, with the label's at the floor.
+static void load_exponents(float *block, Row row, int64_t begin, int length, int64_t label, float maximum, float scale) {
+    const float floor = opaque_floor;
+    load(block, row, begin, length);
+    if (label >= begin && label < begin + length) block[label - begin] = -INFINITY;
+    for (int i = 0; i < length; i += LANES) {
+        for (int lane = 0; lane < LANES; lane++) block[i + lane] = exponent(block[i + lane], maximum, scale, floor);
+    }
+}
+
+static void row_mixture(
+    const Shard *shard, const Matrix *logits, const Matrix *ref_logits, const Mixture *mixture, int64_t row
+) {
+    _Alignas(CACHE_LINE) float x[BLOCK], r[BLOCK], gaps[BLOCK];
+    const float scale = shard->inverse_temperature[row] * LOG2_E;
+    const float offset = (mixture->ref_log_total[row] - mixture->log_total[row]) * LOG2_E;
+    const float ref_share = shard->ref_share, policy_share = shard->policy_share;
+    const float floor = opaque_floor;
+    const int64_t label = shard->label_column[row];
+    const int64_t columns = shard->live[row] ? shard->columns : 0;
+    const Row x_row = row_of(logits, shard, row);
+    const Row r_row = row_of(ref_logits, shard, row);
+    double of_policy = 0, of_reference = 0;
+    for (int64_t begin = 0; begin < columns; begin += BLOCK) {
+        int length = block_length(begin, columns);
+        int padded = (length + LANES - 1) / LANES * LANES;
+        load_exponents(x, x_row, begin, length, label, mixture->maximum[row], scale);
+        load_exponents(r, r_row, begin, length, label, mixture->ref_maximum[row], scale);
+        for (int i = 0; i < padded; i++) gaps[i] = log_over_mixture(x[i] - r[i] + offset, ref_share, policy_share, floor);
+        float policy_lanes[LANES] = {0};
+        float reference_lanes[LANES] = {0};
+        for (int i = 0; i < length; i += LANES) {
+            prefetch(x_row, begin + i);
+            prefetch(r_row, begin + i);
+            for (int lane = 0; lane < LANES; lane++) {
+                float log_ratio = x[i + lane] - r[i + lane] + offset;
+                policy_lanes[lane] += power_of_2(x[i + lane]) * gaps[i + lane];
+                reference_lanes[lane] += power_of_2(r[i + lane]) * (gaps[i + lane] - log_ratio);
+            }
+        }
+        of_policy += sum_of(policy_lanes);
+        of_reference += sum_of(reference_lanes);
+    }
+    mixture->mixture[row] = of_policy * LN_2 * exp(-mixture->log_total[row]);
+    mixture->ref_mixture[row] = of_reference * LN_2 * exp(-mixture->ref_log_total[row]);
+}
+
+void shard_mixture(const Shard *shard, const Matrix *logits, const Matrix *ref_logits, const Mixture *mixture) {
+#pragma omp parallel for num_threads(shard->threads) schedule(dynamic)
+    for (int64_t row = 0; row < shard->rows; row++) {
+        unsigned mode = flush_subnormals();
+        row_mixture(shard, logits, ref_logits, mixture, row);
+        restore_mode(mode);
+    }
+}
+
 // ---- Backward
 
-// Turns a block of logits into their gradient, and spoils `r`. `with_gap` is constant, as in add_block.
+// The divergence's term of the gradient, as contract.py names them.
+typedef enum { NO_TERM, GAP_TERM, REFERENCE_TERM, MIXTURE_TERM } Term;
+
+// Turns a block of logits into their gradient, and spoils `r`. `term` is constant, like the flags of add_block.
 INLINE void block_gradient(
-    float *restrict x, float *restrict r, Row x_row, Row r_row, int64_t begin, int length, float scale,
-    const Coefficients *coefficients, int64_t row, bool with_gap
+    float *restrict x, float *restrict r, Row x_row, Row r_row, int64_t begin, int length, const Shard *shard,
+    const Coefficients *coefficients, int64_t row, Term term
 ) {
+    const float scale = shard->inverse_temperature[row] * LOG2_E;
     const float maximum = coefficients->maximum[row];
     const float constant = coefficients->constant[row];
     const float by_exponent = coefficients->by_exponent ? coefficients->by_exponent[row] * LN_2 : 0;
-    const float by_gap = with_gap ? coefficients->by_gap[row] : 0;
+    const float by_gap = term == GAP_TERM ? coefficients->by_gap[row] : 0;
+    const float by_reference = term == REFERENCE_TERM ? coefficients->by_reference[row] : 0;
+    const float by_mixture = term == MIXTURE_TERM ? coefficients->by_mixture[row] * LN_2 : 0;
+    const float offset = term == MIXTURE_TERM ? coefficients->log_ratio[row] * LOG2_E : 0;
+    const float ref_maximum = coefficients->ref_maximum ? coefficients->ref_maximum[row] : 0;
+    const float ref_share = shard->ref_share, policy_share = shard->policy_share;
     const float floor = opaque_floor;
-    // Two short loops overlap their iterations better than one long one.
+    // Short loops overlap their iterations better than one long one.
     for (int i = 0; i < length; i++) {
-        if (with_gap) r[i] = x[i] - r[i];
+        if (term == GAP_TERM) r[i] = x[i] - r[i];
+        if (term == REFERENCE_TERM || term == MIXTURE_TERM) r[i] = exponent(r[i], ref_maximum, scale, floor);
         x[i] = exponent(x[i], maximum, scale, floor);
+    }
+    if (term == MIXTURE_TERM) {
+        for (int i = 0; i < length; i++) r[i] = log_over_mixture(x[i] - r[i] + offset, ref_share, policy_share, floor);
     }
     for (int i = 0; i < length; i += LANES) {
         prefetch(x_row, begin + i);
-        if (with_gap) prefetch(r_row, begin + i);
+        if (term != NO_TERM) prefetch(r_row, begin + i);
         for (int lane = 0; lane < LANES; lane++) {
             float z = x[i + lane];
             float weight = power_of_2(z);
             float factor = constant + by_exponent * z;
-            if (with_gap) {
+            if (term == GAP_TERM) {
                 float gap = r[i + lane];
                 factor += by_gap * (weight == 0 ? 0 : gap);
             }
+            if (term == MIXTURE_TERM) factor += by_mixture * r[i + lane];
             x[i + lane] = weight * factor;
+            if (term == REFERENCE_TERM) x[i + lane] += by_reference * power_of_2(r[i + lane]);
         }
     }
 }
@@ -398,21 +507,25 @@ static void row_gradient(
 ) {
     static const float zeros[BLOCK];
     _Alignas(CACHE_LINE) float x[BLOCK], r[BLOCK], capped[BLOCK];
-    const float scale = shard->inverse_temperature[row] * LOG2_E;
+    const bool has_term = coefficients->by_gap || coefficients->by_reference || coefficients->by_mixture;
     const int64_t label = shard->label_column[row];
     const int64_t columns = shard->live[row] ? shard->columns : 0;
     const Row x_row = row_of(logits, shard, row);
+    const Row r_row = has_term ? row_of(ref_logits, shard, row) : x_row;
     const Row out_row = row_of(out, shard, row);
     for (int64_t begin = 0; begin < columns; begin += BLOCK) {
         int length = block_length(begin, columns);
         load(x, x_row, begin, length);
         if (x_row.softcap) memcpy(capped, x, length * sizeof(float));
+        if (has_term) load(r, r_row, begin, length);
         if (coefficients->by_gap) {
-            Row r_row = row_of(ref_logits, shard, row);
-            load(r, r_row, begin, length);
-            block_gradient(x, r, x_row, r_row, begin, length, scale, coefficients, row, true);
+            block_gradient(x, r, x_row, r_row, begin, length, shard, coefficients, row, GAP_TERM);
+        } else if (coefficients->by_reference) {
+            block_gradient(x, r, x_row, r_row, begin, length, shard, coefficients, row, REFERENCE_TERM);
+        } else if (coefficients->by_mixture) {
+            block_gradient(x, r, x_row, r_row, begin, length, shard, coefficients, row, MIXTURE_TERM);
         } else {
-            block_gradient(x, NULL, x_row, x_row, begin, length, scale, coefficients, row, false);
+            block_gradient(x, NULL, x_row, x_row, begin, length, shard, coefficients, row, NO_TERM);
         }
         if (label >= begin && label < begin + length) x[label - begin] = coefficients->at_label[row];
         if (x_row.softcap) through_cap(x, capped, length, x_row.softcap);

@@ -1,33 +1,35 @@
 """The contract's steps that cost a few numbers a token, in plain torch. Any back end may use them."""
 
+import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from megatron_kl.ops.divergences import Dense, divergence_of, is_dense
+from megatron_kl.ops import dense
+from megatron_kl.ops.divergences import Dense, divergence_of
 from megatron_kl.ops.estimators import estimate
-from megatron_kl.ops.kernels.contract import SAVED, Merged, Targets, Upstream, by_name
+from megatron_kl.ops.kernels.contract import LOWEST, MIXTURE, Merged, Targets, Upstream, by_name
 from megatron_kl.ops.softmax import combine, entropy_of, weighted
 
 
-def _require(good: Tensor, *, values: Tensor, live: Tensor, message: str) -> None:
-    bad = live & ~good
-    if not bad.is_cpu:
-        torch._assert_async(~bad.any(), message)
-    elif bad.any():
-        raise ValueError(f"{message}: got {values[bad][0].item()}")
+def require(good: Tensor, *, values: Tensor, message: str) -> None:
+    """Raise on a CPU, with the first of `values` that isn't `good`. Assert on a GPU, with no host sync."""
+    if not good.is_cpu:
+        torch._assert_async(good.all(), message)
+    elif not good.all():
+        raise ValueError(f"{message}: got {values[~good][0].item()}")
 
 
 def check_values(targets: Targets) -> None:
-    """Refuse labels outside the vocabulary and temperatures that aren't positive, with no host sync on a GPU."""
-    live = targets.live()
+    """Refuse labels outside the vocabulary and temperatures that aren't positive."""
+    masked = ~targets.live()
     labels = targets.labels.long()
     message = f"a label is outside the vocabulary of {targets.vocab_size} tokens (mask it, or set it to -100)"
-    _require((labels >= 0) & (labels < targets.vocab_size), values=labels, live=live, message=message)
+    require(masked | ((labels >= 0) & (labels < targets.vocab_size)), values=labels, message=message)
     if (temperatures := targets.temperatures) is not None:
         good = (temperatures > 0) & temperatures.isfinite()
-        _require(good, values=temperatures, live=live, message="a temperature is not finite and > 0")
+        require(masked | good, values=temperatures, message="a temperature is not finite and > 0")
 
 
 def merge(targets: Targets, *, stats: Tensor) -> Merged:
@@ -40,7 +42,7 @@ def merge(targets: Targets, *, stats: Tensor) -> Merged:
     )
     logprobs = policy.label_exponent - policy.log_total
     kl = torch.zeros_like(logprobs)
-    saved = dict.fromkeys(SAVED, kl)
+    saved = dict.fromkeys(targets.saved(), kl)
     saved.update(
         maximum=policy.maximum, log_total=policy.log_total, logprob=logprobs, rest_share=policy.rest / policy.total
     )
@@ -65,53 +67,88 @@ def merge(targets: Targets, *, stats: Tensor) -> Merged:
         entropy=torch.where(live, saved["entropy"], 0),
         kl=torch.where(live, kl, 0),
         live=live,
-        saved=torch.where(live, torch.stack([saved[name] for name in SAVED]), 0),
+        saved=torch.where(live, torch.stack(list(saved.values())), 0),
     )
 
 
-class Coefficients(NamedTuple):
-    """With z = (x - maximum) / t, the gradient is e^z (constant + by_exponent z + by_gap (x - r)) off the label.
+def merge_mixture(targets: Targets, *, first: Merged, sums: Tensor) -> Merged:
+    """The JSD's second round, from every shard's `shard_mixture`, [tp, MIXTURE, T]."""
+    saved = by_name(targets.saved(), first.saved)
+    kl, for_backward = dense.jsd(saved, by_name(MIXTURE, sums), beta=targets.jsd_beta)
+    saved.update(for_backward)
+    return Merged(
+        logprobs=first.logprobs.clone(),  # an operator may not return its arguments
+        entropy=first.entropy.clone(),
+        kl=torch.where(first.live, kl, 0),
+        live=first.live.clone(),
+        saved=torch.where(first.live, torch.stack(list(saved.values())), 0),
+    )
 
-    Each is fp32 [T], or None for a term that is absent.
+
+def normalizer(targets: Targets, merged: Merged) -> Tensor:
+    """log sum e^(x / t) in float64, which keeps the digits of both of its terms. It is 0 where masked."""
+    row = by_name(targets.saved(), merged.saved)
+    value = row["maximum"].double() * targets.inverse_temperature() + row["log_total"]
+    return torch.where(merged.live, value.masked_fill(row["maximum"] == LOWEST, -math.inf), 0)
+
+
+class Coefficients(NamedTuple):
+    """With z = (x - maximum) / t and z' = (r - ref_maximum) / t, the gradient off the label is
+
+        e^z (constant + by_exponent z + by_gap (x - r) + by_mixture log(p / M)) + by_reference e^z'
+
+    where log(p / q) = z - z' + log_ratio. Each is fp32 [T], or None for a term that is absent.
     """
 
     maximum: Tensor
     constant: Tensor
-    by_exponent: Tensor | None
-    by_gap: Tensor | None
     at_label: Tensor
+    by_exponent: Tensor | None = None
+    by_gap: Tensor | None = None
+    by_reference: Tensor | None = None
+    by_mixture: Tensor | None = None
+    ref_maximum: Tensor | None = None
+    log_ratio: Tensor | None = None
 
 
 def gradient_coefficients(targets: Targets, *, saved: Tensor, upstream: Upstream) -> Coefficients:
     """The contract's gradient, with all that is the same along a row multiplied out."""
-    row = by_name(SAVED, saved)
+    row = by_name(targets.saved(), saved)
     inverse = targets.inverse_temperature()
     scale = inverse * (-row["log_total"]).exp()  # p / t = scale e^z
     label_probability = row["logprob"].exp()
-    dense = is_dense(targets.estimator)
+    term = targets.term()
+    optional = {}
 
     of_logprob = torch.zeros_like(scale) if upstream.logprobs is None else upstream.logprobs
-    if upstream.kl is not None and not dense:
+    if upstream.kl is not None and term is None:
         of_logprob = of_logprob + upstream.kl * row["slope"]
     constant = -of_logprob
     at_label = of_logprob * row["rest_share"]
 
-    by_exponent = None
+    if upstream.normalizer is not None:
+        constant = constant + upstream.normalizer
+        at_label = at_label + upstream.normalizer * label_probability
+
     if upstream.entropy is not None:
         constant = constant + upstream.entropy * (row["log_total"] - row["entropy"])
         at_label = at_label - upstream.entropy * weighted(label_probability, row["logprob"] + row["entropy"])
-        by_exponent = -upstream.entropy * scale
+        optional["by_exponent"] = -upstream.entropy * scale
 
-    by_gap = None
-    if upstream.kl is not None and dense:
-        constant = constant - upstream.kl * row["mean_gap"]
-        at_label = at_label + upstream.kl * weighted(label_probability, row["label_gap"])
-        by_gap = upstream.kl * scale * inverse
+    if upstream.kl is not None and term == "reference":
+        constant = constant + upstream.kl
+        at_label = at_label + upstream.kl * (row["ref_rest_share"] - row["rest_share"])
+        optional["by_reference"] = -upstream.kl * inverse * (-row["ref_log_total"]).exp()
+        optional["ref_maximum"] = row["ref_maximum"]
+    elif upstream.kl is not None and term is not None:
+        of_gap = upstream.kl if term == "gap" else upstream.kl * (1 - targets.jsd_beta)
+        constant = constant - of_gap * row["mean_gap"]
+        at_label = at_label + of_gap * weighted(label_probability, row["label_gap"])
+        if term == "gap":
+            optional["by_gap"] = of_gap * scale * inverse
+        else:
+            optional["by_mixture"] = of_gap * scale
+            optional["ref_maximum"] = row["ref_maximum"]
+            optional["log_ratio"] = row["ref_log_total"] - row["log_total"]
 
-    return Coefficients(
-        maximum=row["maximum"],
-        constant=constant * scale,
-        by_exponent=by_exponent,
-        by_gap=by_gap,
-        at_label=at_label * inverse,
-    )
+    return Coefficients(maximum=row["maximum"], constant=constant * scale, at_label=at_label * inverse, **optional)

@@ -10,15 +10,15 @@ from megatron_kl.ops.kernels import native_backend, native_build, torch_backend
 from megatron_kl.ops.kernels.contract import Kernels, Targets
 
 AUTO = "auto"
-_SOFTMAX = frozenset({"maximum", "total", "target", "moment"})
-_REVERSE_KL = frozenset({"ref_maximum", "ref_total", "ref_target", "gap"})
+_SOFTMAX = frozenset({"maximum", "total", "target", "moment", "omitted"})
+_DENSE = frozenset({"ref_maximum", "ref_total", "ref_target", "gap", "ref_gap", "mixture", "ref_mixture"})
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Backend:
     name: str
     device: str | None  # the type of device that it runs on; None for any
-    statistics: frozenset[str]  # those that it computes, together with their terms of the gradient
+    statistics: frozenset[str]  # those of `Targets.needs` that it computes, together with their terms of the gradient
     load: Callable[[], Kernels]  # raises if something that it needs is missing here
     emulated: Callable[[], bool] = lambda: False  # whether it runs on other devices too, slowly, if asked for by name
     hint: str = ""  # for an error about the device
@@ -41,13 +41,13 @@ BACKENDS = [
     Backend(
         name="triton",
         device="cuda",
-        statistics=_SOFTMAX | _REVERSE_KL,
+        statistics=_SOFTMAX | _DENSE,
         load=_load_triton,
         emulated=lambda: getattr(_load_triton(), "INTERPRETED", False),
         hint=", or set TRITON_INTERPRET=1 before Triton is imported",
     ),
-    Backend(name="native", device="cpu", statistics=_SOFTMAX | _REVERSE_KL, load=_load_native),
-    Backend(name="torch", device=None, statistics=_SOFTMAX | _REVERSE_KL, load=lambda: torch_backend),
+    Backend(name="native", device="cpu", statistics=_SOFTMAX | _DENSE, load=_load_native),
+    Backend(name="torch", device=None, statistics=_SOFTMAX | _DENSE, load=lambda: torch_backend),
 ]
 
 
@@ -86,4 +86,4 @@ def choose_backend(name: str, device: torch.device, statistics: Collection[str] 
 
 
 def kernels_for(targets: Targets) -> Kernels:
-    return choose_backend(targets.backend, targets.labels.device, targets.statistics()).load()
+    return choose_backend(targets.backend, targets.labels.device, targets.needs()).load()

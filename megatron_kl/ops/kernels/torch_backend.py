@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from megatron_kl.ops import records
+from megatron_kl.ops.dense import log_over_mixture
 from megatron_kl.ops.kernels.contract import LOWEST, Targets, Upstream, by_name
 from megatron_kl.ops.kernels.per_token import Coefficients, gradient_coefficients
 from megatron_kl.ops.kernels.per_token import merge as merge
@@ -25,14 +26,14 @@ class _Block(NamedTuple):
     live: bool
 
 
-class _Labels(NamedTuple):
+class Labels(NamedTuple):
     """[T, 1]: a column of each row, and whether that is its label."""
 
     column: Tensor
     owned: Tensor
 
     @classmethod
-    def of(cls, targets: Targets, width: int) -> "_Labels":
+    def of(cls, targets: Targets, width: int) -> "Labels":
         column = targets.label_columns(width)[:, None]
         return cls(column=column.clamp(min=0), owned=column >= 0)
 
@@ -64,9 +65,13 @@ def _blocks(logits: Tensor, live: Tensor) -> Iterator[_Block]:
             begin = end
 
 
+def _to_exponents(x: Tensor, *, maximum: Tensor, inverse: Tensor) -> None:
+    x.sub_(maximum[:, None]).mul_(inverse[:, None]).clamp_(min=_FLOOR)  # subtracting first keeps large logits exact
+
+
 def _exponentiate(x: Tensor, *, maximum: Tensor, inverse: Tensor, out: Tensor) -> None:
     """Turn `x` into the exponents z, and write e^z to `out`, which may be `x`. At the floor that is exactly 0."""
-    x.sub_(maximum[:, None]).mul_(inverse[:, None]).clamp_(min=_FLOOR)  # subtracting first keeps large logits exact
+    _to_exponents(x, maximum=maximum, inverse=inverse)
     torch.exp(x, out=out)  # not exp2, whose bits depend on where in a tensor an element lies
     torch.threshold_(out, math.exp(_FLOOR + 1), 0)
 
@@ -77,31 +82,37 @@ def _load(out: Tensor, logits: Tensor, *, softcap: float | None) -> Tensor:
     return out if softcap is None else out.div_(softcap).tanh_().mul_(softcap)
 
 
+def _omit(x: Tensor, omitted: Tensor) -> None:
+    is_here = omitted < x.shape[1]
+    x.scatter_add_(1, (omitted * is_here).long(), torch.where(is_here, -math.inf, 0.0).to(x.dtype))
+
+
 def _block_stats(
-    terms: dict[str, Tensor],
-    targets: Targets,
-    *,
-    logits: Tensor,
-    ref_logits: Tensor | None,
-    labels: _Labels,
-    inverse: Tensor,
+    terms: dict[str, Tensor], targets: Targets, *, logits: Tensor, ref_logits: Tensor | None, labels: Labels
 ) -> dict[str, Tensor]:
-    """Fill `terms` with what each sum adds up, and return the other statistics."""
+    """Fill `terms` with what each sum adds up, and return the other statistics. `targets` are the block's own."""
+    inverse = targets.inverse_temperature()
     weights = terms["total"]
     x = _load(terms.get("moment", weights), logits, softcap=targets.softcap)
     found = {"target": labels.replace(x, -math.inf)}
+    if targets.omitted is not None:
+        _omit(x, targets.omitted)
     if ref_logits is not None:
         r = _load(terms["ref_total"], ref_logits, softcap=targets.ref_softcap)
         found["ref_target"] = labels.replace(r, -math.inf)
-        torch.sub(x, r, out=terms["gap"])
+        if "gap" in terms:
+            torch.sub(x, r, out=terms["gap"])
+        if "ref_gap" in terms:
+            torch.sub(r, x, out=terms["ref_gap"])
         found["ref_maximum"] = r.amax(1).clamp_(min=LOWEST)
         _exponentiate(r, maximum=found["ref_maximum"], inverse=inverse, out=r)
     found["maximum"] = x.amax(1).clamp_(min=LOWEST)
     _exponentiate(x, maximum=found["maximum"], inverse=inverse, out=weights)
     if "moment" in terms:
         x.mul_(weights)
-    if ref_logits is not None:
-        terms["gap"].masked_fill_(weights == 0, 0).mul_(weights)
+    for gap, total in (("gap", "total"), ("ref_gap", "ref_total")):
+        if gap in terms:
+            terms[gap].masked_fill_(terms[total] == 0, 0).mul_(terms[total])
     return found
 
 
@@ -113,9 +124,8 @@ def shard_stats(targets: Targets, *, logits: Tensor, ref_logits: Tensor | None) 
     columns = targets.columns(logits.shape[2])
     if columns == 0 or logits.numel() == 0:
         return stats
-    labels = _Labels.of(targets, logits.shape[2])
-    inverse = targets.inverse_temperature()
-    sums = [name for name in results if name in ("total", "moment", "ref_total", "gap")]
+    labels = Labels.of(targets, logits.shape[2])
+    sums = [name for name in results if name in ("total", "moment", "ref_total", "gap", "ref_gap")]
     scratch = stats.new_empty(len(sums), _block_rows(logits), columns)
 
     for block in _blocks(logits, targets.live()):
@@ -124,11 +134,10 @@ def shard_stats(targets: Targets, *, logits: Tensor, ref_logits: Tensor | None) 
         terms = scratch[:, : block.rows.stop - block.rows.start]
         found = _block_stats(
             dict(zip(sums, terms, strict=True)),
-            targets,
+            records.take(targets, block.rows),
             logits=logits[block.where][:, :columns],
             ref_logits=None if ref_logits is None else ref_logits[block.where][:, :columns],
             labels=records.take(labels, block.rows),
-            inverse=inverse[block.rows],
         )
         found.update(zip(sums, ordered_sum_(terms, 2), strict=True))
         for name, values in found.items():
@@ -136,27 +145,75 @@ def shard_stats(targets: Targets, *, logits: Tensor, ref_logits: Tensor | None) 
     return stats
 
 
-def _block_grad(
+def shard_mixture(targets: Targets, *, logits: Tensor, ref_logits: Tensor, saved: Tensor) -> Tensor:
+    sums = targets.empty_mixture().zero_()
+    columns = targets.columns(logits.shape[2])
+    if columns == 0 or logits.numel() == 0:
+        return sums
+    row = by_name(targets.saved(), saved)
+    labels = Labels.of(targets, logits.shape[2])
+    inverse = targets.inverse_temperature()
+    scratch = saved.new_empty(4, _block_rows(logits), columns)
+
+    for block in _blocks(logits, targets.live()):
+        if not block.live:
+            continue
+        rows = block.rows
+        x, r, weights, ref_weights = work = scratch[:, : rows.stop - rows.start]
+        _load(x, logits[block.where][:, :columns], softcap=targets.softcap)
+        _load(r, ref_logits[block.where][:, :columns], softcap=targets.ref_softcap)
+        records.take(labels, rows).replace(x, -math.inf)
+        records.take(labels, rows).replace(r, -math.inf)
+        _exponentiate(x, maximum=row["maximum"][rows], inverse=inverse[rows], out=weights)
+        _exponentiate(r, maximum=row["ref_maximum"][rows], inverse=inverse[rows], out=ref_weights)
+        log_ratio = x.sub_(r).add_((row["ref_log_total"] - row["log_total"])[rows, None])
+        gap = log_over_mixture(log_ratio, beta=targets.jsd_beta)
+        weights.mul_(gap)
+        ref_weights.mul_(gap.sub_(log_ratio))
+        sums[:, rows] = ordered_sum_(work[2:], 2)
+    return sums.mul_(torch.stack([row["log_total"], row["ref_log_total"]]).neg_().exp_())
+
+
+def block_gradient(
     scratch: Tensor,
     targets: Targets,
     *,
     logits: Tensor,
     ref_logits: Tensor | None,
+    labels: Labels,
     coefficients: Coefficients,
     inverse: Tensor,
 ) -> Tensor:
-    """The gradient by the capped logits, off the label, in `scratch[1]`."""
-    x = _load(scratch[0], logits, softcap=targets.softcap)
-    weights = scratch[1]
+    """The fp32 gradient of a block of logits [rows, columns], in one of the three blocks of `scratch`."""
+    x, weights, r = scratch
+    _load(x, logits, softcap=targets.softcap)
     if ref_logits is not None:
-        torch.sub(x, _load(scratch[2], ref_logits, softcap=targets.ref_softcap), out=scratch[2])
+        _load(r, ref_logits, softcap=targets.ref_softcap)
+    if coefficients.by_gap is not None:
+        torch.sub(x, r, out=r)
     _exponentiate(x, maximum=coefficients.maximum, inverse=inverse, out=weights)
+
     factor = coefficients.constant[:, None]
+    if coefficients.by_gap is not None:
+        factor = r.masked_fill_(weights == 0, 0).mul_(coefficients.by_gap[:, None]).add_(factor)
+    if coefficients.by_mixture is not None:
+        assert coefficients.ref_maximum is not None and coefficients.log_ratio is not None
+        _to_exponents(r, maximum=coefficients.ref_maximum, inverse=inverse)
+        log_ratio = torch.sub(x, r, out=r).add_(coefficients.log_ratio[:, None])
+        factor = log_over_mixture(log_ratio, beta=targets.jsd_beta).mul_(coefficients.by_mixture[:, None]).add_(factor)
     if coefficients.by_exponent is not None:
         factor = x.mul_(coefficients.by_exponent[:, None]).add_(factor)
-    if coefficients.by_gap is not None:
-        factor = scratch[2].masked_fill_(weights == 0, 0).mul_(coefficients.by_gap[:, None]).add_(factor)
-    return weights.mul_(factor)
+    grad = weights.mul_(factor)
+    if coefficients.by_reference is not None:
+        assert coefficients.ref_maximum is not None
+        _exponentiate(r, maximum=coefficients.ref_maximum, inverse=inverse, out=r)
+        grad.add_(r.mul_(coefficients.by_reference[:, None]))
+
+    labels.replace(grad, coefficients.at_label[:, None])
+    if targets.softcap is not None:
+        tanh = x.copy_(logits).div_(targets.softcap).tanh_()
+        grad.mul_(tanh.square_().neg_().add_(1))
+    return grad
 
 
 def shard_grad(
@@ -167,29 +224,26 @@ def shard_grad(
     if columns == 0 or logits.numel() == 0:
         return
     coefficients = gradient_coefficients(targets, saved=saved, upstream=upstream)
-    if coefficients.by_gap is None:
+    if upstream.kl is None:
         ref_logits = None
-    labels = _Labels.of(targets, logits.shape[2])
+    labels = Labels.of(targets, logits.shape[2])
     inverse = targets.inverse_temperature()
     live = targets.live()
-    scratch = saved.new_empty(2 if ref_logits is None else 3, _block_rows(logits), columns)
+    scratch = saved.new_empty(3, _block_rows(logits), columns)
 
     for block in _blocks(logits, live):
         if not block.live:
             out[block.where] = 0
             continue
-        grad = _block_grad(
+        grad = block_gradient(
             scratch[:, : block.rows.stop - block.rows.start],
             targets,
             logits=logits[block.where][:, :columns],
             ref_logits=None if ref_logits is None else ref_logits[block.where][:, :columns],
+            labels=records.take(labels, block.rows),
             coefficients=records.take(coefficients, block.rows),
             inverse=inverse[block.rows],
         )
-        records.take(labels, block.rows).replace(grad, coefficients.at_label[block.rows, None])
-        if targets.softcap is not None:
-            tanh = scratch[0, : len(grad)].copy_(logits[block.where][:, :columns]).div_(targets.softcap).tanh_()
-            grad.mul_(tanh.square_().neg_().add_(1))
         if not logits.is_cpu:
             grad.masked_fill_(~live[block.rows, None], 0)
         out[block.where][:, :columns] = grad

@@ -1,4 +1,4 @@
-"""The contract on Triton: one launch for each of its three steps."""
+"""The contract on Triton: one launch for each of its steps."""
 
 import contextlib
 import dataclasses
@@ -16,7 +16,8 @@ from megatron_kl.ops.kernels.contract import Merged, Targets, Upstream, empty_me
 INTERPRETED = not isinstance(kernels.stats_kernel, triton.JITFunction)
 _MERGE_ROWS = 128
 # The merge kernel has these formulas. Any other divergence is merged in plain torch, with more launches.
-_FUSED = (None, "k1", "k2", "k3", "low_var_kl", "abs", "full")
+_FUSED = (None, "k1", "k2", "k3", "low_var_kl", "abs", "full", "forward", "jsd")
+_MOST_OMITTING = 32  # logits of a thread in a step, where each has a bit that says whether it is omitted
 
 
 @dataclasses.dataclass
@@ -69,7 +70,7 @@ def _per_token(targets: Targets) -> dict[str, Any]:
     }
 
 
-def _shard(targets: Targets, logits: Tensor) -> dict[str, Any]:
+def _shard(targets: Targets, logits: Tensor, ref_logits: Tensor | None) -> dict[str, Any]:
     _, inner, width = logits.shape
     return {
         "inner": inner,
@@ -77,6 +78,7 @@ def _shard(targets: Targets, logits: Tensor) -> dict[str, Any]:
         "softcap": targets.softcap,
         "ref_softcap": targets.ref_softcap,
         "WIDTH": width,
+        "R_WIDTH": width if ref_logits is None else ref_logits.shape[2],
         "VALID": targets.columns(width),
     }
 
@@ -86,6 +88,8 @@ def shard_stats(targets: Targets, *, logits: Tensor, ref_logits: Tensor | None) 
     lanes = 32 * STATS_TILING.warps
     vector = 16 // logits.element_size()
     block = STATS_TILING.block(logits, with_reference=ref_logits is not None)
+    if targets.omitted is not None:
+        block = min(block, lanes * _MOST_OMITTING)
     _launch(
         kernels.stats_kernel,
         programs=len(targets.labels),
@@ -93,10 +97,12 @@ def shard_stats(targets: Targets, *, logits: Tensor, ref_logits: Tensor | None) 
         rows=len(targets.labels),
         **_matrices(x=logits, r=logits if ref_logits is None else ref_logits),
         **_per_token(targets),
-        **_shard(targets, logits),
+        **_shard(targets, logits, ref_logits),
+        omitted=targets.omitted,
+        omitted_width=None if targets.omitted is None else targets.omitted.shape[1],
         NAMES=" ".join(targets.statistics()),
         ENTROPY=targets.entropy,
-        EXACT=ref_logits is not None,
+        TERM=targets.term() or "",
         LANES=lanes,
         VECTOR=vector,
         UNROLL=block // (lanes * vector),
@@ -110,7 +116,7 @@ def merge(targets: Targets, *, stats: Tensor) -> Merged:
     if base not in _FUSED:
         return per_token.merge(targets, stats=stats)
     shards, count, rows = stats.shape
-    merged = empty_merged(stats)
+    merged = empty_merged(targets, stats)
     _launch(
         kernels.merge_kernel,
         programs=triton.cdiv(rows, _MERGE_ROWS),
@@ -127,11 +133,37 @@ def merge(targets: Targets, *, stats: Tensor) -> Merged:
         PADDED_SHARDS=triton.next_power_of_2(shards),
         ENTROPY=targets.entropy,
         BASE=base or "",
+        TERM=targets.term() or "",
         PLUS=base != targets.estimator,
         BLOCK=_MERGE_ROWS,
         debug=True,  # without it, Triton drops the kernel's assertions
     )
     return merged
+
+
+def _shares(targets: Targets) -> dict[str, float | None]:
+    if targets.term() != "mixture":
+        return {"ref_share": None, "policy_share": None}
+    return {"ref_share": targets.jsd_beta, "policy_share": 1 - targets.jsd_beta}
+
+
+def shard_mixture(targets: Targets, *, logits: Tensor, ref_logits: Tensor, saved: Tensor) -> Tensor:
+    sums = targets.empty_mixture()
+    _launch(
+        kernels.mixture_kernel,
+        programs=len(targets.labels),
+        sums=sums,
+        rows=len(targets.labels),
+        **_matrices(x=logits, r=ref_logits),
+        **_per_token(targets),
+        **_shard(targets, logits, ref_logits),
+        **_shares(targets),
+        saved=saved,
+        saved_stride=saved.stride(0),
+        BLOCK=STATS_TILING.block(logits, with_reference=True),
+        num_warps=STATS_TILING.warps,
+    )
+    return sums
 
 
 def shard_grad(
@@ -147,11 +179,12 @@ def shard_grad(
         programs=len(targets.labels) * triton.cdiv(logits.shape[2], block),
         **_matrices(out=out, x=logits, r=logits if ref_logits is None else ref_logits),
         **_per_token(targets),
-        **_shard(targets, logits),
+        **_shard(targets, logits, ref_logits),
+        **_shares(targets),
         saved=saved,
         saved_stride=saved.stride(0),
         **grads,
-        EXACT=ref_logits is not None,
+        TERM=targets.term() or "",
         BLOCK=block,
         num_warps=GRAD_TILING.warps,
     )

@@ -1,6 +1,6 @@
 # mypy: allow-untyped-defs
 # Triton reads a kernel's annotations as types of its own, so only compile-time constants have one.
-"""The contract's three kernels. `triton_backend` launches them.
+"""The contract's kernels. `triton_backend` launches them.
 
 A shard's width and its count of real columns are compile-time constants, and strides come in units of
 ALIGN. That is how the compiler learns enough to emit 128-bit loads for any true vocabulary size.
@@ -21,7 +21,8 @@ LOWEST = tl.constexpr(contract.LOWEST)
 MAX_EXPONENT = tl.constexpr(divergences.MAX_EXPONENT)
 LOW_VAR_CAP = tl.constexpr(divergences.LOW_VAR_CAP)
 FLOOR = tl.constexpr(-200.0)  # 2^FLOOR is 0, and 0 * FLOOR is 0, where 0 * -inf would be NaN
-SAVED = tl.constexpr(" ".join(contract.SAVED))
+SAVED = tl.constexpr(" ".join(contract.SAVED + contract.SAVED_OF_REFERENCE))
+MIXTURE = tl.constexpr(" ".join(contract.MIXTURE))
 
 
 @triton.constexpr_function
@@ -104,26 +105,63 @@ def _absorb(x, m, s, scale):
 
 
 @triton.jit
+def _absorb_policy(x, m, s, u, scale, ENTROPY: tl.constexpr):
+    """`_absorb`, with the moment u. Returns m, s, u, the shift and 2^z."""
+    m, new_s, shift, z, e = _absorb(x, m, s, scale)
+    if ENTROPY:
+        u = (u + shift * s) * tl.exp2(shift) + _lane_sum(e * z)
+    return m, new_s, u, shift, e
+
+
+@triton.jit
 def _stats_step(
     state, x_row, r_row, columns, scale, label, softcap, ref_softcap,
-    X_STRIDE: tl.constexpr, R_STRIDE: tl.constexpr, WIDTH: tl.constexpr, VALID: tl.constexpr,
-    WHOLE: tl.constexpr, ENTROPY: tl.constexpr, EXACT: tl.constexpr,
+    X_STRIDE: tl.constexpr, R_STRIDE: tl.constexpr, WIDTH: tl.constexpr, R_WIDTH: tl.constexpr, VALID: tl.constexpr,
+    WHOLE: tl.constexpr, ENTROPY: tl.constexpr, TERM: tl.constexpr,
 ):  # fmt: skip
     """Take in one block. `label` is the column to leave out, or None where the block can't hold it."""
     m, s, u, ref_m, ref_s, w = state
     x = _load(x_row, columns, softcap, X_STRIDE, WIDTH, VALID, WHOLE)
     if label is not None:
         x = tl.where(columns == label, float("-inf"), x)
-    m, new_s, shift, z, e = _absorb(x, m, s, scale)
-    if ENTROPY:
-        u = (u + shift * s) * tl.exp2(shift) + _lane_sum(e * z)
-    if EXACT:
-        r = _load(r_row, columns, ref_softcap, R_STRIDE, WIDTH, VALID, WHOLE)
+    m, s, u, shift, e = _absorb_policy(x, m, s, u, scale, ENTROPY)
+    if TERM != "":
+        r = _load(r_row, columns, ref_softcap, R_STRIDE, R_WIDTH, VALID, WHOLE)
         if label is not None:
             r = tl.where(columns == label, float("-inf"), r)
-        ref_m, ref_s, _, _, _ = _absorb(r, ref_m, ref_s, scale)
-        w = _rescale(w, tl.exp2(shift)) + _lane_sum(_rescale(x - r, e))
-    return m, new_s, u, ref_m, ref_s, w
+        ref_m, ref_s, ref_shift, _, ref_e = _absorb(r, ref_m, ref_s, scale)
+        if TERM == "gap":
+            w = _rescale(w, tl.exp2(shift)) + _lane_sum(_rescale(x - r, e))
+        if TERM == "reference":
+            w = _rescale(w, tl.exp2(ref_shift)) + _lane_sum(_rescale(r - x, ref_e))
+    return m, s, u, ref_m, ref_s, w
+
+
+@triton.jit
+def _omitting_step(
+    state, cursor, upcoming, x_row, begin, tile, scale, softcap,
+    X_STRIDE: tl.constexpr, WIDTH: tl.constexpr, VALID: tl.constexpr, WHOLE: tl.constexpr, ENTROPY: tl.constexpr,
+):  # fmt: skip
+    """Take in the block from `begin` on, without its omitted columns. `upcoming` is the one that `cursor` points at.
+
+    Each of them costs a thread one bit, and not a comparison with each of its columns.
+    """
+    UNROLL: tl.constexpr = tile.shape[0]
+    LANES: tl.constexpr = tile.shape[1]
+    VECTOR: tl.constexpr = tile.shape[2]
+    m, s, u, ref_m, ref_s, w = state
+    x = _load(x_row, begin + tile, softcap, X_STRIDE, WIDTH, VALID, WHOLE)
+    bits = tl.zeros([LANES], tl.int32)
+    while upcoming < begin + UNROLL * LANES * VECTOR:
+        offset = upcoming - begin
+        bit = offset // (LANES * VECTOR) * VECTOR + offset % VECTOR
+        bits |= (tl.arange(0, LANES) == offset // VECTOR % LANES).to(tl.int32) << bit
+        cursor += 1
+        upcoming = tl.load(cursor)
+    own_bit = 1 << (tl.arange(0, UNROLL)[:, None, None] * VECTOR + tl.arange(0, VECTOR)[None, None, :])
+    x = tl.where((bits[None, :, None] & own_bit) != 0, float("-inf"), x)
+    m, s, u, _, _ = _absorb_policy(x, m, s, u, scale, ENTROPY)
+    return (m, s, u, ref_m, ref_s, w), cursor, upcoming
 
 
 @triton.jit
@@ -139,14 +177,15 @@ def _shift_to(maximum, m, s, scale):
     return shift, tl.sum(s * tl.exp2(shift), 0)
 
 
-@triton.jit(do_not_specialize=["rows", "inner", "start"])
+@triton.jit(do_not_specialize=["rows", "inner", "start", "omitted_width"])
 def stats_kernel(
     stats,  # a row of `rows` numbers for each of NAMES
     x, x_outer, x_inner,  # the logits
     r, r_outer, r_inner,  # the reference's
-    labels, mask, temperatures, inverse, rows, inner, start, softcap, ref_softcap,
-    X_STRIDE: tl.constexpr, R_STRIDE: tl.constexpr, ALIGN: tl.constexpr, WIDTH: tl.constexpr, VALID: tl.constexpr,
-    NAMES: tl.constexpr, ENTROPY: tl.constexpr, EXACT: tl.constexpr,
+    labels, mask, temperatures, inverse, rows, inner, start, softcap, ref_softcap, omitted, omitted_width,
+    X_STRIDE: tl.constexpr, R_STRIDE: tl.constexpr, ALIGN: tl.constexpr,
+    WIDTH: tl.constexpr, R_WIDTH: tl.constexpr, VALID: tl.constexpr,
+    NAMES: tl.constexpr, ENTROPY: tl.constexpr, TERM: tl.constexpr,
     LANES: tl.constexpr, VECTOR: tl.constexpr, UNROLL: tl.constexpr,
 ):  # fmt: skip
     """One program a row. Each thread keeps its own running maximum, so the loop has no barrier."""
@@ -170,24 +209,38 @@ def stats_kernel(
             + tl.arange(0, LANES)[None, :, None] * VECTOR
             + tl.arange(0, VECTOR)[None, None, :]
         )
-        if WHOLE_BLOCKS > 0:
-            # The label's block is set aside, so that the loop needn't compare any column with the label.
-            aside = tl.minimum(tl.maximum(column, 0) // BLOCK, WHOLE_BLOCKS - 1)
-            for step in range(WHOLE_BLOCKS - 1):
-                block = step + (aside <= step).to(tl.int32)
-                state = _stats_step(
-                    state, x_row, r_row, block * BLOCK + tile, scale, None, softcap, ref_softcap,
-                    X_STRIDE, R_STRIDE, WIDTH, VALID, WHOLE=True, ENTROPY=ENTROPY, EXACT=EXACT,
+        if omitted is not None:
+            cursor = omitted + row * omitted_width
+            upcoming = tl.load(cursor)
+            for block in range(WHOLE_BLOCKS):
+                state, cursor, upcoming = _omitting_step(
+                    state, cursor, upcoming, x_row, block * BLOCK, tile, scale, softcap,
+                    X_STRIDE, WIDTH, VALID, WHOLE=True, ENTROPY=ENTROPY,
                 )  # fmt: skip
-            state = _stats_step(
-                state, x_row, r_row, aside * BLOCK + tile, scale, column, softcap, ref_softcap,
-                X_STRIDE, R_STRIDE, WIDTH, VALID, WHOLE=True, ENTROPY=ENTROPY, EXACT=EXACT,
-            )  # fmt: skip
-        if WHOLE_BLOCKS * BLOCK < VALID:
-            state = _stats_step(
-                state, x_row, r_row, WHOLE_BLOCKS * BLOCK + tile, scale, column, softcap, ref_softcap,
-                X_STRIDE, R_STRIDE, WIDTH, VALID, WHOLE=False, ENTROPY=ENTROPY, EXACT=EXACT,
-            )  # fmt: skip
+            if WHOLE_BLOCKS * BLOCK < VALID:
+                state, cursor, upcoming = _omitting_step(
+                    state, cursor, upcoming, x_row, WHOLE_BLOCKS * BLOCK, tile, scale, softcap,
+                    X_STRIDE, WIDTH, VALID, WHOLE=False, ENTROPY=ENTROPY,
+                )  # fmt: skip
+        else:
+            if WHOLE_BLOCKS > 0:
+                # The label's block is set aside, so that the loop needn't compare any column with the label.
+                aside = tl.minimum(tl.maximum(column, 0) // BLOCK, WHOLE_BLOCKS - 1)
+                for step in range(WHOLE_BLOCKS - 1):
+                    block = step + (aside <= step).to(tl.int32)
+                    state = _stats_step(
+                        state, x_row, r_row, block * BLOCK + tile, scale, None, softcap, ref_softcap,
+                        X_STRIDE, R_STRIDE, WIDTH, R_WIDTH, VALID, WHOLE=True, ENTROPY=ENTROPY, TERM=TERM,
+                    )  # fmt: skip
+                state = _stats_step(
+                    state, x_row, r_row, aside * BLOCK + tile, scale, column, softcap, ref_softcap,
+                    X_STRIDE, R_STRIDE, WIDTH, R_WIDTH, VALID, WHOLE=True, ENTROPY=ENTROPY, TERM=TERM,
+                )  # fmt: skip
+            if WHOLE_BLOCKS * BLOCK < VALID:
+                state = _stats_step(
+                    state, x_row, r_row, WHOLE_BLOCKS * BLOCK + tile, scale, column, softcap, ref_softcap,
+                    X_STRIDE, R_STRIDE, WIDTH, R_WIDTH, VALID, WHOLE=False, ENTROPY=ENTROPY, TERM=TERM,
+                )  # fmt: skip
     m, s, u, ref_m, ref_s, w = state
 
     out = stats + row
@@ -199,14 +252,17 @@ def stats_kernel(
     tl.store(out + _index(NAMES, "target") * rows, _capped(target.to(tl.float32), softcap))
     if ENTROPY:
         tl.store(out + _index(NAMES, "moment") * rows, tl.sum((u + shift * s) * tl.exp2(shift), 0) * LN_2)
-    if EXACT:
+    if TERM != "":
         ref_maximum = tl.max(ref_m, 0)
-        _, ref_total = _shift_to(ref_maximum, ref_m, ref_s, scale)
+        ref_shift, ref_total = _shift_to(ref_maximum, ref_m, ref_s, scale)
         ref_target = tl.load(r_row + column.to(tl.int64) * R_STRIDE, mask=owned, other=0.0)
         tl.store(out + _index(NAMES, "ref_maximum") * rows, ref_maximum)
         tl.store(out + _index(NAMES, "ref_total") * rows, ref_total)
         tl.store(out + _index(NAMES, "ref_target") * rows, _capped(ref_target.to(tl.float32), ref_softcap))
+    if TERM == "gap":
         tl.store(out + _index(NAMES, "gap") * rows, tl.sum(_rescale(w, tl.exp2(shift)), 0))
+    if TERM == "reference":
+        tl.store(out + _index(NAMES, "ref_gap") * rows, tl.sum(_rescale(w, tl.exp2(ref_shift)), 0))
 
 
 @triton.jit
@@ -259,6 +315,19 @@ def _softmax(maxima, totals, targets, inverse):
 
 
 @triton.jit
+def _kl(first, second, gaps, inverse):
+    """`dense._kl`, for two results of `_softmax`. Returns the KL, and the gap of the rest."""
+    maximum, _, label_exponent, shift, rest, log_total = first
+    other_maximum, _, other_label_exponent, _, _, other_log_total = second
+    label_weight = tl.exp(label_exponent)
+    gap_of_rest = tl.sum(_rescale(gaps, tl.exp2(shift)), 0) * inverse
+    centred_rest = gap_of_rest - _rescale((maximum - other_maximum) * inverse, rest)
+    centred_label = _rescale(label_exponent - other_label_exponent, label_weight)
+    kl = (centred_rest + centred_label) / (rest + label_weight) - (log_total - other_log_total)
+    return _at_least(kl, 0.0), gap_of_rest
+
+
+@triton.jit
 def _save(saved, rows, live, NAME: tl.constexpr, value):
     tl.store(saved + _index(SAVED, NAME) * rows, tl.where(live, value, 0.0))
 
@@ -269,7 +338,7 @@ def merge_kernel(
     stats,  # [SHARDS, COUNT, rows], with a row for each of NAMES
     labels, mask, temperatures, inverse, ref_logprobs, old_logprobs, rows, vocab_size,
     NAMES: tl.constexpr, COUNT: tl.constexpr, SHARDS: tl.constexpr, PADDED_SHARDS: tl.constexpr,
-    ENTROPY: tl.constexpr, BASE: tl.constexpr, PLUS: tl.constexpr, BLOCK: tl.constexpr,
+    ENTROPY: tl.constexpr, BASE: tl.constexpr, TERM: tl.constexpr, PLUS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """`per_token.merge` in one launch, for BLOCK rows a program."""
     rows = rows.to(tl.int64)
@@ -286,12 +355,13 @@ def merge_kernel(
     first = stats + shard * COUNT * rows + row[None, :]
     there = (shard < SHARDS) & live[None, :]
     totals = tl.load(first + _index(NAMES, "total") * rows, mask=there, other=0.0)
-    maximum, target, label_exponent, shift, rest, log_total = _softmax(
+    policy = _softmax(
         tl.load(first + _index(NAMES, "maximum") * rows, mask=there, other=LOWEST),
         totals,
         tl.load(first + _index(NAMES, "target") * rows, mask=there, other=0.0),
         inverse,
     )
+    maximum, target, label_exponent, shift, rest, log_total = policy
     label_weight = tl.exp(label_exponent)
     total = rest + label_weight
     logprobs = label_exponent - log_total
@@ -307,21 +377,29 @@ def merge_kernel(
     slope = zero
     mean_gap = zero
     label_gap = zero
-    if BASE == "full":
-        ref_maximum, ref_target, ref_label_exponent, _, _, ref_log_total = _softmax(
+    saved = saved_out + row
+    if TERM != "":
+        reference = _softmax(
             tl.load(first + _index(NAMES, "ref_maximum") * rows, mask=there, other=LOWEST),
             tl.load(first + _index(NAMES, "ref_total") * rows, mask=there, other=0.0),
             tl.load(first + _index(NAMES, "ref_target") * rows, mask=there, other=0.0),
             inverse,
         )
-        gaps = tl.load(first + _index(NAMES, "gap") * rows, mask=there, other=0.0)
-        gap_of_rest = tl.sum(_rescale(gaps, tl.exp2(shift)), 0) * inverse
-        gap_of_label = (target - ref_target) * inverse
-        centred_rest = gap_of_rest - _rescale((maximum - ref_maximum) * inverse, rest)
-        centred_label = _rescale(label_exponent - ref_label_exponent, label_weight)
-        kl = _at_least((centred_rest + centred_label) / total - (log_total - ref_log_total), 0.0)
-        mean_gap = (gap_of_rest + _rescale(gap_of_label, label_weight)) / total
-        label_gap = (rest * gap_of_label - gap_of_rest) / total
+        ref_maximum, ref_target, ref_label_exponent, _, ref_rest, ref_log_total = reference
+        if TERM == "gap":
+            gaps = tl.load(first + _index(NAMES, "gap") * rows, mask=there, other=0.0)
+            kl, gap_of_rest = _kl(policy, reference, gaps, inverse)
+            gap_of_label = (target - ref_target) * inverse
+            mean_gap = (gap_of_rest + _rescale(gap_of_label, label_weight)) / total
+            label_gap = (rest * gap_of_label - gap_of_rest) / total
+        else:
+            _save(saved, rows, live, "ref_maximum", ref_maximum)
+            _save(saved, rows, live, "ref_log_total", ref_log_total)
+            _save(saved, rows, live, "ref_logprob", ref_label_exponent - ref_log_total)
+            _save(saved, rows, live, "ref_rest_share", ref_rest / (ref_rest + tl.exp(ref_label_exponent)))
+        if TERM == "reference":
+            gaps = tl.load(first + _index(NAMES, "ref_gap") * rows, mask=there, other=0.0)
+            kl, _gap_of_rest = _kl(reference, policy, gaps, inverse)
     elif ref_logprobs is not None:
         log_ratio = zero
         if old_logprobs is not None:
@@ -332,7 +410,6 @@ def merge_kernel(
     tl.store(entropy_out + row, tl.where(live, entropy, 0.0))
     tl.store(kl_out + row, tl.where(live, kl, 0.0))
     tl.store(live_out + row, live)
-    saved = saved_out + row
     _save(saved, rows, live, "maximum", maximum)
     _save(saved, rows, live, "log_total", log_total)
     _save(saved, rows, live, "logprob", logprobs)
@@ -348,6 +425,57 @@ def _saved(saved, stride, NAME: tl.constexpr):
     return tl.load(saved + _index(SAVED, NAME) * stride.to(tl.int64))
 
 
+@triton.jit
+def _log2_probability(x, maximum, log_total, inverse):
+    return _at_least((x - maximum) * (inverse * LOG2_E) - log_total * LOG2_E, FLOOR)
+
+
+@triton.jit
+def _log2_over_mixture(log_ratio, ref_share, policy_share):
+    """`dense.log_over_mixture` in base 2."""
+    smaller = tl.exp2(-tl.abs(log_ratio))
+    mixture = tl.where(log_ratio < 0, ref_share + policy_share * smaller, policy_share + ref_share * smaller)
+    return _at_most(log_ratio, 0.0) - tl.log2(mixture)
+
+
+@triton.jit(do_not_specialize=["rows", "inner", "start", "saved_stride"])
+def mixture_kernel(
+    sums,  # a row of `rows` numbers for each of MIXTURE
+    x, x_outer, x_inner,  # the logits
+    r, r_outer, r_inner,  # the reference's
+    labels, mask, temperatures, inverse, rows, inner, start, softcap, ref_softcap, saved, saved_stride,
+    ref_share, policy_share,
+    X_STRIDE: tl.constexpr, R_STRIDE: tl.constexpr, ALIGN: tl.constexpr,
+    WIDTH: tl.constexpr, R_WIDTH: tl.constexpr, VALID: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """One program a row. Each column of the block has sums of its own, so the loop has no barrier."""
+    row = tl.program_id(0).to(tl.int64)
+    label = tl.load(labels + row).to(tl.int64)
+    of_policy = tl.zeros([BLOCK], tl.float32)
+    of_reference = tl.zeros([BLOCK], tl.float32)
+    if _is_live(label, mask, row):
+        x_row = _row(x, row, inner, x_outer, x_inner, ALIGN)
+        r_row = _row(r, row, inner, r_outer, r_inner, ALIGN)
+        inverse_t = _inverse(temperatures, inverse, row)
+        maximum = _saved(saved + row, saved_stride, "maximum")
+        log_total = _saved(saved + row, saved_stride, "log_total")
+        ref_maximum = _saved(saved + row, saved_stride, "ref_maximum")
+        ref_log_total = _saved(saved + row, saved_stride, "ref_log_total")
+        for block in range((VALID + BLOCK - 1) // BLOCK):
+            columns = block * BLOCK + tl.arange(0, BLOCK)
+            logits = _load(x_row, columns, softcap, X_STRIDE, WIDTH, VALID, WHOLE=False)
+            ref = _load(r_row, columns, ref_softcap, R_STRIDE, R_WIDTH, VALID, WHOLE=False)
+            log2_p = _log2_probability(logits, maximum, log_total, inverse_t)
+            log2_q = _log2_probability(ref, ref_maximum, ref_log_total, inverse_t)
+            gap = _log2_over_mixture(log2_p - log2_q, ref_share, policy_share)
+            is_label = columns == (label - start).to(tl.int32)
+            of_policy += tl.where(is_label, 0.0, tl.exp2(log2_p) * gap)
+            of_reference += tl.where(is_label, 0.0, tl.exp2(log2_q) * (gap - (log2_p - log2_q)))
+    rows = rows.to(tl.int64)
+    tl.store(sums + _index(MIXTURE, "mixture") * rows + row, tl.sum(of_policy, 0) * LN_2)
+    tl.store(sums + _index(MIXTURE, "ref_mixture") * rows + row, tl.sum(of_reference, 0) * LN_2)
+
+
 @triton.jit(do_not_specialize=["inner", "start", "saved_stride"])
 def grad_kernel(
     out, out_outer, out_inner,
@@ -355,8 +483,9 @@ def grad_kernel(
     r, r_outer, r_inner,  # the reference's
     labels, mask, temperatures, inverse, inner, start, softcap, ref_softcap, saved, saved_stride,
     grad_logprobs, logprobs_stride, grad_entropy, entropy_stride, grad_kl, kl_stride,
+    grad_normalizer, normalizer_stride, ref_share, policy_share,
     OUT_STRIDE: tl.constexpr, X_STRIDE: tl.constexpr, R_STRIDE: tl.constexpr, ALIGN: tl.constexpr,
-    WIDTH: tl.constexpr, VALID: tl.constexpr, EXACT: tl.constexpr, BLOCK: tl.constexpr,
+    WIDTH: tl.constexpr, R_WIDTH: tl.constexpr, VALID: tl.constexpr, TERM: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """One program for each BLOCK columns of a row. Each element is read before it is written, by the same thread."""
     BLOCKS: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
@@ -372,13 +501,18 @@ def grad_kernel(
         g = tl.zeros([], tl.float32)
         if grad_logprobs is not None:
             g += tl.load(grad_logprobs + row * logprobs_stride)
-        if grad_kl is not None and not EXACT:
+        if grad_kl is not None and TERM == "":
             g += tl.load(grad_kl + row * kl_stride) * _saved(mine, saved_stride, "slope")
         logprob = _saved(mine, saved_stride, "logprob")
-        at_label = g * _saved(mine, saved_stride, "rest_share")
+        rest_share = _saved(mine, saved_stride, "rest_share")
+        at_label = g * rest_share
+        if grad_normalizer is not None:
+            n = tl.load(grad_normalizer + row * normalizer_stride)
+            g -= n
+            at_label += n * tl.exp(logprob)
 
-        exponent = (logits - _saved(mine, saved_stride, "maximum")) * (inverse_t * LOG2_E)
-        log2_p = _at_least(exponent - _saved(mine, saved_stride, "log_total") * LOG2_E, FLOOR)
+        maximum = _saved(mine, saved_stride, "maximum")
+        log2_p = _log2_probability(logits, maximum, _saved(mine, saved_stride, "log_total"), inverse_t)
         p = tl.exp2(log2_p)
         factor = grad - g
         if grad_entropy is not None:
@@ -387,12 +521,23 @@ def grad_kernel(
             factor -= h * (log2_p * LN_2 + entropy)
             at_label -= h * _rescale(logprob + entropy, tl.exp(logprob))
         grad = p * factor
-        if grad_kl is not None and EXACT:
+        if grad_kl is not None and TERM != "":
             k = tl.load(grad_kl + row * kl_stride)
             r_row = _row(r, row, inner, r_outer, r_inner, ALIGN)
-            ref = _load(r_row, columns, ref_softcap, R_STRIDE, WIDTH, VALID, WHOLE=False)
-            grad += k * _rescale((logits - ref) * inverse_t - _saved(mine, saved_stride, "mean_gap"), p)
-            at_label += k * _rescale(_saved(mine, saved_stride, "label_gap"), tl.exp(logprob))
+            ref = _load(r_row, columns, ref_softcap, R_STRIDE, R_WIDTH, VALID, WHOLE=False)
+            if TERM == "gap":
+                grad += k * _rescale((logits - ref) * inverse_t - _saved(mine, saved_stride, "mean_gap"), p)
+                at_label += k * _rescale(_saved(mine, saved_stride, "label_gap"), tl.exp(logprob))
+            else:
+                ref_maximum = _saved(mine, saved_stride, "ref_maximum")
+                log2_q = _log2_probability(ref, ref_maximum, _saved(mine, saved_stride, "ref_log_total"), inverse_t)
+            if TERM == "reference":
+                grad += k * (p - tl.exp2(log2_q))
+                at_label += k * (_saved(mine, saved_stride, "ref_rest_share") - rest_share)
+            if TERM == "mixture":
+                gap = _log2_over_mixture(log2_p - log2_q, ref_share, policy_share) * LN_2
+                grad += k * policy_share * p * (gap - _saved(mine, saved_stride, "mean_gap"))
+                at_label += k * policy_share * tl.exp(logprob) * _saved(mine, saved_stride, "label_gap")
         grad = tl.where(columns == (label - start).to(tl.int32), at_label, grad) * inverse_t
         if softcap is not None:
             grad *= (softcap - logits) * (softcap + logits) * (1 / (softcap * softcap))  # 1 - tanh^2
