@@ -11,6 +11,7 @@ SCHEDULE_SETTINGS = ("kl_penalty_step_lag", "kl_ref_step", "kl_ref_reset_interva
 
 Unit = Literal["token", "sequence_mean", "sequence_sum"]
 BackendName = Literal["auto", "triton", "native", "torch"]
+Rest = Literal["tail", "renormalize", "truncate"]
 Placement = Literal["loss", "reward", "advantage"]
 RewardLevel = Literal["token", "sequence"]
 Source = Literal["learner", "sampler"]
@@ -35,9 +36,11 @@ class KLSettings:
     kl_max_coef: float | None = option(None, "the adaptive coefficient's ceiling; by default its start * 1000")
     kl_estimator: str | None = option(
         None,
-        "k1, k2, k3, low_var_kl, abs or a registered name, each with an optional +; or full. By default it is k3+ "
-        "in the loss and k1 elsewhere, full in pre-training, and an RL host's own",
+        "k1, k2, k3, low_var_kl, abs or a registered name, each with an optional +; or full (also called reverse), "
+        "forward or jsd. By default it is k3+ in the loss and k1 elsewhere, full in pre-training, and an RL host's own",
     )
+    kl_jsd_beta: float = option(0.5, "the reference's share of jsd's mixture; 0 is forward and 1 is full")
+    kl_rest: Rest = option("tail", "what becomes of the tokens outside a top-k reference")
     kl_penalty_step_lag: int | None = option(None, "the reference is the policy of this many steps ago")
     kl_ref_step: int | None = option(None, "the reference is the policy of this step, and step 0's until then")
     kl_ref_reset_interval: int | None = option(None, "reset the reference to the policy every so many steps")

@@ -152,7 +152,7 @@ class Head:
         return own_logits()
 
     def score(self, given: HeadInput, request: Request) -> Scores:
-        """The results are [b, s], as the request's tensors are."""
+        """The results are [b, s] or [b, s, K], as the request's tensors are."""
         return self._scorer.score(given, request)
 
 

@@ -33,13 +33,24 @@ HeadInput = Operands | Tensor
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Request:
-    """The arguments of `score_logits` that differ from call to call. Tensors are [b, s], as Megatron's labels are."""
+    """The arguments of `score_logits` that differ from call to call.
+
+    Tensors are [b, s], as Megatron's labels are, or [b, s, K]. The b * s + 1 `keep_offsets` go row by row.
+    """
 
     labels: Tensor
     temperature: float | Tensor
     mask: Tensor | None = None
     entropy: bool = False
-    estimator: str = "k3"  # it has no effect without `ref_logprobs` or a `teacher`
+    estimator: str = "k3"  # it has no effect without `ref_logprobs`, `ref_top_ids` or a `teacher`
+    jsd_beta: float = 0.5
+    rest: str = "tail"
     ref_logprobs: Tensor | None = None
     old_logprobs: Tensor | None = None
     teacher: HeadInput | None = None  # what reached the reference's head, for a dense divergence
+    ref_top_ids: Tensor | None = None
+    ref_top_logprobs: Tensor | None = None
+    ids: Tensor | None = None
+    top_k: int | None = None
+    keep_ids: Tensor | None = None
+    keep_offsets: Tensor | None = None

@@ -21,7 +21,15 @@ class _SharedKeywords(TypedDict):
 
     ref_logprobs: Tensor | None
     old_logprobs: Tensor | None
+    ref_top_ids: Tensor | None
+    ref_top_logprobs: Tensor | None
     estimator: str
+    jsd_beta: float
+    rest: str
+    ids: Tensor | None
+    top_k: int | None
+    keep_ids: Tensor | None
+    keep_offsets: Tensor | None
     entropy: bool
     mask: Tensor | None
     temperature: float | Tensor
@@ -37,6 +45,27 @@ def _swapped(tensor: None) -> None: ...
 def _swapped(tensor: Tensor | None) -> Tensor | None:
     """From [b, s, ...], as labels are, to [s, b, ...], as activations are; or back."""
     return None if tensor is None else tensor.transpose(0, 1).contiguous()
+
+
+def _swapped_sets(request: Request) -> tuple[Tensor | None, Tensor | None]:
+    """The keep sets' ids and offsets, from the order of [b, s] to that of [s, b], with no host sync.
+
+    Offsets that don't fit still don't afterwards, so the op reports them.
+    """
+    ids = request.keep_ids
+    offsets = request.keep_offsets
+    shape = request.labels.shape
+    if ids is None or offsets is None or min(shape) <= 1:
+        return ids, offsets
+    if ids.dim() != 1 or offsets.shape != (shape.numel() + 1,) or offsets.is_floating_point():
+        return ids, offsets
+    sizes = _swapped(offsets.diff().view(shape)).flatten()
+    starts = _swapped(offsets[:-1].view(shape)).flatten()
+    new_offsets = torch.cat([offsets[:1], sizes]).cumsum(0)
+    places = torch.arange(len(ids), device=ids.device)
+    tokens = torch.searchsorted(new_offsets[1:-1], places, right=True)
+    sources = places + (starts - new_offsets[:-1])[tokens]
+    return ids[sources.clamp(0, len(ids) - 1)], new_offsets
 
 
 class _StandInGradient(torch.autograd.Function):
@@ -62,7 +91,7 @@ class Scorer:
         self._vocab_size = vocab_size
 
     def score(self, given: HeadInput, request: Request) -> Scores:
-        """The results are [b, s], as the request's tensors are."""
+        """The results are [b, s] or [b, s, K], as the request's tensors are."""
         if isinstance(given, Tensor):
             scores = self._score_logits(given, request)
         elif isinstance(request.teacher, Tensor) or self._would_lose_gradient(given):
@@ -75,6 +104,9 @@ class Scorer:
             entropy=_swapped(scores.entropy),
             kl=_swapped(scores.kl),
             mask=_swapped(scores.mask),
+            id_logprobs=_swapped(scores.id_logprobs),
+            top_ids=_swapped(scores.top_ids),
+            top_logprobs=_swapped(scores.top_logprobs),
         )
 
     def _would_lose_gradient(self, given: Operands) -> bool:
@@ -86,10 +118,19 @@ class Scorer:
     def _keywords(self, request: Request, *, scale: float, is_split: bool) -> _SharedKeywords:
         """`scale` is the factor that the logits still lack."""
         temperature = request.temperature / scale
+        keep_ids, keep_offsets = _swapped_sets(request)
         return _SharedKeywords(
             ref_logprobs=_swapped(request.ref_logprobs),
             old_logprobs=_swapped(request.old_logprobs),
+            ref_top_ids=_swapped(request.ref_top_ids),
+            ref_top_logprobs=_swapped(request.ref_top_logprobs),
             estimator=request.estimator,
+            jsd_beta=request.jsd_beta,
+            rest=request.rest,
+            ids=_swapped(request.ids),
+            top_k=request.top_k,
+            keep_ids=keep_ids,
+            keep_offsets=keep_offsets,
             entropy=request.entropy,
             mask=_swapped(request.mask),
             temperature=_swapped(temperature) if isinstance(temperature, Tensor) else temperature,
@@ -100,12 +141,17 @@ class Scorer:
 
     def _score_logits(self, logits: Tensor, request: Request) -> Scores:
         is_split = logits.shape[-1] < self._chunks.models[-1].vocab_size  # and not gathered by the model
+        tp_size = groups.size(self._chunks.tp)
         ref_logits = None
         if isinstance(request.teacher, Operands):
             hidden = self._teachers_hidden(request.teacher, logits.device, sequence_parallel=False)
             ref_logits = request.teacher.product(hidden)
         elif request.teacher is not None:
             ref_logits = request.teacher.to(logits.device, non_blocking=True)
+        is_gathered = tp_size > 1 and not is_split
+        if ref_logits is not None and is_gathered and ref_logits.shape[-1] * tp_size == logits.shape[-1]:
+            # This model has gathered its own logits, and the teacher hasn't.
+            ref_logits = groups.all_gather(ref_logits.movedim(-1, 0), self._chunks.tp).movedim(0, -1).contiguous()
         producer = (logits if logits._base is None else logits._base).grad_fn
         return score_logits(
             logits,
