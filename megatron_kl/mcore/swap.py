@@ -36,10 +36,19 @@ def _weights(chunks: Chunks, *, frozen_too: bool) -> dict[str, Replicated]:
 
 
 class ModelReference(RollingReference):
-    """Rolls by `settings`, or holds the weights of `checkpoint`: a Megatron or Hugging Face folder."""
+    """Rolls by `settings`, or holds the weights of `checkpoint`: a Megatron or Hugging Face folder.
+
+    `vocab_size` is the true size, where it is known. A Hugging Face model with fewer tokens is refused.
+    """
 
     def __init__(
-        self, chunks: Chunks, settings: KLSettings, *, checkpoint: str | Path | None = None, keep_initial: bool = False
+        self,
+        chunks: Chunks,
+        settings: KLSettings,
+        *,
+        checkpoint: str | Path | None = None,
+        keep_initial: bool = False,
+        vocab_size: int | None = None,
     ) -> None:
         # Frozen parameters are the same at every step, so only another checkpoint needs copies of them.
         self._chunks = chunks
@@ -53,7 +62,7 @@ class ModelReference(RollingReference):
             external=checkpoint is not None,
         )
         if checkpoint is not None:
-            self._read(Path(checkpoint), self.snapshots()["0"])
+            self._read(Path(checkpoint), self.snapshots()["0"], vocab_size=vocab_size)
 
     @contextlib.contextmanager
     def swapped(self) -> Iterator[None]:
@@ -61,7 +70,7 @@ class ModelReference(RollingReference):
         with super().swapped():
             yield
 
-    def _read(self, folder: Path, snapshot: Snapshot) -> None:
+    def _read(self, folder: Path, snapshot: Snapshot, *, vocab_size: int | None) -> None:
         checkpointing = core("dist_checkpointing")
         if checkpointing.check_is_distributed_checkpoint(str(folder)):
             metadata = checkpointing.load_content_metadata(str(folder))
@@ -71,7 +80,8 @@ class ModelReference(RollingReference):
         else:
             from megatron_kl.mcore.hf import weights as hf_weights
 
-            hf_weights.fill_checked(self._sharded(snapshot, "", self._templates(None)), folder, self._chunks)
+            sharded = self._sharded(snapshot, "", self._templates(None))
+            hf_weights.fill_checked(sharded, folder, self._chunks, vocab_size=vocab_size)
 
     def _templates(self, metadata: Mapping[str, Any] | None) -> dict[int, Any]:
         """The model's own description of how each tensor is sharded, by the tensor's identity."""

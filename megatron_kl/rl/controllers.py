@@ -28,6 +28,8 @@ class KLController:
     "sequence_sum". `group` spans the data-, context- and pipeline-parallel ranks, and may be replaced.
     """
 
+    _negative_is_suspect = True  # it isn't for a truncated sum
+
     def __init__(self, coef: float, unit: str, group: groups.Group) -> None:
         check_choice("unit", unit, UNITS)
         self.value = check_number("coef", coef, allow_zero=True)
@@ -62,10 +64,12 @@ class KLController:
             return None
         if math.isclose(sequences, round(sequences), rel_tol=1e-9):
             sequences = round(sequences)  # the shares' rounding depends on the layout
-        if total < -4 * math.sqrt(max(squares - total * total / tokens, 0)) and total < -1e-3 * tokens:
+        is_negative = total < -4 * math.sqrt(max(squares - total * total / tokens, 0)) and total < -1e-3 * tokens
+        if is_negative and self._negative_is_suspect:
             warn_once(
                 "The mean KL estimate is clearly negative, so these tokens weren't sampled from the scored policy. "
-                "Check the sampling settings (greedy, top-k, top-p, temperature), or use k3 or the exact KL."
+                "Check the sampling settings (greedy, top-k, top-p, temperature), pass the keep sets, or use k3 or "
+                "the exact KL."
             )
         if self.unit == "token":
             mean = total / tokens
@@ -232,6 +236,18 @@ class PIKLController(_TargetController):
 
 def make_controller(settings: KLSettings, group: groups.Group) -> KLController:
     """Fixed without a target, Ziegler's rule with a horizon, and PI otherwise; bounded at 1000x either side."""
+    controller = _controller(settings, group)
+    if settings.kl_rest == "truncate":
+        controller._negative_is_suspect = False
+        if settings.kl_target is not None:
+            warn_once(
+                "With kl_rest truncate the sum isn't a divergence. It can be negative while the policy is far from the "
+                "reference, and the coefficient then falls as it does below kl_target. Use kl_rest tail with a target."
+            )
+    return controller
+
+
+def _controller(settings: KLSettings, group: groups.Group) -> KLController:
     coef = settings.kl_coef
     target = settings.kl_target
     horizon = settings.kl_horizon

@@ -77,7 +77,7 @@ def fill(sharded: Mapping[str, Any], folder: Path) -> None:
                 piece.local.copy_(tensors[piece.name][piece.place])
 
 
-def fill_checked(sharded: Mapping[str, Any], folder: Path, chunks: Chunks) -> None:
+def fill_checked(sharded: Mapping[str, Any], folder: Path, chunks: Chunks, *, vocab_size: int | None = None) -> None:
     """`fill` for a model that wasn't built from `folder`, and so might have other sizes."""
     with groups.failing_together(chunks.world):
         arch = read_architecture(folder)
@@ -92,6 +92,8 @@ def fill_checked(sharded: Mapping[str, Any], folder: Path, chunks: Chunks) -> No
             or tied != arch.tied
         ):
             raise ValueError(f"the model in {folder} has other sizes than the policy, or ties its embeddings otherwise")
+        if vocab_size is not None and arch.vocab_size < vocab_size:
+            raise ValueError(f"the model in {folder} has only {arch.vocab_size} tokens, and vocab_size is {vocab_size}")
         fill(sharded, folder)
 
 

@@ -6,6 +6,9 @@ import torch
 from torch import Tensor
 
 from megatron_kl.mcore.model.request import HeadInput, Operands
+from megatron_kl.mcore.model.resplit import Resplit
+
+_BLOCK_TOKENS = 512  # whose logits are split again at a time
 
 
 class Teacher:
@@ -14,22 +17,40 @@ class Teacher:
     Args:
         borrowed: Whether the head's weight may hold other values by the time that it is read, as it does after a
             swap. It is then copied once.
+        resplit: For a model of its own, whose shards may differ from the policy's. `keep` is then a collective over
+            the tensor-parallel ranks.
     """
 
-    def __init__(self, *, borrowed: bool) -> None:
+    def __init__(self, *, borrowed: bool, resplit: Resplit | None = None) -> None:
         self._borrowed = borrowed
+        self._resplit = resplit
         self._weight: Tensor | None = None
         self._rows: dict[bytes, HeadInput] = {}
 
     def keep(self, given: HeadInput) -> HeadInput:
         """A lasting copy of what reached the reference's head."""
         if isinstance(given, Tensor):
-            return _on_host(given)
+            return self._lasting_logits(given.detach())
         if self._weight is None:
-            weight = given.weight.detach()
-            self._weight = weight.clone() if self._borrowed else weight
+            self._weight = self._lasting_weight(given.weight.detach())
         hidden = _on_host(given.hidden.to(self._weight.dtype))
         return dataclasses.replace(given, hidden=hidden, weight=self._weight, own_logits=None)
+
+    def _lasting_weight(self, weight: Tensor) -> Tensor:
+        if self._resplit is not None and self._resplit.changes(len(weight)):
+            return self._resplit.rows(weight)
+        return weight.clone() if self._borrowed else weight
+
+    def _lasting_logits(self, logits: Tensor) -> Tensor:
+        length, rows, width = logits.shape
+        if self._resplit is None or not self._resplit.changes(width):
+            return _on_host(logits)
+        shape = (length, rows, self._resplit.shard_width)
+        kept = torch.empty(shape, dtype=logits.dtype, device="cpu", pin_memory=not logits.is_cpu)
+        positions = max(_BLOCK_TOKENS // rows, 1)
+        for block, place in zip(logits.split(positions), kept.split(positions), strict=True):
+            place.copy_(self._resplit.rows(block.movedim(-1, 0)).movedim(0, -1).contiguous(), non_blocking=True)
+        return kept
 
     def keep_rows(self, given: HeadInput, tokens: Tensor) -> None:
         """For a host that regroups its rows between passes: file each row under its `tokens` [b, s]."""

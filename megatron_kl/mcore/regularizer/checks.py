@@ -1,8 +1,11 @@
-"""Refuse settings that conflict or would be ignored, and models that `KLRegularizer` can't score."""
+"""Refuse settings that conflict or would be ignored, and models and data that `KLRegularizer` can't score."""
+
+from collections.abc import Collection
 
 from megatron_kl._support import check_choice, check_number
 from megatron_kl.mcore.model.chunks import Chunks
 from megatron_kl.mcore.model.output_layer import defined_by_megatron
+from megatron_kl.ops import groups
 from megatron_kl.rl.aggregation import check_aggregation
 from megatron_kl.rl.controllers import make_controller
 from megatron_kl.rl.kl_term import KLTerm
@@ -18,9 +21,34 @@ def check_model(chunks: Chunks) -> None:
         raise ValueError(f"{name} has its own compute_language_model_loss, which scoring would bypass")
 
 
+def check_teacher(teacher: Chunks, policy: Chunks, *, vocab_size: int | None, dense: bool) -> None:
+    """`vocab_size` is None if the user didn't give it."""
+    if len(teacher.models) != len(policy.models) or (teacher.last is None) != (policy.last is None):
+        raise ValueError("ref_model must be split into the same pipeline stages as the policy")
+    if groups.size(teacher.cp) != groups.size(policy.cp):
+        raise ValueError("ref_model must have the policy's context-parallel size")
+    if dense and groups.size(teacher.tp) != groups.size(policy.tp):
+        raise ValueError("for full, forward and jsd, ref_model must have the policy's tensor-parallel size")
+    width = teacher.models[-1].vocab_size
+    policy_width = policy.models[-1].vocab_size
+    if vocab_size is None and width != policy_width:
+        raise ValueError(
+            f"ref_model has {width} tokens, and the policy {policy_width}. If they share a tokenizer and are only "
+            "padded differently, pass the tokenizer's size as vocab_size."
+        )
+    if vocab_size is not None and width < vocab_size:
+        raise ValueError(
+            f"ref_model has only {width} tokens, and vocab_size is {vocab_size}: is its tokenizer another?"
+        )
+
+
 def term_of(settings: RegularizerSettings) -> KLTerm:
     return KLTerm.choose(
-        placement=settings.kl_placement, estimator=settings.kl_estimator, off_policy_ratio=settings.kl_off_policy_ratio
+        placement=settings.kl_placement,
+        estimator=settings.kl_estimator,
+        off_policy_ratio=settings.kl_off_policy_ratio,
+        jsd_beta=settings.kl_jsd_beta,
+        rest=settings.kl_rest,
     )
 
 
@@ -48,3 +76,31 @@ def check_settings(settings: RegularizerSettings) -> str:
     if settings.importance_sampling is not None:
         ImportanceSampling(settings.importance_sampling, settings.importance_threshold)
     return term.estimator
+
+
+def check_passed(passed: Collection[str], settings: RegularizerSettings, *, term: KLTerm, precomputed: bool) -> None:
+    """Refuse a forward step whose extra keywords, `passed`, aren't the ones that the settings use."""
+    has_logprobs = "ref_logprobs" in passed
+    has_top_k = "ref_top_ids" in passed
+    if (has_logprobs or has_top_k) != precomputed:
+        raise ValueError(
+            "ref_precomputed=True goes together with passing ref_logprobs=, or ref_top_ids= and ref_top_logprobs=, "
+            "to the model"
+        )
+    if has_logprobs and has_top_k:
+        raise ValueError(
+            "the forward step passes both ref_logprobs= and ref_top_ids=, and only one can be the reference"
+        )
+    if has_top_k and not term.dense:
+        raise ValueError(
+            f"the forward step passes a top-k reference, which the sampled estimator {term.estimator} can't use: "
+            "set kl_estimator to forward, reverse or jsd"
+        )
+    if has_logprobs and term.dense:
+        raise ValueError(
+            f"kl_estimator {term.estimator} needs the reference's weights, or ref_top_ids= and ref_top_logprobs=, "
+            "and not ref_logprobs="
+        )
+    needs_sampler = settings.kl_source == "sampler" or settings.importance_sampling is not None
+    if needs_sampler and "sampler_logprobs" not in passed:
+        raise ValueError("kl_source sampler and importance_sampling need the sampler's logprobs, and there are none")

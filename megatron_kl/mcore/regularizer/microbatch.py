@@ -58,7 +58,7 @@ class MicroBatch(Inputs):
 
     @property
     def ref_logprobs(self) -> Tensor | None:
-        """The reference's logprobs. None with the exact KL, and where no reference is kept."""
+        """The reference's logprobs. None with full, forward and jsd, and where no reference is kept."""
         return self.reference.logprobs
 
     @property
@@ -97,7 +97,7 @@ class Current(MicroBatch):
     """What `KLRegularizer.current` shows to `loss_func`: the micro-batch, and the results of its training pass.
 
     Attributes:
-        logprobs: The policy's logprobs, with gradient.
+        logprobs: The policy's logprobs, with gradient. They are over the keep sets, if there are any.
         entropy: The entropy, with gradient. None without `entropy=True`.
         kl: The KL, with gradient. A sampled estimator's is None unless it is in the loss with a coefficient above 0.
         old_logprobs: The anchor of the policy ratio: the sampler's logprobs, or `start_logprobs`.

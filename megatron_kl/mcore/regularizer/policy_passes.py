@@ -8,6 +8,7 @@ from torch import Tensor
 
 from megatron_kl.mcore.model.head import Head
 from megatron_kl.mcore.model.request import HeadInput, Request
+from megatron_kl.mcore.regularizer.inputs import logprobs_request
 from megatron_kl.mcore.regularizer.measurements import Measurements
 from megatron_kl.mcore.regularizer.microbatch import Current, MicroBatch, MiniBatch
 from megatron_kl.mcore.regularizer.replay import LossFunc
@@ -29,11 +30,19 @@ class Policy:
     entropy: bool
 
     def request(self, micro: MicroBatch) -> Request:
-        """For the logprobs, and for a dense divergence if the reference has left its hidden states."""
-        request = Request(labels=micro.labels, mask=micro.mask, temperature=self.settings.temperature)
-        if micro.reference.teacher is None:
+        """For the logprobs, and for a dense divergence if the reference has left its hidden states or its top-k."""
+        request = logprobs_request(micro, temperature=self.settings.temperature)
+        if micro.reference.teacher is None and micro.ref_top_ids is None:
             return request
-        return dataclasses.replace(request, estimator=self.term.estimator, teacher=micro.reference.teacher)
+        return dataclasses.replace(
+            request,
+            estimator=self.term.estimator,
+            jsd_beta=self.term.jsd_beta,
+            rest=self.term.rest,
+            teacher=micro.reference.teacher,
+            ref_top_ids=micro.ref_top_ids,
+            ref_top_logprobs=micro.ref_top_logprobs,
+        )
 
 
 def start_pass(policy: Policy, minibatch: MiniBatch, measurements: Measurements) -> None:
@@ -50,7 +59,7 @@ def start_pass(policy: Policy, minibatch: MiniBatch, measurements: Measurements)
     if policy.term.dense or not reference_is_policy:
         minibatch.microbatches[:] = minibatch.replay.score(policy.state.chunks, policy.head, score)
         return
-    # The reference's pass has already scored these very weights.
+    # The reference's pass has already scored these very weights, over the same keep sets.
     for index, micro in enumerate(minibatch.microbatches):
         assert micro.ref_logprobs is not None
         start = measurements.take(micro, micro.ref_logprobs, dense_kl=None)

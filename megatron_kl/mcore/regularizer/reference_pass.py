@@ -8,11 +8,14 @@ from pathlib import Path
 
 from torch import Tensor
 
+from megatron_kl._support import patched
 from megatron_kl.mcore.model.chunks import Chunks, Model
 from megatron_kl.mcore.model.head import Head
-from megatron_kl.mcore.model.request import HeadInput, Request
+from megatron_kl.mcore.model.request import HeadInput
+from megatron_kl.mcore.model.resplit import Resplit
 from megatron_kl.mcore.model.teacher import Teacher
-from megatron_kl.mcore.regularizer.checks import check_model
+from megatron_kl.mcore.regularizer.checks import check_model, check_teacher
+from megatron_kl.mcore.regularizer.inputs import logprobs_request
 from megatron_kl.mcore.regularizer.microbatch import MiniBatch, ReferenceScores
 from megatron_kl.mcore.state import KLState
 from megatron_kl.ops import groups
@@ -46,50 +49,56 @@ class ReferenceSource:
         """Whether the reference's weights are swapped into the policy's tensors."""
         return not self.chosen() or self.checkpoint is not None
 
-    def check(self, settings: RegularizerSettings, *, dense: bool) -> None:
+    def check(self, settings: RegularizerSettings) -> None:
         chosen = [*make_schedule(settings).chosen(), *self.chosen()]
         if len(chosen) > 1:
             raise ValueError(f"the reference settings {' and '.join(chosen)} conflict: choose one")
         if not self.swaps and (settings.kl_log_initial or settings.kl_snapshot_dir):
             raise ValueError(f"kl_log_initial and kl_snapshot_dir need snapshots, and {chosen[0]} keeps none")
-        if dense and self.precomputed:
-            raise ValueError("the exact KL needs the reference's weights, not precomputed logprobs")
+        if settings.kl_rest != RegularizerSettings.kl_rest and not self.precomputed:
+            raise ValueError(
+                "kl_rest only applies to a top-k reference that comes with the data, and this reference has weights"
+            )
 
 
 class ReferencePass:
-    """`chunks` and `head` are the policy's. `dense` keeps hidden states, in place of logprobs."""
+    """`chunks` and `head` are the policy's. `dense` keeps hidden states, in place of logprobs.
+
+    `vocab_size` is the true size, or None if the user didn't give it.
+    """
 
     def __init__(
-        self, source: ReferenceSource, chunks: Chunks, head: Head | None, settings: RegularizerSettings, *, dense: bool
+        self,
+        source: ReferenceSource,
+        chunks: Chunks,
+        head: Head | None,
+        settings: RegularizerSettings,
+        *,
+        dense: bool,
+        vocab_size: int | None,
     ) -> None:
-        source.check(settings, dense=dense)
+        source.check(settings)
         self._source = source
         self._settings = settings
         self._dense = dense
         self._chunks = chunks
         self._head = head
+        self._policy = chunks
+        if source.model is None:
+            return
         with groups.failing_together(chunks.world):
-            if source.model is not None:
-                self._chunks = Chunks(source.model)
-                check_model(self._chunks)
-                self._head = self._separate_head(chunks, head)
-
-    def _separate_head(self, policy: Chunks, policy_head: Head | None) -> Head | None:
-        last = self._chunks.last
-        if len(self._chunks.models) != len(policy.models) or (last is None) != (policy_head is None):
-            raise ValueError("ref_model must be split into the same pipeline stages as the policy")
-        if last is None or policy_head is None:
-            return None
-        if last.vocab_size != policy_head.model.vocab_size:
-            raise ValueError(f"ref_model has {last.vocab_size} tokens, and the policy {policy_head.model.vocab_size}")
-        return Head(self._chunks, self._settings, vocab_size=policy_head.vocab_size)
+            self._chunks = Chunks(source.model)
+            check_model(self._chunks)
+            check_teacher(self._chunks, chunks, vocab_size=vocab_size, dense=dense)
+        with groups.failing_together(chunks.world):
+            self._head = Head.of(self._chunks, settings, vocab_size=vocab_size)
 
     def run(self, minibatches: list[MiniBatch], state: KLState) -> None:
         """Give each micro-batch its `reference`."""
         if self._source.precomputed:
             return
-        teacher = Teacher(borrowed=True)
-        with self._weights(state):
+        teacher = Teacher(borrowed=True, resplit=Resplit.between(teacher=self._chunks, policy=self._policy))
+        with self._as_reference(state):
             for minibatch in minibatches:
                 _record(minibatch, self._score(minibatch, teacher))
             if state.rolling is None or not self._settings.kl_log_initial:
@@ -103,11 +112,14 @@ class ReferencePass:
                 pairs = zip(found, initial, strict=True)
                 _record(minibatch, [scores._replace(initial_logprobs=logprobs) for scores, logprobs in pairs])
 
-    def _weights(self, state: KLState) -> AbstractContextManager[object]:
+    def _as_reference(self, state: KLState) -> AbstractContextManager[object]:
         if state.rolling is not None:
             return state.reference_weights()
         if self._source.context is not None:
             return self._source.context()
+        # The teacher gets the policy's batches, so its stages have to exchange shapes if the policy's do.
+        if self._policy.config.variable_seq_lengths:
+            return patched(self._chunks.config, variable_seq_lengths=True)
         return contextlib.nullcontext()
 
     def _score(self, minibatch: MiniBatch, teacher: Teacher) -> list[ReferenceScores]:
@@ -122,8 +134,7 @@ class ReferencePass:
     def _logprobs(self, minibatch: MiniBatch) -> list[Tensor]:
         def score(index: int, given: HeadInput) -> Tensor:
             assert self._head is not None
-            micro = minibatch.microbatches[index]
-            request = Request(labels=micro.labels, mask=micro.mask, temperature=self._settings.temperature)
+            request = logprobs_request(minibatch.microbatches[index], temperature=self._settings.temperature)
             return self._head.score(given, request).logprobs
 
         return minibatch.replay.score(self._chunks, self._head, score)

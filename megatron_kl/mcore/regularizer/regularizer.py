@@ -9,7 +9,7 @@ from megatron_kl._support import check_integer, suggestion
 from megatron_kl.mcore import core
 from megatron_kl.mcore.model.chunks import Chunks, Model
 from megatron_kl.mcore.model.head import Head
-from megatron_kl.mcore.regularizer.checks import check_model, check_settings, term_of
+from megatron_kl.mcore.regularizer.checks import check_model, check_passed, check_settings, term_of
 from megatron_kl.mcore.regularizer.measurements import Measurements
 from megatron_kl.mcore.regularizer.microbatch import Current, MiniBatch
 from megatron_kl.mcore.regularizer.placement import place_penalties
@@ -27,6 +27,7 @@ from megatron_kl.settings import (
     Correction,
     Placement,
     RegularizerSettings,
+    Rest,
     RewardLevel,
     Source,
     Unit,
@@ -57,6 +58,9 @@ class KLRegularizer:
     usual. It runs several times for each micro-batch, so it must depend on its data iterator alone. Its `loss_func`
     runs once, may use `current`, and may have either of Megatron's return forms. Every rank makes every call.
 
+    After top-p or top-k sampling, the forward step also passes `keep_ids=` and `keep_offsets=`. The policy's and the
+    reference's logprobs are then over those sets, and so are the policy ratio and a sampled KL.
+
     Keywords that aren't listed here are the fields of `megatron_kl.settings.RegularizerSettings`.
 
     Args:
@@ -65,9 +69,11 @@ class KLRegularizer:
         vocab_size: The tokenizer's true size, if the model's is padded.
         entropy: Also compute `current.entropy`.
         ref_checkpoint: The reference is this folder: a Megatron distributed checkpoint, or Hugging Face weights.
-        ref_model: The reference is these chunks, in the policy's layout.
+        ref_model: The reference is these chunks, in the policy's layout. They may be of any size and architecture
+            that has the same tokenizer. If they are padded to another width, `vocab_size` is needed.
         ref_context: The reference is the policy inside `with ref_context():`, say with its adapters off.
-        ref_precomputed: The forward step passes `ref_logprobs=` [b, s] to the model.
+        ref_precomputed: The forward step passes `ref_logprobs=` [b, s] to the model; or, for full, forward and jsd,
+            `ref_top_ids=` and `ref_top_logprobs=` [b, s, K].
     """
 
     def __init__(
@@ -87,6 +93,8 @@ class KLRegularizer:
         kl_min_coef: float | None = _DEFAULT.kl_min_coef,
         kl_max_coef: float | None = _DEFAULT.kl_max_coef,
         kl_estimator: str | None = _DEFAULT.kl_estimator,
+        kl_jsd_beta: float = _DEFAULT.kl_jsd_beta,
+        kl_rest: Rest = _DEFAULT.kl_rest,
         kl_penalty_step_lag: int | None = _DEFAULT.kl_penalty_step_lag,
         kl_ref_step: int | None = _DEFAULT.kl_ref_step,
         kl_ref_reset_interval: int | None = _DEFAULT.kl_ref_reset_interval,
@@ -126,11 +134,17 @@ class KLRegularizer:
         self._source = ReferenceSource(
             checkpoint=ref_checkpoint, model=ref_model, context=ref_context, precomputed=ref_precomputed
         )
-        self._reference_pass = ReferencePass(self._source, self._chunks, head, self.settings, dense=term.dense)
+        self._reference_pass = ReferencePass(
+            self._source, self._chunks, head, self.settings, dense=term.dense, vocab_size=vocab_size
+        )
         rolling = None
         if self._uses_kl and self._source.swaps:
             rolling = ModelReference(
-                self._chunks, self.settings, checkpoint=ref_checkpoint, keep_initial=kl_log_initial
+                self._chunks,
+                self.settings,
+                checkpoint=ref_checkpoint,
+                keep_initial=kl_log_initial,
+                vocab_size=vocab_size,
             )
         self._state = KLState(self._chunks, self.settings, rolling=rolling, external=bool(self._source.chosen()))
         self._policy = Policy(state=self._state, head=head, settings=self.settings, term=term, entropy=entropy)
@@ -199,11 +213,11 @@ class KLRegularizer:
             Replay(forward_step_func, data_iterator, num_microbatches=count, schedule=schedule) for count in counts
         ]
         batch = survey(self._chunks, replays, self.settings, vocab_size=self._vocab_size)
-        self._check_extras(batch)
+        term = self._policy.term
+        check_passed(batch.passed, self.settings, term=term, precomputed=self._source.precomputed)
         if self._uses_kl:
             self._reference_pass.run(batch.minibatches, self._state)
 
-        term = self._policy.term
         coef = self.controller.value
         penalised = term.placement != "loss" and coef > 0
         measurements = Measurements(self._state, self.settings, term)
@@ -213,15 +227,6 @@ class KLRegularizer:
             place_penalties(batch.minibatches, self._chunks, self.settings, term=term, coef=coef)
         self._batch = _OpenBatch(survey=batch, measurements=measurements)
         return batch.minibatches
-
-    def _check_extras(self, batch: Survey) -> None:
-        if batch.has_ref_logprobs != self._source.precomputed:
-            raise ValueError("ref_precomputed=True and passing ref_logprobs= to the model go together")
-        needs_sampler = self.settings.kl_source == "sampler" or self.settings.importance_sampling is not None
-        if needs_sampler and not batch.has_sampler_logprobs:
-            raise ValueError(
-                "kl_source sampler and importance_sampling need the sampler's logprobs, and there are none"
-            )
 
     def _needing_a_start_pass(self, batch: Survey, *, penalised: bool) -> list[MiniBatch]:
         if not self._uses_kl and batch.has_sampler_logprobs and not self.settings.recompute_old_logprobs:

@@ -1,5 +1,6 @@
 """Run the same micro-batches through the user's forward step and Megatron's schedule more than once."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from megatron_kl._support import patched
 from megatron_kl.mcore import core
 from megatron_kl.mcore.model.chunks import Chunks
 from megatron_kl.mcore.model.head import Head
@@ -15,7 +17,7 @@ from megatron_kl.mcore.model.intercept import Arguments, Call, intercepted
 from megatron_kl.mcore.model.request import HeadInput
 
 # Per-token data that a forward step may pass to the model. It is meant for us, and the model never sees it.
-EXTRA_ARGUMENTS = ("ref_logprobs", "sampler_logprobs")
+EXTRA_ARGUMENTS = ("ref_logprobs", "sampler_logprobs", "ref_top_ids", "ref_top_logprobs", "keep_ids", "keep_offsets")
 LossFunc = Callable[..., Any]
 T = TypeVar("T")
 
@@ -56,6 +58,7 @@ class Replay:
         self._forward_step = forward_step
         self._schedule = schedule
         self._labels: list[Tensor] = []
+        self._policy_config: Any = None
 
     def survey(self, chunks: Chunks) -> list[Arguments]:
         """Read the batches, and return what the forward step passes to the last stage. The model doesn't run."""
@@ -82,6 +85,7 @@ class Replay:
         if chunks.last is not None and len(calls) != self.num_microbatches:
             raise ValueError("the forward step must call the model exactly once for each micro-batch")
         self._labels = [call["labels"].clone() for call in calls]
+        self._policy_config = chunks.config
         return calls
 
     def score(self, chunks: Chunks, head: Head | None, visit: Callable[[int, HeadInput], T]) -> list[T]:
@@ -137,7 +141,7 @@ class Replay:
         schedule = core("pipeline_parallel.schedules").get_forward_backward_func(
             chunks.config.pipeline_model_parallel_size, chunks.config.virtual_pipeline_model_parallel_size
         )
-        with intercepted(chunks, call_model), chunks.safe_p2p():
+        with intercepted(chunks, call_model), chunks.safe_p2p(), self._communicating_for(chunks):
             return schedule(
                 forward_step_func=forward_step,
                 data_iterator=self._recordings,
@@ -146,3 +150,10 @@ class Replay:
                 forward_only=on_loss is None,
                 **self._schedule,
             )
+
+    def _communicating_for(self, chunks: Chunks) -> contextlib.AbstractContextManager[None]:
+        """The loop's own communicator takes its buffers' dtype from the policy's config, and a teacher's may differ."""
+        communicator = self._schedule.get("p2p_communicator")
+        if communicator is None or chunks.config is self._policy_config:
+            return contextlib.nullcontext()
+        return patched(communicator, config=chunks.config)

@@ -7,21 +7,25 @@ import torch
 from torch import Tensor
 
 from megatron_kl.mcore.model.chunks import Chunks
+from megatron_kl.mcore.model.intercept import Arguments
 from megatron_kl.mcore.regularizer.inputs import Inputs, read_inputs
 from megatron_kl.mcore.regularizer.loss_scale import LossScale
 from megatron_kl.mcore.regularizer.microbatch import MicroBatch, MiniBatch, ReferenceScores
-from megatron_kl.mcore.regularizer.replay import Replay
+from megatron_kl.mcore.regularizer.replay import EXTRA_ARGUMENTS, Replay
 from megatron_kl.ops import groups
 from megatron_kl.rl.aggregation import aggregation_weights
 from megatron_kl.settings import RegularizerSettings
 
 
 class Survey(NamedTuple):
-    """A rollout batch. The flags are equal on all ranks."""
+    """A rollout batch."""
 
     minibatches: list[MiniBatch]
-    has_ref_logprobs: bool
-    has_sampler_logprobs: bool
+    passed: frozenset[str]  # those of EXTRA_ARGUMENTS that the forward step passes, equal on all ranks
+
+    @property
+    def has_sampler_logprobs(self) -> bool:
+        return "sampler_logprobs" in self.passed
 
 
 class _Counts(NamedTuple):
@@ -29,9 +33,6 @@ class _Counts(NamedTuple):
 
     tokens: int
     sequences: int
-    microbatches: int
-    with_ref_logprobs: int
-    with_sampler_logprobs: int
 
 
 class _Measured(NamedTuple):
@@ -42,10 +43,13 @@ class _Measured(NamedTuple):
 def survey(chunks: Chunks, replays: Sequence[Replay], settings: RegularizerSettings, *, vocab_size: int) -> Survey:
     """A collective of the whole job. `replays` has an entry for each optimizer step."""
     checked = []
+    all_calls = []
     with groups.failing_together(chunks.world):
         for replay in replays:
             calls = replay.survey(chunks)
+            all_calls += calls
             checked.append([read_inputs(call, vocab_size=vocab_size, cp_group=chunks.cp) for call in calls])
+    passed = _passed(chunks, all_calls)
     steps = [[_Measured(inputs, inputs.sequences.sum(inputs.mask)) for inputs in step] for step in checked]
     counts = _count(chunks, steps)
 
@@ -54,14 +58,18 @@ def survey(chunks: Chunks, replays: Sequence[Replay], settings: RegularizerSetti
         scale = LossScale(chunks=chunks, num_microbatches=replay.num_microbatches, total_tokens=count.tokens)
         microbatches = [_weighted(measured, settings, count=count, scale=scale) for measured in step]
         minibatches.append(MiniBatch(replay, microbatches, num_tokens=count.tokens, num_sequences=count.sequences))
+    return Survey(minibatches, passed=passed)
 
-    total = sum(count.microbatches for count in counts)
-    with_ref_logprobs = sum(count.with_ref_logprobs for count in counts)
-    with_sampler_logprobs = sum(count.with_sampler_logprobs for count in counts)
-    for name, given in {"ref_logprobs": with_ref_logprobs, "sampler_logprobs": with_sampler_logprobs}.items():
-        if 0 < given < total:
-            raise ValueError(f"{given} of {total} micro-batches pass {name}: all must, or none")
-    return Survey(minibatches, has_ref_logprobs=with_ref_logprobs > 0, has_sampler_logprobs=with_sampler_logprobs > 0)
+
+def _passed(chunks: Chunks, calls: list[Arguments]) -> frozenset[str]:
+    """Each rank of the last stage counts, because they would make other collectives if they differed."""
+    local = [len(calls), *(sum(call.get(name) is not None for call in calls) for name in EXTRA_ARGUMENTS)]
+    total, *counts = groups.all_reduce(torch.tensor(local, device=chunks.device), chunks.world).tolist()
+    given = dict(zip(EXTRA_ARGUMENTS, counts, strict=True))
+    for name, count in given.items():
+        if 0 < count < total:
+            raise ValueError(f"{count} of {total} micro-batches pass {name}: all must, or none, on every rank")
+    return frozenset(name for name, count in given.items() if count)
 
 
 def _count(chunks: Chunks, steps: list[list[_Measured]]) -> list[_Counts]:
@@ -72,9 +80,6 @@ def _count(chunks: Chunks, steps: list[list[_Measured]]) -> list[_Counts]:
             for _, lengths in step:
                 cell["tokens"] += lengths.sum(dtype=torch.float64)
                 cell["sequences"] += (lengths > 0).sum()
-            cell["microbatches"] += len(step)
-            cell["with_ref_logprobs"] += sum(inputs.precomputed_logprobs is not None for inputs, _ in step)
-            cell["with_sampler_logprobs"] += sum(inputs.sampler_logprobs is not None for inputs, _ in step)
     return [_Counts(*row) for row in groups.all_reduce(table, chunks.world).long().tolist()]
 
 
