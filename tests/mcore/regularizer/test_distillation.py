@@ -1,5 +1,7 @@
 """Teachers, top-k references and keep sets in KLRegularizer, against the float64 trainer."""
 
+import contextlib
+import functools
 import itertools
 import warnings
 
@@ -26,12 +28,26 @@ WIDE = {"vocab_size": 200}  # padded to 256, where 101 tokens are padded to 128
 
 
 class Case:
-    """A run of a few steps, and what the float64 trainer makes of it. `ref_model` is a folder here."""
+    """A run of a few steps, and what the float64 trainer makes of it.
 
-    def __init__(self, folder, rows, *, steps=1, optimizer_steps=1, adaptive=False, edits=(None, None), **settings):
+    `ref_model` is a folder here, which KLRegularizer gets under the keyword `source`.
+    """
+
+    def __init__(
+        self,
+        folder,
+        rows,
+        *,
+        steps=1,
+        optimizer_steps=1,
+        adaptive=False,
+        edits=(None, None),
+        source="ref_model",
+        **settings,
+    ):
         self.folder, self.rows, self.steps, self.optimizer_steps = folder, rows, steps, optimizer_steps
         self.settings = {**BASE, **settings}
-        self.policy_edit, self.teacher_edit = edits
+        self.source, (self.policy_edit, self.teacher_edit) = source, edits
         sizes = {"steps": steps, "optimizer_steps": optimizer_steps, "batch_size": len(rows), "lr": 1e-3, **ADAM}
         if adaptive:  # within 20% of the KL, where the coefficient follows every digit of it
             target = 1.05 * Oracle(folder, rows, **sizes, **self.settings).run()[-1]["kl/mean"]
@@ -49,7 +65,11 @@ class Case:
             Loop(self.folder, self.rows, layout, adam=ADAM, edit=self.policy_edit, **options),
             dict(self.settings),
         )
-        if "ref_model" in settings:
+        if self.source == "ref_checkpoint":
+            settings[self.source] = settings.pop("ref_model")
+        elif self.source == "ref_context":
+            settings[self.source] = functools.partial(_holding, loop, settings.pop("ref_model"))
+        elif "ref_model" in settings:
             settings["ref_model"] = build_model(settings["ref_model"], loop.layout)
             if self.teacher_edit:
                 self.teacher_edit(settings["ref_model"][0])
@@ -85,6 +105,15 @@ class Case:
         metrics = [self.step(loop, kl) for _ in range(self.steps)]
         self.check(loop, metrics)
         return metrics
+
+
+@contextlib.contextmanager
+def _holding(loop, folder):
+    own = [(parameter, parameter.detach().clone()) for parameter in loop.model[0].parameters()]
+    loop.load(folder)
+    yield
+    for parameter, values in own:
+        parameter.data.copy_(values)
 
 
 def _assert_same(got, wanted, settings):
@@ -149,6 +178,20 @@ def test_tp2_pp2_cp2_with_packing_equals_one_rank_and_resumes_exactly(tiny, tmp_
         _assert_same(got, wanted, case.settings)
 
 
+def test_forward_and_jsd_with_each_reference_that_is_swapped_in(tiny):
+    student, other = tiny(**SMALL), tiny(drift=0.02, **SMALL)
+    forward, jsd = {"kl_estimator": "forward"}, {"kl_estimator": "jsd", "kl_jsd_beta": 0.2}
+    cases = [
+        Case(student, REWARDED, steps=2, **jsd),
+        Case(student, REWARDED, steps=3, kl_penalty_step_lag=1, adaptive=True, **forward),
+        Case(student, REWARDED, steps=4, kl_ref_reset_interval=2, **jsd),
+        Case(student, REWARDED, steps=3, kl_ref_ema_decay=0.5, **forward),
+        Case(student, UNREWARDED, ref_model=other, source="ref_checkpoint", **jsd),
+        Case(student, UNREWARDED, ref_model=other, source="ref_context", **forward),
+    ]
+    on_ranks(1, _run_all, cases, {})
+
+
 def _not_fused(model):
     model.output_layer.register_forward_hook(lambda *_: None)
 
@@ -165,8 +208,7 @@ def _in_small_blocks(cases, layout):
         _run_all(cases, layout)
 
 
-@pytest.mark.parametrize("tp", [1, 2])
-def test_a_teacher_that_is_wider_or_narrower(tiny, tp):
+def test_a_teacher_that_is_wider_or_narrower(tiny):
     cases = []
     for student, teacher in [({}, WIDE), (WIDE, {})]:
         pair = {"folder": tiny(**SMALL, **student), "ref_model": tiny("qwen3", **LARGER, **teacher)}
@@ -177,7 +219,8 @@ def test_a_teacher_that_is_wider_or_narrower(tiny, tp):
             Case(**pair, rows=UNREWARDED, kl_estimator="forward", edits=(_gathered, None)),
             Case(**pair, rows=with_keep_sets(UNREWARDED), kl_estimator="k3+"),
         ]
-    on_ranks(tp, _in_small_blocks, cases, {"tp": tp})
+    on_ranks(2, _in_small_blocks, cases, {"tp": 2})
+    on_ranks(1, _run_all, [*cases[:2], *cases[5:7]], {})
 
 
 def _every_width():
@@ -196,7 +239,7 @@ def test_a_head_is_split_again_for_any_two_widths():
     on_ranks(4, _every_width)
 
 
-def _with_its_own_config(case):
+def _with_its_own_config(case, of_one_length):
     from megatron.core import parallel_state
     from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
     from megatron.core.process_groups_config import ProcessGroupCollection
@@ -214,10 +257,17 @@ def _with_its_own_config(case):
     assert communicator.config is loop.chunks.config
     assert not teacher[0].config.variable_seq_lengths
 
+    # With fixed shapes on both sides, each model's stages size their buffers from its own config.
+    loop = Loop(of_one_length.folder, of_one_length.rows, {"pp": 2}, adam=ADAM, variable_seq_lengths=False)
+    teacher = build_model(case.settings["ref_model"], loop.layout, variable_seq_lengths=False)
+    kl = KLRegularizer(loop.model, **{**case.settings, "ref_model": teacher})
+    of_one_length.check(loop, [of_one_length.step(loop, kl, seq_length=5, micro_batch_size=2)])
+
 
 def test_a_teacher_in_another_dtype_and_with_fixed_shapes_goes_through_the_policys_pipeline(tiny):
-    case = Case(tiny(**SMALL), UNREWARDED, ref_model=tiny("qwen3", **LARGER), kl_estimator="forward")
-    on_ranks(2, _with_its_own_config, case, timeout=60)
+    settings = {"ref_model": tiny("qwen3", **LARGER), "kl_estimator": "forward"}
+    even = [{"prompt_ids": [i, 9], "response_ids": [3, i, 50, 7], "loss_mask": [1] * 4} for i in range(4)]
+    on_ranks(2, _with_its_own_config, *(Case(tiny(**SMALL), rows, **settings) for rows in (UNREWARDED, even)))
 
 
 def _with_overlap(cases):

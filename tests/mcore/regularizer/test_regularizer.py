@@ -11,7 +11,6 @@ import torch.distributed as dist
 from megatron_kl import KLRegularizer
 from tests.support.loops import Loop, lm_loss, zero_loss
 from tests.support.models import VOCAB, load, logprobs, make_rollouts
-from tests.support.oracle import divergence
 from tests.support.ranks import OLD_MEGATRON, ROOT, on_ranks, run, torchrun_command
 
 ROWS = make_rollouts()
@@ -82,7 +81,6 @@ def _reference_modes(steps, other, scratch):
         yield
         loop.load(folder)
 
-    others = itertools.cycle([("forward", 0.5), ("jsd", 0.2)])
     for settings, expected in [
         ({}, [models[0]] * 5),
         ({"kl_penalty_step_lag": 2, "kl_snapshot_dir": str(scratch / "maps")}, [models[i] for i in (0, 0, 0, 1, 2)]),
@@ -97,15 +95,11 @@ def _reference_modes(steps, other, scratch):
         sampled, exact = (
             KLRegularizer(loop.model, vocab_size=VOCAB, kl_estimator=name, **settings) for name in ("k3", "full")
         )
-        name, beta = next(others)
-        another = KLRegularizer(loop.model, vocab_size=VOCAB, kl_estimator=name, kl_jsd_beta=beta, **settings)
         for folder, policy, model in zip(steps, models, expected, strict=False):
             loop.load(folder)
             _check_reference(loop, _seen_by_the_loss(loop, sampled), model)
             exact.forward_backward(**loop.arguments())
             assert exact.step()["kl/mean"] == pytest.approx(_exact_kl(policy, model), rel=1e-3, abs=1e-6)
-            another.forward_backward(**loop.arguments())
-            assert another.step()["kl/mean"] == pytest.approx(_exact_kl(policy, model, name, beta), rel=1e-3, abs=1e-6)
 
     for row in loop.rows:
         row["ref_logprobs"] = logprobs(models[1], row).tolist()
@@ -114,14 +108,14 @@ def _reference_modes(steps, other, scratch):
 
 
 @torch.no_grad()
-def _exact_kl(policy, reference, estimator="full", beta=0.5):
+def _exact_kl(policy, reference):
     from tests.support.models import distributions
 
     pairs = [
         (distributions(policy, row), distributions(reference, row), torch.tensor(row["loss_mask"]).bool())
         for row in ROWS
     ]
-    return torch.cat([divergence(p, q, estimator, beta)[mask] for p, q, mask in pairs]).mean().item()
+    return torch.cat([(p.exp() * (p - q)).sum(-1)[mask] for p, q, mask in pairs]).mean().item()
 
 
 def test_each_reference_mode_gives_the_logprobs_of_the_expected_weights(tiny, tmp_path):
