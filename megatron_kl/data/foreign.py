@@ -1,4 +1,4 @@
-"""Recognise rows of slime, NeMo-RL, vLLM, verl and TRL, and add our fields to them."""
+"""Recognise rows of slime, NeMo-RL, vLLM, SGLang, verl and TRL, and add our fields to them."""
 
 import dataclasses
 import hashlib
@@ -6,10 +6,12 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from megatron_kl._support import warn_once
-from megatron_kl.data.records import Record, as_number, normal_key
+from megatron_kl.data.engines import sglang, teacher, vllm
+from megatron_kl.data.records import Fields, Record, as_number, normal_key
+from megatron_kl.data.token_sets import split
 
-Fields = dict[str, Any]
 _TRL_NAMES = {"response_ids": "completion_ids", "loss_mask": "completion_mask"}
+_SHARED_BY_CHOICES = ("prompt_token_ids", "prompt_logprobs", "prompt_length", "reward", "temperature")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,6 +22,9 @@ class Options:
     vllm_logprobs: str | None = None  # the server's logprobs_mode: "raw" or "processed"
     reward_key: str | None = None  # for slime's rewards that are dictionaries
     tokenize: Callable[[str], list[int]] | None = None  # allows rows that hold only text
+    # Which of an engine's top logprobs are the teacher: "generated" or "prompt"; or "auto" for those that a row has,
+    # if it has no reward. Beside a reward they are as likely the sampler's own.
+    teacher: str | None = None
 
 
 def with_fields(raw: Fields, fields: Fields) -> Fields:
@@ -37,12 +42,13 @@ def with_fields(raw: Fields, fields: Fields) -> Fields:
 
 
 def translate(record: Record, options: Options) -> Iterator[Record]:
-    if "prompt_ids" in record or "response_ids" in record:
-        ours = {name: record.get(trl) for name, trl in _TRL_NAMES.items() if name not in record and trl in record}
-        yield Record(record.where, with_fields(record.raw, ours)) if ours else record
+    if _is_sglangs(record) and "choices" not in record:
+        found = [_engine(record, options)]
+    elif "prompt_ids" in record or "response_ids" in record:
+        yield _ours(record, options)
         return
-    if "choices" in record:
-        found = [_vllm(record, Record(record.where, choice), options) for choice in record.items("choices")]
+    elif "choices" in record:
+        found = [_engine(_within(record, choice), options) for choice in record.items("choices")]
         if not found:
             raise record.error("this response has no choices")
     elif "tokens" in record:
@@ -56,9 +62,73 @@ def translate(record: Record, options: Options) -> Iterator[Record]:
             f"a rollout needs prompt_ids and response_ids, but this row has {', '.join(map(str, record.raw))}"
         )
     for fields in found:
+        if options.teacher not in (None, "auto") and "ref_top_ids" not in fields:
+            raise record.error("--teacher-logprobs needs an engine's top logprobs, and this row has none")
         if fields.get("group") is None:
             fields["group"] = hashlib.sha256(repr(fields["prompt_ids"]).encode()).hexdigest()[:16]
         yield Record(record.where, with_fields(record.raw, fields))
+
+
+def _is_sglangs(record: Record) -> bool:
+    """Other trainers' rows may carry a field of the name meta_info along."""
+    meta = record.get("meta_info")
+    has_output = "output_ids" in record or "response_token_ids" in record
+    others = ("response_ids", "completion_ids", "tokens", "token_ids")
+    if not isinstance(meta, dict) or any(name in record for name in others):
+        return False
+    return has_output or "prompt_tokens" in meta or "output_token_logprobs" in meta
+
+
+def _wants_teacher(record: Record, options: Options, *, reward: Any) -> bool:
+    if options.teacher == "auto":
+        return reward is None and "ref_top_ids" not in record
+    return options.teacher is not None
+
+
+def _ours(record: Record, options: Options) -> Record:
+    """Our format, or TRL's ids. It may hold what a teacher answered when its prompt and response were sent."""
+    added = {name: record.get(trl) for name, trl in _TRL_NAMES.items() if name not in record and trl in record}
+    if added:
+        record = Record(record.where, with_fields(record.raw, added))
+    if not _wants_teacher(record, options, reward=record.get("reward")):
+        return record
+    ids = {name: record.token_ids(name) for name in ("prompt_ids", "response_ids")}
+    return Record(record.where, with_fields(record.raw, _teachers_answer(record, ids, options)))
+
+
+def _teachers_answer(answer: Record, fields: Fields, options: Options) -> Fields:
+    offers = sglang.offers(answer) if isinstance(answer.get("meta_info"), dict) else vllm.prompt_offer(answer)
+    offers.pop("generated", None)
+    if teacher.choose(answer, offers, str(options.teacher)) is None:
+        return {}
+    return teacher.of_scored_rollout(
+        answer, offers["prompt"], prompt=fields["prompt_ids"], response=fields["response_ids"]
+    )
+
+
+def _within(response: Record, choice: Any) -> Record:
+    """A choice, with what it leaves to the response around it."""
+    own = {name: value for name, value in Record(response.where, choice).fields.items() if value is not None}
+    shared = {name: response.get(name) for name in _SHARED_BY_CHOICES}
+    return Record(response.where, {**shared, **own, "group": response.get("group")})
+
+
+def _engine(record: Record, options: Options) -> Fields:
+    """One generation of vLLM's or SGLang's."""
+    is_sglangs = _is_sglangs(record)
+    mode = options.vllm_logprobs
+    fields = sglang.fields(record) if is_sglangs else vllm.fields(record, temperature=options.temperature, mode=mode)
+    fields.update(reward=record.get("reward"), group=record.get("group"))
+    if not _wants_teacher(record, options, reward=fields["reward"]):
+        return fields
+    offers = sglang.offers(record) if is_sglangs else vllm.offers(record, mode=mode)
+    kind = teacher.choose(record, offers, str(options.teacher))
+    if kind == "generated":
+        temperature = record.number("temperature") if "temperature" in record else options.temperature
+        fields.update(teacher.of_generated(offers[kind], temperature=temperature))
+    elif kind == "prompt":
+        fields.update(teacher.of_scored_prompt(record, offers[kind], prompt=fields["prompt_ids"]))
+    return fields
 
 
 def _slime(record: Record, options: Options) -> Fields:
@@ -68,6 +138,10 @@ def _slime(record: Record, options: Options) -> Fields:
     if not 0 <= length <= len(tokens):
         raise record.error(f"the response's length {length} doesn't fit {len(tokens)} tokens")
     reward = record.get("reward") if "reward" in record else record.get("rewards")
+    answer = Record(record.where, {})
+    if isinstance(reward, dict) and "meta_info" in reward:  # slime's distillation keeps the teacher's response here
+        answer = Record(record.where, reward)
+        reward = reward if options.reward_key else None
     if isinstance(reward, dict):
         if options.reward_key not in reward:
             raise record.error(
@@ -85,9 +159,10 @@ def _slime(record: Record, options: Options) -> Fields:
         "group": record.get("group_index"),
     }
     if record.get("rollout_top_p_token_ids"):
-        fields.update(
-            logprobs=None, logprobs_fault="it was sampled with top-p, so its logprobs are of another distribution"
-        )
+        sets = split(record, "rollout_top_p_token_ids", "rollout_top_p_token_offsets", length)
+        fields["keep_ids"] = sglang.with_sampled_tokens(sets, tokens[len(tokens) - length :])
+    if _wants_teacher(record, options, reward=reward):
+        fields.update(_teachers_answer(answer, fields, options))
     return fields
 
 
@@ -117,29 +192,6 @@ def _nemo_rl(record: Record) -> Fields:
         "logprobs": row.items("generation_logprobs")[start:length] if "generation_logprobs" in row else None,
         "reward": row.get("rewards"),
     }
-
-
-def _vllm(record: Record, choice: Record, options: Options) -> Fields:
-    if "token_ids" not in choice:
-        raise record.error("this response has no token ids: ask vLLM for them with return_token_ids")
-    fields: Fields = {
-        "prompt_ids": (choice if "prompt_token_ids" in choice else record).token_ids("prompt_token_ids"),
-        "response_ids": choice.token_ids("token_ids"),
-        "reward": (choice if "reward" in choice else record).get("reward"),
-        "group": record.get("group"),
-    }
-    if "logprobs" not in choice:
-        return fields
-    if options.temperature != 1 and options.vllm_logprobs is None:
-        raise record.error(
-            "vLLM's logprobs may be from before or after the temperature: say which with --vllm-logprobs"
-        )
-    if options.temperature != 1 and options.vllm_logprobs == "raw":
-        return {**fields, "logprobs_fault": "vLLM's raw logprobs are from before the temperature"}
-    logprobs = Record(record.where, choice.get("logprobs"))
-    if "content" in logprobs:
-        return {**fields, "logprobs": [Record(record.where, item).get("logprob") for item in logprobs.items("content")]}
-    return {**fields, "logprobs": logprobs.items("token_logprobs")}
 
 
 def _text(record: Record, options: Options) -> Fields:

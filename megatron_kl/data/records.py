@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+Fields = dict[str, Any]
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
 
 
@@ -57,10 +58,10 @@ class Record:
     def items(self, name: str) -> list[Any]:
         """A list, also one that a table's cell holds as JSON text."""
         value = self.need(name)
-        if isinstance(value, str) and re.fullmatch(r"\s*\[[^\[\]{}]*\]\s*", value):
+        if isinstance(value, str) and re.fullmatch(r"\s*\[[^{}]*\]\s*", value):
             try:
                 value = json.loads(value)
-            except ValueError:
+            except (ValueError, RecursionError):
                 raise self.error(f"{name} isn't a valid JSON list") from None
         if not isinstance(value, list):
             raise self.error(f"{name} must be a list, got {value!r:.60}")
@@ -80,3 +81,20 @@ class Record:
         if max(ids, default=0) >= vocab_size:
             raise self.error(f"{name} holds the token id {max(ids)}, outside the model's vocabulary of {vocab_size}")
         return ids
+
+
+def per_token(record: Record, name: str, length: int) -> list[Any]:
+    values = record.items(name)
+    if len(values) != length:
+        raise record.error(f"{name} has length {len(values)}, but the response has {length} tokens")
+    return values
+
+
+def loss_mask(record: Record, length: int) -> list[int]:
+    if "loss_mask" not in record:
+        return [1] * length
+    values = per_token(record, "loss_mask", length)
+    numbers = [as_number({"true": 1, "false": 0}.get(v.lower(), v) if isinstance(v, str) else v) for v in values]
+    if None in numbers:
+        raise record.error(f"loss_mask holds {values[numbers.index(None)]!r:.60}, where it needs 0 or 1")
+    return [int(number != 0) for number in numbers]

@@ -8,11 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from megatron_kl.data import foreign, tables
-from megatron_kl.data.records import Record, as_number
+from megatron_kl.data.records import Record, as_number, loss_mask, per_token
+from megatron_kl.data.token_sets import PLACEHOLDER, ROUNDING, KeepSets, TopLogprobs, read_keep_sets, read_top_logprobs
 
 _COLUMNS = ("prompt_ids", "response_ids", "completion")
-_PLACEHOLDER = -9999.0
-_ROUNDING = 1e-3  # a certain token's logprob may come out a little above 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,24 +28,11 @@ class Rollout:
     logprobs_fault: str | None = None  # why the row's own sampler logprobs can't be used
     ref_logprobs: list[float] | None = None
     temperature: float | None = None
+    keep_sets: KeepSets | None = None
+    ref_top: TopLogprobs | None = None
+    ref_top_temperature: float = 1.0
+    ref_top_tokenizer: str | None = None  # its fingerprint
     fields: dict[str, Any] = dataclasses.field(default_factory=dict, compare=False)
-
-
-def per_token(record: Record, name: str, length: int) -> list[Any]:
-    values = record.items(name)
-    if len(values) != length:
-        raise record.error(f"{name} has length {len(values)}, but the response has {length} tokens")
-    return values
-
-
-def loss_mask(record: Record, length: int) -> list[int]:
-    if "loss_mask" not in record:
-        return [1] * length
-    values = per_token(record, "loss_mask", length)
-    numbers = [as_number({"true": 1, "false": 0}.get(v.lower(), v) if isinstance(v, str) else v) for v in values]
-    if None in numbers:
-        raise record.error(f"loss_mask holds {values[numbers.index(None)]!r:.60}, where it needs 0 or 1")
-    return [int(number != 0) for number in numbers]
 
 
 def _logprobs(record: Record, name: str, mask: list[int]) -> tuple[list[float] | None, str | None]:
@@ -56,7 +42,7 @@ def _logprobs(record: Record, name: str, mask: list[int]) -> tuple[list[float] |
     values = per_token(record, name, len(mask))
     numbers = [as_number(value) if scored else 0.0 for value, scored in zip(values, mask, strict=True)]
     for index, number in enumerate(numbers):
-        if number is None or not _PLACEHOLDER < number <= _ROUNDING:
+        if number is None or not PLACEHOLDER < number <= ROUNDING:
             shown = "null" if values[index] is None else f"{values[index]!r:.60}"
             return None, f"{name} holds {shown} at response token {index}, which is no logprob"
     return [number or 0.0 for number in numbers], None
@@ -95,18 +81,23 @@ def _rollout(record: Record, vocab_size: int | None, options: foreign.Options) -
         raise record.error(ref_fault)
     reward, temperature = (record.number(name) if name in record else None for name in ("reward", "temperature"))
     fault = fault or record.get("logprobs_fault")
+    stated = [record.number(name) for name in ("ref_top_temperature", "temperature") if name in record]
     return Rollout(
-        record.where,
-        prompt,
-        response,
-        mask,
-        reward,
-        _group(record),
-        logprobs,
-        fault,
-        ref_logprobs,
-        temperature,
-        record.raw,
+        where=record.where,
+        prompt_ids=prompt,
+        response_ids=response,
+        loss_mask=mask,
+        reward=reward,
+        group=_group(record),
+        logprobs=logprobs,
+        logprobs_fault=fault,
+        ref_logprobs=ref_logprobs,
+        temperature=temperature,
+        keep_sets=read_keep_sets(record, response, mask, vocab_size),
+        ref_top=read_top_logprobs(record, mask, vocab_size),
+        ref_top_temperature=stated[0] if stated else 1.0,
+        ref_top_tokenizer=record.get("ref_top_tokenizer"),
+        fields=record.raw,
     )
 
 

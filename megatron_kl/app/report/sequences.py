@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from megatron_kl.data import text
-from megatron_kl.data.records import Record, as_number
-from megatron_kl.data.rollouts import loss_mask, per_token
+from megatron_kl.data.records import Record, as_number, loss_mask, per_token
 
 
 class Token(NamedTuple):

@@ -1,0 +1,94 @@
+"""Make an engine's top logprobs a rollout's teacher: those of the tokens that it generated, or of its prompt."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from megatron_kl._support import warn_once
+from megatron_kl.data.records import Fields, Record
+
+Position = list[tuple[Any, Any]]  # (id, logprob) of one token's likeliest alternatives, unchecked
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Offer:
+    """Top logprobs that a row holds. They are parsed only if they become the teacher.
+
+    Attributes:
+        positions: An entry for each token, up to the last one.
+        tokens: The tokens that those belong to, if the engine says.
+        tempered: Whether they are from after the sampling temperature. A prompt's never are.
+        truncated: Whether they are from after top-p and top-k.
+    """
+
+    positions: Callable[[], list[Position]]
+    tokens: Callable[[], list[int]] | None = None
+    tempered: bool = False
+    truncated: bool = False
+
+
+def choose(record: Record, offers: Mapping[str, Offer], wanted: str) -> str | None:
+    """The kind of top logprobs that becomes the teacher. `wanted` is a kind, or "auto"."""
+    if wanted != "auto" and wanted not in offers:
+        raise record.error(f"--teacher-logprobs is {wanted}, but this row has no top logprobs of its {wanted} tokens")
+    if wanted == "auto" and len(offers) > 1:
+        raise record.error(
+            "this row has top logprobs of both its prompt and its generated tokens: choose with --teacher-logprobs"
+        )
+    return next(iter(offers), None) if wanted == "auto" else wanted
+
+
+def of_generated(offer: Offer, *, temperature: float) -> Fields:
+    """`temperature` is the one that the engine sampled at."""
+    if offer.truncated:
+        warn_once("The teacher's logprobs are from after top-p or top-k, so the student learns that cut distribution.")
+    return _fields(offer.positions(), temperature=temperature if offer.tempered else 1.0)
+
+
+def of_scored_rollout(record: Record, offer: Offer, *, prompt: list[int], response: list[int]) -> Fields:
+    """For a rollout whose prompt and response together were the teacher's prompt."""
+    return _fields(_aligned(record, offer, [*prompt, *response], response_length=len(response)), temperature=1.0)
+
+
+def of_scored_prompt(record: Record, offer: Offer, *, prompt: list[int]) -> Fields:
+    """For an engine's response alone. The rollout is its prompt, split at the row's prompt_length."""
+    if "prompt_length" in record:
+        start = record.number("prompt_length")
+        if not (start.is_integer() and 1 <= start <= len(prompt)):
+            raise record.error(f"prompt_length {start:g} doesn't fit the {len(prompt)} tokens that the teacher scored")
+    else:
+        start = len(prompt) - sum(map(bool, _aligned(record, offer, prompt, response_length=None)))
+        warn_once(
+            "A teacher's response has prompt logprobs and no prompt_length, so every prompt token that it scored is "
+            "trained on, and none that it generated."
+        )
+    ids = {"prompt_ids": prompt[: int(start)], "response_ids": prompt[int(start) :]}
+    of_sampler = dict.fromkeys(["logprobs", "logprobs_fault", "keep_ids"])
+    teacher = of_scored_rollout(record, offer, prompt=ids["prompt_ids"], response=ids["response_ids"])
+    return {**ids, **of_sampler, **teacher}
+
+
+def _aligned(record: Record, offer: Offer, text: list[int], *, response_length: int | None) -> list[Position]:
+    """The entries of the last `response_length` tokens of `text`, or all, once they are known to be about it."""
+    positions = offer.positions()
+    if offer.tokens is None:  # vLLM has an entry for every token, with that token in it
+        listed = ({str(token) for token, _ in position} for position in positions)
+        fits = len(positions) == len(text) and all(
+            not ids or str(t) in ids for ids, t in zip(listed, text, strict=True)
+        )
+    else:
+        tokens = offer.tokens()
+        fits = len(tokens) == len(positions) and tokens == text[len(text) - len(tokens) :]
+    if not fits:
+        raise record.error(f"the teacher's {len(positions)} prompt logprobs aren't those of these {len(text)} tokens")
+    if response_length is None:
+        return positions
+    return ([[] for _ in range(response_length)] + positions)[len(positions) :]
+
+
+def _fields(positions: list[Position], *, temperature: float) -> Fields:
+    return {
+        "ref_top_ids": [[token for token, _ in position] for position in positions],
+        "ref_top_logprobs": [[logprob for _, logprob in position] for position in positions],
+        "ref_top_temperature": temperature,
+    }
