@@ -3,14 +3,22 @@
 import dataclasses
 import re
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 from megatron_kl._support import check_choice, check_integer, check_number
 from megatron_kl.app.model.layout import Layout
 from megatron_kl.flags import flag
-from megatron_kl.settings import SCHEDULE_SETTINGS, RegularizerSettings, option
+from megatron_kl.settings import SCHEDULE_SETTINGS, KLSettings, RegularizerSettings, Rest, option
 
 BENCH_SIZES = ("tokens", "vocab", "hidden")
+
+
+class _DefaultFloat(float):
+    """A default that distillation replaces. Its type tells it from the same number where the user gives that."""
+
+
+class _DefaultInt(int):
+    """The same for an integer."""
 
 
 def _require(options: object, *names: str) -> None:
@@ -48,9 +56,17 @@ class JobOptions(Layout):
 class ScoreOptions(JobOptions):
     temperature: float = option(1.0, "the temperature at which tokens are scored")
     retokenize: bool = option(False, "accept dumps that hold only text, such as verl's and TRL's")
+    kl_estimator: str = option("full", "what the field kl holds: full (also called reverse), forward or jsd")
+    kl_jsd_beta: float = option(KLSettings.kl_jsd_beta, "the reference's share of jsd's mixture")
+    ref_top_k: int | None = option(None, "add the reference's likeliest N tokens, which train takes as its teacher")
+    kl_rest: Rest = option(KLSettings.kl_rest, "with --ref-top-k, what becomes of the other tokens in ref_top_kl")
 
     def check(self) -> None:
         super().check()
+        if self.ref_top_k is not None:
+            check_integer("--ref-top-k", self.ref_top_k)
+        elif self.kl_rest != KLSettings.kl_rest:
+            raise ValueError("--kl-rest needs --ref-top-k")
         _require(self, "ref_model", "rollouts")
         check_number("--temperature", self.temperature)
 
@@ -60,8 +76,12 @@ class PromptOptions:
     """What only applies when the trainer samples."""
 
     prompts: str | None = option(None, "a file of prompts, or 'builtin'")
-    reward: str | None = option(None, "exact, contains, f1, math, count-up, module:function or file.py:function")
-    group_size: int = option(4, "responses to each prompt")
+    reward: str | None = option(
+        None, "exact, contains, f1, math, count-up, module:function or file.py:function; without one, train distils"
+    )
+    group_size: int = option(_DefaultInt(4), "responses to each prompt; distillation's default is 1")
+    top_p: float = option(1.0, "sample from the fewest likeliest tokens whose probability reaches this")
+    top_k: int | None = option(None, "sample from the likeliest N tokens; it acts before --top-p")
     max_new_tokens: int = option(64, "the longest response")
     max_prompt_tokens: int | None = option(None, "the longest prompt; by default what the model's context leaves")
     long_prompts: Literal["error", "skip", "keep-start", "keep-end"] = option("error", "what to do with longer ones")
@@ -73,6 +93,9 @@ class PromptOptions:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TrainOptions(RegularizerSettings, PromptOptions, JobOptions):
+    kl_coef: float = option(
+        _DefaultFloat(KLSettings.kl_coef), "the KL coefficient, or its starting value; distillation's default is 1"
+    )
     steps: int = option(100, "rollout batches in total, also when resuming")
     optimizer_steps: int = option(1, "optimizer steps in each rollout batch")
     lr: float = option(1e-6, "Adam's learning rate")
@@ -82,7 +105,10 @@ class TrainOptions(RegularizerSettings, PromptOptions, JobOptions):
     clip_low: float = option(0.2, "PPO's ratio is clipped at 1 minus this")
     clip_high: float = option(0.2, "PPO's ratio is clipped at 1 plus this")
     normalize_advantages: bool = option(True, "divide advantages by their group's standard deviation")
-    precomputed_reference: bool = option(True, "use the ref_logprobs of a rollouts file that has them")
+    precomputed_reference: bool = option(True, "use the ref_logprobs or the teacher's top-k in a rollouts file")
+    teacher_logprobs: Literal["generated", "prompt"] | None = option(
+        None, "which top logprobs of vLLM's or SGLang's are the teacher; by default those of a file with no rewards"
+    )
     seed: int = option(0, "seeds the order of prompts, sampling and the built-in model")
     distributed_optimizer: bool = option(False, "split the optimizer's state over data-parallel ranks")
     overlap: bool = option(False, "overlap gradient reduction and parameter gathers with compute")
@@ -100,7 +126,7 @@ class TrainOptions(RegularizerSettings, PromptOptions, JobOptions):
     def check(self) -> None:
         super().check()
         if (self.prompts is None) == (self.rollouts is None):
-            raise ValueError("give either --prompts with --reward, or --rollouts")
+            raise ValueError("give either --prompts or --rollouts")
         for name in ("steps", "optimizer_steps", "keep_checkpoints", "max_new_tokens", "sample_batch_size"):
             check_integer(flag(name), getattr(self, name))
         for name in ("lr", "weight_decay", "clip_grad", "clip_low", "clip_high"):
@@ -116,26 +142,60 @@ class TrainOptions(RegularizerSettings, PromptOptions, JobOptions):
             raise ValueError("--resume and --overwrite conflict: choose one")
         if self.batch_size < self.optimizer_steps:
             raise ValueError(f"--batch-size {self.batch_size} can't fill {self.optimizer_steps} optimizer steps")
+        if self.teacher_logprobs and (self.prompts is not None or not self.precomputed_reference):
+            raise ValueError("--teacher-logprobs needs --rollouts, and conflicts with --no-precomputed-reference")
         if self.prompts is None:
             unused = [f.name for f in dataclasses.fields(PromptOptions) if getattr(self, f.name) != f.default]
             if unused:
                 raise ValueError(f"{flag(unused[0])} applies to --prompts, and would do nothing with --rollouts")
             return
-        _require(self, "reward")
-        if self.batch_size % check_integer("--group-size", self.group_size, 2):
-            raise ValueError(f"--batch-size {self.batch_size} would split a group: use a multiple of {self.group_size}")
+        self._check_sampling()
+
+    def _check_sampling(self) -> None:
+        if self.reward is None and self.ref_model is None:
+            raise ValueError("--prompts needs --reward, or --ref-model to distil from")
+        if check_number("--top-p", self.top_p) > 1:
+            raise ValueError(f"--top-p must be above 0 and at most 1, got {self.top_p:g}")
+        if self.top_k is not None:
+            check_integer("--top-k", self.top_k)
+        distils = self.reward is None
+        size = self.resolved(distils=distils).group_size
+        if self.batch_size % check_integer("--group-size", size, 1 if distils else 2):
+            raise ValueError(f"--batch-size {self.batch_size} would split a group: use a multiple of {size}")
+
+    def resolved(self, *, distils: bool, top_k_teacher: bool = False) -> "TrainOptions":
+        """With the defaults that depend on the data filled in. `distils` says that there are no rewards."""
+        values: dict[str, Any] = {"kl_coef": float(self.kl_coef), "group_size": int(self.group_size)}
+        if distils and isinstance(self.kl_coef, _DefaultFloat):
+            values["kl_coef"] = 1.0
+        if distils and self.prompts is not None and isinstance(self.group_size, _DefaultInt):
+            values["group_size"] = 1
+        if (distils or top_k_teacher) and self.kl_estimator is None and self.kl_placement == "loss":
+            values["kl_estimator"] = "forward" if distils and self.prompts is None else "full"
+        if distils and values["kl_coef"] == 0:
+            raise ValueError("with no rewards the divergence is the whole loss, so --kl-coef 0 would train nothing")
+        if distils and self.kl_reward_level == "sequence":
+            raise ValueError("--kl-reward-level sequence needs rewards, whose groups give it a baseline")
+        return dataclasses.replace(self, **values)
+
+    @property
+    def truncates(self) -> bool:
+        """Whether sampling leaves tokens out."""
+        return self.top_p < 1 or self.top_k is not None
 
     @property
     def uses_kl(self) -> bool:
         return self.kl_coef > 0 or self.kl_log_always or self.kl_log_initial
 
-    def idle(self) -> list[str]:
+    def idle(self, *, distils: bool) -> list[str]:
         """A sentence for each option that is set, and that the others leave without effect."""
         reference = " ".join(["ref_model", *SCHEDULE_SETTINGS, "kl_snapshot_dir"])
         cases = [
             ("initial_loss_scale", self.dtype != "fp16", "without --dtype fp16"),
             (reference, not self.uses_kl, "with --kl-coef 0, unless you pass --kl-log-always"),
             ("kl_target", self.kl_ref_reset_interval == 1, "when the reference is reset to the policy at every step"),
+            ("normalize_advantages", distils, "without rewards"),
+            ("clip_low clip_high importance_sampling", distils and self.kl_placement == "loss", "without rewards"),
             ("vllm_logprobs reward_key", self.prompts is not None, "with --prompts"),
             ("chat prompt_column answer_column", self.prompts == "builtin", "with the built-in prompts"),
         ]
@@ -144,6 +204,8 @@ class TrainOptions(RegularizerSettings, PromptOptions, JobOptions):
             changed = [name for name in names.split() if getattr(self, name) != getattr(TrainOptions, name)]
             if applies:
                 sentences += [f"{flag(name)} has no effect {when}." for name in changed]
+        if distils and self.kl_target is not None:
+            sentences.append("Without rewards, --kl-target only rescales the whole loss, which Adam mostly undoes.")
         return sentences
 
 

@@ -182,11 +182,11 @@ def _prompt_ids(**options):
     )
     given = {**options, "max_prompt_tokens": 4}
     with pytest.raises(ValueError, match="line 2: the prompt has 6 tokens, over the limit of 4"):
-        tokenized_prompts(TrainOptions(**given), model)
+        tokenized_prompts(TrainOptions(**given), model, 16)
     modes = ("skip", "keep-start", "keep-end")
     with pytest.warns(UserWarning, match="1 prompt"):
         return [
-            [ids for _, ids in tokenized_prompts(TrainOptions(**given, long_prompts=mode), model)] for mode in modes
+            [ids for _, ids in tokenized_prompts(TrainOptions(**given, long_prompts=mode), model, 16)] for mode in modes
         ]
 
 

@@ -6,11 +6,13 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from megatron.core.packed_seq_params import PackedSeqParams
 from torch import Tensor
 
 from megatron_kl.app.model.layout import Layout
+from megatron_kl.data.token_sets import KeepSets, TopLogprobs
 from megatron_kl.mcore.model.chunks import Chunks
 from megatron_kl.ops import groups
 from megatron_kl.rl.sequences import Sequences, zigzag_positions
@@ -26,6 +28,8 @@ class Example:
     prompt: Sequence[int]
     response: Sequence[int]
     per_token: Mapping[str, Sequence[float]]
+    keep_sets: KeepSets | None = None
+    ref_top: TopLogprobs | None = None
 
     @property
     def scored(self) -> slice:
@@ -48,23 +52,32 @@ def _starts(examples: Sequence[Example], layout: Layout) -> list[int]:
 
 
 def collate(examples: Sequence[Example], fields: Sequence[str], layout: Layout, chunks: Chunks) -> dict[str, Any]:
-    """The keywords for the model, on its device. No examples give filler: one sequence with nothing to score."""
+    """The keywords for the model, on its device. No examples give filler: one sequence with nothing to score.
+
+    `fields` names those of `per_token`, "keep_ids" for the keep sets, and "ref_top_ids" for the top-k teacher.
+    """
+    numbers = [name for name in fields if name not in ("keep_ids", "ref_top_ids")]
     examples = examples or [Example([0], [], dict.fromkeys(fields, ()))]
     starts = _starts(examples, layout)
     flat = {name: torch.zeros(starts[-1], dtype=torch.long) for name in ("input_ids", "labels", "position_ids")}
-    flat.update({name: torch.zeros(starts[-1]) for name in fields})
+    flat.update({name: torch.zeros(starts[-1]) for name in numbers})
     for example, (begin, end) in zip(examples, itertools.pairwise(starts), strict=True):
         tokens = torch.tensor([*example.prompt, *example.response])
         flat["input_ids"][begin : begin + len(tokens) - 1] = tokens[:-1]
         flat["labels"][begin : begin + len(tokens) - 1] = tokens[1:]
         flat["position_ids"][begin:end] = torch.arange(end - begin)
-        for name in fields:
+        for name in numbers:
             flat[name][begin:end][example.scored] = torch.tensor(example.per_token[name], dtype=torch.float32)
 
     boundaries = torch.tensor(starts, dtype=torch.int32)
     _, mine = zigzag_positions(boundaries, starts[-1] // layout.cp, layout.cp, groups.rank(chunks.cp))
     rows = 1 if layout.packed else len(examples)
-    batch: dict[str, Any] = {name: values[mine].view(rows, -1).to(chunks.device) for name, values in flat.items()}
+    if "ref_top_ids" in fields:
+        flat.update(_top_logprobs(examples, starts))
+    local = {name: values[mine].unflatten(0, (rows, -1)) for name, values in flat.items()}
+    if "keep_ids" in fields:
+        local.update(_keep_sets(examples, starts, mine))
+    batch: dict[str, Any] = {name: values.to(chunks.device) for name, values in local.items()}
     if layout.packed:
         # Padding counts as the end of its sequence, where causal attention makes it harmless.
         longest = int(boundaries.diff().max())
@@ -81,8 +94,38 @@ def collate(examples: Sequence[Example], fields: Sequence[str], layout: Layout, 
     return {**batch, "attention_mask": None}
 
 
+def _top_logprobs(examples: Sequence[Example], starts: list[int]) -> dict[str, Tensor]:
+    """[positions, K] for all positions, with the largest K among the examples."""
+    width = max((example.ref_top.ids.shape[1] for example in examples if example.ref_top is not None), default=1)
+    ids = torch.full((starts[-1], width), -1, dtype=torch.int32)
+    logprobs = torch.zeros(starts[-1], width)
+    for example, begin in zip(examples, starts, strict=False):
+        if (top := example.ref_top) is not None:
+            ids[begin:][example.scored, : top.ids.shape[1]] = torch.from_numpy(top.ids)
+            logprobs[begin:][example.scored, : top.ids.shape[1]] = torch.from_numpy(top.logprobs)
+    return {"ref_top_ids": ids, "ref_top_logprobs": logprobs}
+
+
+def _keep_sets(examples: Sequence[Example], starts: list[int], mine: Tensor) -> dict[str, Tensor]:
+    """The sets of the positions `mine`, in that order. A position without one gets an empty set."""
+    sizes = torch.zeros(starts[-1], dtype=torch.long)
+    parts = [np.zeros(0, np.int32)]
+    for example, begin in zip(examples, starts, strict=False):
+        if example.keep_sets is not None:
+            sizes[begin:][example.scored] = torch.from_numpy(example.keep_sets.sizes)
+            parts.append(example.keep_sets.ids)
+    offsets = torch.nn.functional.pad(sizes[mine].cumsum(0), (1, 0))
+    shifts = sizes.cumsum(0)[mine] - offsets[1:]  # from a set's place among mine to its place among all
+    places = torch.arange(int(offsets[-1])) + shifts.repeat_interleave(sizes[mine])
+    return {"keep_ids": torch.from_numpy(np.concatenate(parts))[places], "keep_offsets": offsets}
+
+
 def responses(values: Tensor, sequences: Sequences, examples: Sequence[Example], layout: Layout) -> list[Tensor]:
-    """Undo `collate` for per-token `values` [b, s]: each example's response, on the CPU. A collective over CP."""
-    whole = sequences.unsplit(values).cpu()
+    """Undo `collate` for `values` [b, s] or [b, s, K]: each example's response, on the CPU. A collective over CP."""
+    if values.dim() == 3:
+        order = groups.all_gather(sequences.index.flatten(), sequences.cp_group).argsort()
+        whole = groups.all_gather(values.flatten(0, 1), sequences.cp_group)[order].cpu()
+    else:
+        whole = sequences.unsplit(values).cpu()
     starts = _starts(examples, layout) if examples else []
     return [whole[begin:][example.scored] for example, begin in zip(examples, starts, strict=False)]

@@ -1,5 +1,6 @@
 """Build Megatron's GPTModel for a Hugging Face checkpoint, in a parallel layout."""
 
+import dataclasses
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -44,6 +45,16 @@ def check_fit(arch: Architecture, layout: Layout) -> None:
         raise ValueError("a mixture of experts needs --sequence-parallel with --tp")
     if layout.ep > 1 and dtype_name(layout) == "fp16":
         raise ValueError("Megatron's loss scaling doesn't support expert parallelism: use --dtype bf16")
+
+
+def reference_layout(arch: Architecture, layout: Layout) -> Layout:
+    """The policy's layout for a second model, which may have no experts to split. Raises unless it divides it."""
+    own = layout if arch.experts else dataclasses.replace(layout, ep=1)
+    try:
+        check_fit(arch, own)
+    except ValueError as error:
+        raise ValueError(f"--ref-model: {error}") from None
+    return own
 
 
 def start_model_parallel(layout: Layout, seed: int = 0, timeout: float = 600) -> None:

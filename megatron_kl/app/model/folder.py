@@ -73,18 +73,3 @@ class ModelFiles:
         for entry in found:
             tokens.update(entry if isinstance(entry, list) else [entry])
         return tokens - {None}
-
-    def check_same_vocabulary(self, other: "ModelFiles") -> None:
-        sizes = self.architecture.vocab_size, other.architecture.vocab_size
-        if sizes[0] != sizes[1]:
-            raise ValueError(
-                f"the models' vocabularies differ: {self.name} has {sizes[0]} tokens, and {other.name} {sizes[1]}"
-            )
-        if self.has_tokenizer and other.has_tokenizer:
-            mine, theirs = ({index: token for token, index in m.tokenizer.get_vocab().items()} for m in (self, other))
-            for index in sorted(mine.keys() & theirs.keys()):
-                if mine[index] != theirs[index]:
-                    raise ValueError(
-                        f"the models' vocabularies differ: token {index} is {mine[index]!r} in {self.name}, "
-                        f"and {theirs[index]!r} in {other.name}"
-                    )

@@ -4,12 +4,12 @@ import contextlib
 import functools
 import itertools
 import json
-import math
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch.distributed as dist
 from megatron.core import parallel_state
 
@@ -19,21 +19,40 @@ from megatron_kl.app.files import written_whole
 from megatron_kl.app.model import build
 from megatron_kl.app.model.batches import Example, padded_length
 from megatron_kl.app.model.folder import ModelFiles
+from megatron_kl.app.model.vocabulary import shared_vocab_size, tokenizer_fingerprint
 from megatron_kl.app.options import ScoreOptions
-from megatron_kl.app.score.comparison import compare
+from megatron_kl.app.score.comparison import Scored, compare
 from megatron_kl.app.score.summary import Summary
 from megatron_kl.data import foreign
+from megatron_kl.data.records import normal_key
 from megatron_kl.data.rollouts import Rollout, read_rollouts
 from megatron_kl.mcore.model.chunks import Chunks
 from megatron_kl.ops import groups
+from megatron_kl.ops.divergences import is_dense
+from megatron_kl.rl.kl_term import KLTerm
 
-Scored = dict[str, list[float]]
+
+def _check_divergence(options: ScoreOptions) -> str:
+    """Returns its canonical name."""
+    if not is_dense(options.kl_estimator):
+        raise ValueError(
+            f"score's --kl-estimator is full, forward or jsd, got {options.kl_estimator}. The summary always has the "
+            "sampled k1, k2 and k3."
+        )
+    term = KLTerm.choose(
+        placement="loss",
+        estimator=options.kl_estimator,
+        off_policy_ratio=False,
+        jsd_beta=options.kl_jsd_beta,
+        rest=options.kl_rest,
+    )
+    return term.estimator
 
 
-def _rollouts(options: ScoreOptions, model: ModelFiles) -> Iterator[Rollout]:
+def _rollouts(options: ScoreOptions, model: ModelFiles, vocab_size: int) -> Iterator[Rollout]:
     tokenize = functools.partial(model.tokenizer.encode, add_special_tokens=False) if options.retokenize else None
     reading = foreign.Options(options.temperature, options.vllm_logprobs, options.reward_key, tokenize)
-    return read_rollouts(Path(str(options.rollouts)), vocab_size=model.architecture.vocab_size, options=reading)
+    return read_rollouts(Path(str(options.rollouts)), vocab_size=vocab_size, options=reading)
 
 
 def _check_and_count(rollouts: Iterator[Rollout], options: ScoreOptions) -> int:
@@ -56,7 +75,8 @@ def _check_and_count(rollouts: Iterator[Rollout], options: ScoreOptions) -> int:
 
 
 def _example(rollout: Rollout) -> Example:
-    return Example(rollout.prompt_ids, rollout.response_ids, {"loss_mask": [1] * len(rollout.response_ids)})
+    everything = {"loss_mask": [1] * len(rollout.response_ids)}
+    return Example(rollout.prompt_ids, rollout.response_ids, everything, keep_sets=rollout.keep_sets)
 
 
 def _score_window(
@@ -66,21 +86,34 @@ def _score_window(
     dp_rank = parallel_state.get_data_parallel_rank()
     plan = job.plan([padded_length(example, options) for example in examples], options)
     share = [[examples[index] for index in micro] for micro in plan.steps[0][dp_rank]]
-    mine = compare(policy, reference, share, options, temperature=options.temperature, vocab_size=vocab_size)
+    has_keep_sets = any(rollout.keep_sets is not None for rollout in window)
+    mine = compare(policy, reference, share, options, vocab_size=vocab_size, has_keep_sets=has_keep_sets)
     gathered = groups.gather_objects({dp_rank: mine} if policy.counts_sequences else {}, policy.world)
     by_rank = {rank: scores for part in gathered for rank, scores in part.items()}
     return plan.restore([by_rank[rank] for rank in sorted(by_rank)])
 
 
-def _line(rollout: Rollout, scores: Scored, temperature: float, decode: Callable[[int], str] | None) -> str:
-    if not all(math.isfinite(value) for values in scores.values() for value in values):
+def _line(rollout: Rollout, scores: Scored, about: dict[str, Any], decode: Callable[[int], str] | None) -> str:
+    if not all(np.isfinite(values).all() for values in scores.values()):
         raise ValueError(
             f"{rollout.where}: a model's output isn't finite. Check its weights, or try --dtype bf16 or fp32."
         )
-    added: dict[str, Any] = {**scores, "temperature": temperature}
+    added: dict[str, Any] = {**scores, **about}
     if decode is not None:
         added["response_tokens"] = [decode(token) for token in rollout.response_ids]
-    return json.dumps(foreign.with_fields(rollout.fields, added), ensure_ascii=False, default=str) + "\n"
+    # An earlier teacher's top-k would pass for one of this temperature, so it moves aside as a replaced field does.
+    stale = [name for key in rollout.fields if (name := normal_key(key)).startswith("ref_top_") and name not in added]
+    fields = foreign.with_fields(rollout.fields, {**added, **dict.fromkeys(stale)})
+    line = {name: value for name, value in fields.items() if name not in stale}
+    return json.dumps(line, ensure_ascii=False, default=str) + "\n"
+
+
+def _about_scores(options: ScoreOptions, model: ModelFiles, other: ModelFiles) -> dict[str, Any]:
+    """What `train` needs to know before it takes a line's logprobs for its reference."""
+    about: dict[str, Any] = {"temperature": options.temperature}
+    if options.ref_top_k and (tokenizer := tokenizer_fingerprint(model) or tokenizer_fingerprint(other)):
+        about["ref_top_tokenizer"] = tokenizer
+    return about
 
 
 def score(options: ScoreOptions) -> None:
@@ -90,27 +123,32 @@ def score(options: ScoreOptions) -> None:
     with contextlib.ExitStack() as stack:
         with groups.failing_together(world):
             tqdm = require("tqdm", "train").tqdm
+            divergence = _check_divergence(options)
             model = ModelFiles(str(options.model))
             other = ModelFiles(str(options.ref_model))
-            model.check_same_vocabulary(other)
-            for each in (model, other):
-                build.check_fit(each.architecture, options)
+            vocab_size = shared_vocab_size(model, other)
+            if (options.ref_top_k or 0) > vocab_size:
+                raise ValueError(f"--ref-top-k {options.ref_top_k} is more than the vocabulary's {vocab_size} tokens")
+            about = _about_scores(options, model, other)
+            build.check_fit(model.architecture, options)
+            other_layout = build.reference_layout(other.architecture, options)
             if output.resolve() == Path(str(options.rollouts)).resolve():
                 raise ValueError("--output is the file of --rollouts: choose another name")
-            total = _check_and_count(_rollouts(options, model), options) if first else None
+            total = _check_and_count(_rollouts(options, model, vocab_size), options) if first else None
             file = stack.enter_context(written_whole(output)) if first else None
             decode = functools.cache(lambda token: model.tokenizer.decode([token])) if model.has_tokenizer else None
         build.start_model_parallel(options, timeout=options.timeout)
-        policy, reference = (Chunks(build.build_model(each.folder, options)) for each in (model, other))
-        rollouts = _rollouts(options, model)
-        summary = Summary()
+        policy = Chunks(build.build_model(model.folder, options))
+        reference = Chunks(build.build_model(other.folder, other_layout))
+        rollouts = _rollouts(options, model, vocab_size)
+        summary = Summary(divergence)
         bar = stack.enter_context(tqdm(total=total, unit="rollout", disable=not first))
         while window := list(itertools.islice(rollouts, options.batch_size)):
-            results = _score_window(window, policy, reference, options, model.architecture.vocab_size)
+            results = _score_window(window, policy, reference, options, vocab_size)
             with groups.failing_together(world):
                 for rollout, scores in zip(window, results, strict=True):
                     if file is not None:
-                        file.write(_line(rollout, scores, options.temperature, decode))
+                        file.write(_line(rollout, scores, about, decode))
                         summary.add(rollout, scores)
             bar.update(len(window))
     if first:

@@ -1,6 +1,7 @@
 """A training run from start to end: check the inputs, resume, step, log and save."""
 
 import contextlib
+import dataclasses
 import random
 import signal
 import sys
@@ -15,12 +16,13 @@ import torch.distributed as dist
 from megatron_kl._support import require, warn_once
 from megatron_kl.app.model import build
 from megatron_kl.app.model.folder import ModelFiles
+from megatron_kl.app.model.vocabulary import shared_vocab_size
 from megatron_kl.app.options import TrainOptions
 from megatron_kl.app.run_folder import EXPORT, RunFolder
 from megatron_kl.app.train import resume
 from megatron_kl.app.train.file_source import FileSource
 from megatron_kl.app.train.prompt_source import PromptSource
-from megatron_kl.app.train.trainer import Trainer
+from megatron_kl.app.train.trainer import Trainer, is_precomputed
 from megatron_kl.mcore.hf import weights as hf_weights
 from megatron_kl.mcore.regularizer import check_settings
 from megatron_kl.ops import groups
@@ -29,13 +31,12 @@ from megatron_kl.ops.kernels.registry import choose_backend
 
 def _check(options: TrainOptions) -> None:
     """Before a download or a model's loading can take minutes."""
-    check_settings(options)
+    # Whether kl_rest can act may depend on what the file of rollouts holds.
+    check_settings(dataclasses.replace(options, kl_rest=TrainOptions.kl_rest))
     try:
         choose_backend(options.kl_backend, groups.device_for(dist.group.WORLD))
     except RuntimeError as error:
         raise ValueError(f"--kl-backend: {error}") from None
-    for message in options.idle():
-        warn_once(message)
 
 
 def _models(options: TrainOptions) -> tuple[ModelFiles, ModelFiles | None]:
@@ -44,13 +45,23 @@ def _models(options: TrainOptions) -> tuple[ModelFiles, ModelFiles | None]:
     if options.ref_model is None:
         return model, None
     reference = ModelFiles(options.ref_model, options.seed)
-    model.check_same_vocabulary(reference)
-    if differences := model.architecture.differences(reference.architecture):
-        raise ValueError(
-            f"--ref-model is swapped into the policy's tensors, so its architecture must be the same, but has "
-            f"{', '.join(differences)}. For another architecture, run `score` and train on its output."
-        )
+    build.reference_layout(reference.architecture, options)
     return model, reference
+
+
+def _data(options: TrainOptions, model: ModelFiles, vocab_size: int) -> tuple[PromptSource | FileSource, TrainOptions]:
+    """The source of rollouts, and the options with the defaults that follow from it."""
+    source: PromptSource | FileSource
+    if options.prompts:
+        options = options.resolved(distils=options.reward is None)
+        source = PromptSource(options, model, vocab_size)
+    else:
+        source = FileSource(options, model, vocab_size)
+        options = options.resolved(distils=source.distils, top_k_teacher="ref_top_ids" in source.fields)
+    check_settings(options)
+    for message in options.idle(distils=source.distils):
+        warn_once(message)
+    return source, options
 
 
 @contextlib.contextmanager
@@ -78,8 +89,9 @@ def train(options: TrainOptions) -> None:
             tqdm = require("tqdm", "train").tqdm
             _check(options)
             model, reference = _models(options)
-            source = PromptSource(options, model) if options.prompts else FileSource(options, model)
-            saver = resume.Saver(options, model, reference, precomputed="ref_logprobs" in source.fields)
+            vocab_size = shared_vocab_size(model, reference)
+            source, options = _data(options, model, vocab_size)
+            saver = resume.Saver(options, model, reference, precomputed=is_precomputed(source.fields))
             folder = stack.enter_context(contextlib.closing(RunFolder(options))) if first else None
             manifest = saver.newest() if folder and folder.resumes else None
         manifest = groups.gather_objects(manifest, world)[0]
@@ -89,7 +101,7 @@ def train(options: TrainOptions) -> None:
             source.check_steps(options.steps - start)
 
         build.start_model_parallel(options, options.seed, options.timeout)
-        trainer = Trainer(options, model, reference, source.fields)
+        trainer = Trainer(options, model, reference, source.fields, vocab_size=vocab_size)
         if isinstance(source, PromptSource):
             source.chunks = trainer.chunks
         if manifest:
@@ -112,7 +124,8 @@ def train(options: TrainOptions) -> None:
                     folder.log(metrics)
                     if save:
                         folder.flush()
-            bar.set_postfix({name: metrics[name] for name in ("reward", "kl/mean", "kl/coef")}, refresh=False)
+            shown = ("kl/mean",) if source.distils else ("reward", "kl/mean", "kl/coef")
+            bar.set_postfix({name: metrics[name] for name in shown}, refresh=False)
             bar.update()
             if save:
                 saver.save(trainer, source.position)

@@ -41,7 +41,7 @@ def _encode(prompt: Prompt, model: ModelFiles, chat: bool) -> list[int]:
     return tokenizer.encode(text, add_special_tokens=False)
 
 
-def tokenized_prompts(options: TrainOptions, model: ModelFiles) -> list[tuple[Prompt, list[int]]]:
+def tokenized_prompts(options: TrainOptions, model: ModelFiles, vocab_size: int) -> list[tuple[Prompt, list[int]]]:
     """Every prompt with its ids, after --long-prompts has dealt with those that don't fit."""
     columns = {"prompt_column": options.prompt_column, "answer_column": options.answer_column}
     source = (
@@ -55,9 +55,7 @@ def tokenized_prompts(options: TrainOptions, model: ModelFiles) -> list[tuple[Pr
     kept = []
     long = 0
     for prompt in source:
-        ids = Record(prompt.where, {}).check_vocabulary(
-            "the prompt", _encode(prompt, model, options.chat), model.architecture.vocab_size
-        )
+        ids = Record(prompt.where, {}).check_vocabulary("the prompt", _encode(prompt, model, options.chat), vocab_size)
         if not ids:
             raise ValueError(f"{prompt.where}: the prompt has no tokens")
         if len(ids) > limit and options.long_prompts == "error":
@@ -81,17 +79,20 @@ class PromptSource:
 
     chunks: Chunks
 
-    def __init__(self, options: TrainOptions, model: ModelFiles) -> None:
+    def __init__(self, options: TrainOptions, model: ModelFiles, vocab_size: int) -> None:
         self._options = options
-        self._model = model
+        self._vocab_size = vocab_size
         self.position = 0
-        self.fields = ["loss_mask", "sampler_logprobs"]
-        self._reward = Reward(str(options.reward))
-        self._prompts = tokenized_prompts(options, model)
-        for prompt, _ in self._prompts:
-            self._reward.check_columns(prompt.where, prompt.columns)
-        needs_text = model.has_tokenizer or self._reward.required & {"prompt", "response"}
-        self._tokenizer = model.tokenizer if needs_text else None
+        self.distils = options.reward is None
+        self.fields = ["loss_mask", "sampler_logprobs", *(["keep_ids"] if options.truncates else [])]
+        self._reward = None if options.reward is None else Reward(options.reward)
+        self._prompts = tokenized_prompts(options, model, vocab_size)
+        self._tokenizer = None
+        if self._reward is not None:
+            for prompt, _ in self._prompts:
+                self._reward.check_columns(prompt.where, prompt.columns)
+            if model.has_tokenizer or self._reward.required & {"prompt", "response"}:
+                self._tokenizer = model.tokenizer
         self._stop_tokens = model.stop_tokens()
         self._lap = -1
         self._order = list(range(len(self._prompts)))
@@ -112,9 +113,19 @@ class PromptSource:
         items = [item for item in chosen for _ in range(size)]
         responses = self._sample([ids for _, ids in items], step)
         rollouts = [
-            Rollout(prompt.where, ids, tokens, [1] * len(tokens), group=str(index // size), logprobs=logprobs)
-            for index, ((prompt, ids), (tokens, logprobs)) in enumerate(zip(items, responses, strict=True))
+            Rollout(
+                where=prompt.where,
+                prompt_ids=ids,
+                response_ids=response.tokens,
+                loss_mask=[1] * len(response.tokens),
+                group=str(index // size),
+                logprobs=response.logprobs,
+                keep_sets=response.keep_sets,
+            )
+            for index, ((prompt, ids), response) in enumerate(zip(items, responses, strict=True))
         ]
+        if self.distils:
+            return rollouts
         rank = dist.get_rank()
         ranks = dist.get_world_size()
         with groups.failing_together(dist.group.WORLD):
@@ -138,12 +149,15 @@ class PromptSource:
                 [prompts[row] for row in rows],
                 uniforms[rows],
                 temperature=options.temperature,
-                vocab_size=self._model.architecture.vocab_size,
+                vocab_size=self._vocab_size,
                 stop_tokens=self._stop_tokens,
+                top_k=options.top_k,
+                top_p=options.top_p,
             )[: len(indices)]
         return plan.restore(groups.gather_objects(mine, samplers))
 
     def _judge(self, prompt: Prompt, rollout: Rollout) -> float:
+        assert self._reward is not None
         values: dict[str, Any] = {"prompt_ids": rollout.prompt_ids, "response_ids": rollout.response_ids}
         if self._tokenizer is not None:
             values["prompt"] = prompt.content or self._tokenizer.decode(rollout.prompt_ids)

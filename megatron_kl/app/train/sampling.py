@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from megatron.core.inference import utils as inference_utils
@@ -11,6 +12,8 @@ from megatron.core.inference.contexts import StaticInferenceContext
 from torch import Tensor
 
 from megatron_kl._support import patched
+from megatron_kl.app.train.drawing import draw, keep_mask
+from megatron_kl.data.token_sets import KeepSets
 from megatron_kl.mcore.model.chunks import Chunks
 from megatron_kl.ops import groups
 
@@ -19,7 +22,8 @@ _WHOLE_SEQUENCES = {"sequence_parallel": False, "reduce_scatter_embeddings": Fal
 
 class Response(NamedTuple):
     tokens: list[int]
-    logprobs: list[float]
+    logprobs: list[float]  # over the keep sets, if there are any
+    keep_sets: KeepSets | None
 
 
 @contextlib.contextmanager
@@ -59,13 +63,10 @@ def _next_logits(chunks: Chunks, tokens: Tensor, context: StaticInferenceContext
     return None if chunks.last is None else output[:, -1]
 
 
-def draw(logits: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
-    """Tokens [b] and their logprobs, by inverting softmax(logits)'s distribution function at `uniforms` [b]."""
-    logprobs = logits.double().log_softmax(-1)
-    cumulative = logprobs.exp().cumsum(-1)
-    tokens = torch.searchsorted(cumulative, uniforms[:, None] * cumulative[:, -1:], right=True)
-    tokens = tokens.clamp(max=logits.shape[-1] - 1)
-    return tokens[:, 0], logprobs.gather(-1, tokens)[:, 0]
+def _listed(keep: Tensor) -> list[np.ndarray]:
+    """Each row's ids, from a mask [b, V]."""
+    ids = keep.nonzero()[:, 1].int().cpu().numpy()
+    return np.split(ids, keep.sum(1).cumsum(0)[:-1].tolist())
 
 
 def sample(
@@ -76,8 +77,10 @@ def sample(
     temperature: float,
     vocab_size: int,
     stop_tokens: Collection[int],
+    top_k: int | None = None,
+    top_p: float = 1.0,
 ) -> list[Response]:
-    """Continue each prompt from the whole distribution that is later scored: no top-k and no top-p.
+    """Continue each prompt. With `top_k` or `top_p`, a response also has the sets that its tokens were drawn from.
 
     `uniforms` [b, most new tokens] is all the randomness, so the layout doesn't change the samples. Every rank of
     the job calls this together, each data- and context-parallel rank with at least one prompt of its own.
@@ -96,22 +99,34 @@ def sample(
     uniforms = uniforms.to(device, torch.float64)
     stops = tokens.new_tensor(sorted(stop_tokens))
     context = StaticInferenceContext(rows, first + steps)
+    truncates = top_k is not None or top_p < 1
+    kept: list[list[np.ndarray]] = []  # by position and row, on the last stage
 
     with _decoding(chunks):
         for position in range(first, first + steps):
             logits = _next_logits(chunks, tokens[:, context.sequence_len_offset : position], context)
             drawn = logprobs.new_zeros(2, rows)
+            sampling = (lengths <= position) & (position < ends)
             if logits is not None:
                 uniform = uniforms.gather(1, (position - lengths).clamp(0, most - 1)[:, None])[:, 0]
-                drawn[0], drawn[1] = draw(logits[:, :vocab_size].double() / temperature, uniform)
+                logits = logits[:, :vocab_size].double() / temperature
+                if truncates:
+                    keep = keep_mask(logits, top_k=top_k, top_p=top_p)
+                    logits = logits.masked_fill(~keep, -torch.inf)
+                    kept.append(_listed(keep & sampling[:, None]))
+                drawn[0], drawn[1] = draw(logits, uniform)
             if groups.size(chunks.pp) > 1:
                 dist.broadcast(drawn, group=chunks.pp, group_src=groups.size(chunks.pp) - 1)
-            sampling = (lengths <= position) & (position < ends)
             tokens[:, position] = torch.where(sampling, drawn[0].long(), tokens[:, position])
             logprobs[:, position] = drawn[1]
             ends = torch.where(sampling & torch.isin(tokens[:, position], stops), position + 1, ends)
             # Expert parallelism crosses data-parallel ranks, so all of them stop together.
             if not groups.all_reduce((ends > position + 1).sum(), chunks.world):
                 break
-    spans = zip(tokens.tolist(), logprobs.tolist(), lengths.tolist(), ends.tolist(), strict=True)
-    return [Response(ids[begin:end], values[begin:end]) for ids, values, begin, end in spans]
+    sets: list[KeepSets | None] = [None] * rows
+    if truncates:
+        bounds = zip(zip(*kept, strict=True), (lengths - first).tolist(), (ends - first).tolist(), strict=False)
+        found = [KeepSets.of(row[begin:end]) for row, begin, end in bounds]
+        sets = [*groups.gather_objects(found, chunks.pp)[-1]]
+    spans = zip(tokens.tolist(), logprobs.tolist(), lengths.tolist(), ends.tolist(), sets, strict=True)
+    return [Response(ids[begin:end], values[begin:end], keep_sets) for ids, values, begin, end, keep_sets in spans]

@@ -1,4 +1,4 @@
-"""One step of GRPO, built on `KLRegularizer` as a user's loop would be."""
+"""One step of GRPO or of distillation, built on `KLRegularizer` as a user's loop would be."""
 
 import functools
 import statistics
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from megatron_kl.app import job
 from megatron_kl.app.model.batches import VARIABLE_SHAPES, Example, collate, padded_length
-from megatron_kl.app.model.build import build_model
+from megatron_kl.app.model.build import build_model, reference_layout
 from megatron_kl.app.model.folder import ModelFiles
 from megatron_kl.app.options import TrainOptions
 from megatron_kl.app.train.optimizer import Optimizer
@@ -32,14 +32,44 @@ _FULL_RECOMPUTATION = {"recompute_granularity": "full", "recompute_method": "uni
 def _example(rollout: Rollout) -> Example:
     per_token = {"sampler_logprobs": rollout.logprobs, "ref_logprobs": rollout.ref_logprobs}
     given = {name: values for name, values in per_token.items() if values is not None}
-    return Example(rollout.prompt_ids, rollout.response_ids, {"loss_mask": rollout.loss_mask, **given})
+    return Example(
+        prompt=rollout.prompt_ids,
+        response=rollout.response_ids,
+        per_token={"loss_mask": rollout.loss_mask, **given},
+        keep_sets=rollout.keep_sets,
+        ref_top=rollout.ref_top,
+    )
+
+
+def is_precomputed(fields: Sequence[str]) -> bool:
+    """Whether the rollouts bring their reference along."""
+    return "ref_logprobs" in fields or "ref_top_ids" in fields
+
+
+def _reference(options: TrainOptions, model: ModelFiles, reference: ModelFiles | None) -> dict[str, Any]:
+    """For `KLRegularizer`. Weights that fit the policy's tensors are swapped into them, and so stay off the device."""
+    if reference is None:
+        return {}
+    if reference.architecture == model.architecture or not options.uses_kl:
+        return {"ref_checkpoint": reference.folder}
+    teacher = build_model(reference.folder, reference_layout(reference.architecture, options))
+    return {"ref_model": [chunk.requires_grad_(False) for chunk in teacher]}
 
 
 class Trainer:
-    """`fields` names the per-token data of the rollouts that it will get."""
+    """`fields` names the per-token data of the rollouts that it will get.
+
+    Rollouts without rewards have no advantage, so the divergence from the reference is their whole loss.
+    """
 
     def __init__(
-        self, options: TrainOptions, model: ModelFiles, reference: ModelFiles | None, fields: Sequence[str]
+        self,
+        options: TrainOptions,
+        model: ModelFiles,
+        reference: ModelFiles | None,
+        fields: Sequence[str],
+        *,
+        vocab_size: int,
     ) -> None:
         self._options = options
         self._fields = fields
@@ -58,10 +88,10 @@ class Trainer:
         self.chunks = self.optimizer.chunks
         self.kl = KLRegularizer(
             self.chunks.wrapped,
-            vocab_size=model.architecture.vocab_size,
+            vocab_size=vocab_size,
             entropy=True,
-            ref_checkpoint=reference.folder if reference else None,
-            ref_precomputed="ref_logprobs" in fields,
+            ref_precomputed=is_precomputed(fields),
+            **_reference(options, model, reference),
             **values_of(options, RegularizerSettings),
         )
         self._totals = Totals(["policy_loss", "entropy", "tokens"], self.chunks.world)
@@ -88,7 +118,10 @@ class Trainer:
             num_microbatches=[len(share) for share in shares],
             **VARIABLE_SHAPES,
         )
-        self._advantages = self._compute_advantages(rollouts, minibatches, indices)
+        rewards = [rollout.reward for rollout in rollouts if rollout.reward is not None]
+        self._advantages = torch.zeros(len(rollouts) + 1, device=self.chunks.device)
+        if rewards:
+            self._advantages = self._compute_advantages(rollouts, minibatches, indices)
 
         step = self.kl.steps_done
         norms = []
@@ -105,7 +138,7 @@ class Trainer:
         totals = self._totals.reduce()
         return {
             "step": step,
-            "reward": statistics.fmean(rollout.reward or 0 for rollout in rollouts),
+            "reward": statistics.fmean(rewards) if rewards else None,
             "loss": totals["policy_loss"] / len(minibatches) + (kl_metrics["kl/loss"] or 0),
             "grad_norm": statistics.fmean(norms) if norms else None,
             "entropy": totals["entropy"] / totals["tokens"] if totals["tokens"] else None,

@@ -1,0 +1,78 @@
+"""The reference that a file of rollouts brings along: each token's logprob, or a teacher's top-k."""
+
+import math
+from collections.abc import Sequence
+
+from megatron_kl.app.model.folder import ModelFiles
+from megatron_kl.app.model.vocabulary import tokenizer_fingerprint
+from megatron_kl.app.options import TrainOptions
+from megatron_kl.data.rollouts import Rollout
+from megatron_kl.flags import flag
+from megatron_kl.ops.divergences import is_dense
+from megatron_kl.settings import SCHEDULE_SETTINGS
+
+_MEND = "Score the file again, or pass --no-precomputed-reference."
+
+
+def other_reference(options: TrainOptions) -> str | None:
+    """The flag that names a reference with weights."""
+    return next((flag(name) for name in ("ref_model", *SCHEDULE_SETTINGS) if getattr(options, name) is not None), None)
+
+
+def reference_field(rollouts: Sequence[Rollout], options: TrainOptions, model: ModelFiles) -> str | None:
+    """Which of "ref_logprobs" and "ref_top_ids" the run uses, if any. Every rollout has then been checked for it."""
+    has_logprobs = any(rollout.ref_logprobs is not None for rollout in rollouts)
+    has_top = any(rollout.ref_top is not None for rollout in rollouts)
+    if not options.precomputed_reference or not (has_logprobs or has_top):
+        return None
+    if other := other_reference(options):
+        raise ValueError(
+            f"{other} conflicts with the {'ref_logprobs' if has_logprobs else 'ref_top_logprobs'} in "
+            f"{options.rollouts}: leave it out, or pass --no-precomputed-reference"
+        )
+    dense = options.kl_placement == "loss" if options.kl_estimator is None else is_dense(options.kl_estimator)
+    if dense and has_top:
+        _check_top(rollouts, options, model)
+        return "ref_top_ids"
+    if not has_logprobs:
+        raise ValueError(
+            f"{options.rollouts} has a teacher's top-k, which needs --kl-estimator forward, reverse or jsd in the loss"
+        )
+    if is_dense(options.kl_estimator):
+        raise ValueError(
+            f"--kl-estimator {options.kl_estimator} needs more than the ref_logprobs in {options.rollouts}: score the "
+            "file with --ref-top-k, or pass --ref-model and --no-precomputed-reference"
+        )
+    _check_logprobs(rollouts, options)
+    return "ref_logprobs"
+
+
+def _check_logprobs(rollouts: Sequence[Rollout], options: TrainOptions) -> None:
+    for rollout in rollouts:
+        if rollout.ref_logprobs is None or rollout.temperature is None:
+            raise ValueError(
+                f"{rollout.where}: a precomputed reference needs ref_logprobs and their temperature. {_MEND}"
+            )
+        if not math.isclose(rollout.temperature, options.temperature):
+            raise ValueError(
+                f"{rollout.where}: ref_logprobs were made at temperature {rollout.temperature:g}, but this run's "
+                f"temperature is {options.temperature:g}. {_MEND}"
+            )
+
+
+def _check_top(rollouts: Sequence[Rollout], options: TrainOptions, model: ModelFiles) -> None:
+    recorded = any(rollout.ref_top_tokenizer is not None for rollout in rollouts)
+    tokenizer = tokenizer_fingerprint(model) if recorded else None
+    for rollout in rollouts:
+        if rollout.ref_top is None:
+            raise ValueError(f"{rollout.where}: the teacher's top logprobs are missing, and other rollouts have them")
+        if not math.isclose(rollout.ref_top_temperature, options.temperature, rel_tol=1e-6):
+            raise ValueError(
+                f"{rollout.where}: the teacher's logprobs were made at temperature {rollout.ref_top_temperature:g}, "
+                f"but this run's temperature is {options.temperature:g}. Pass --temperature "
+                f"{rollout.ref_top_temperature:g}, or score the file again."
+            )
+        if tokenizer is not None and rollout.ref_top_tokenizer not in (None, tokenizer):
+            raise ValueError(
+                f"{rollout.where}: the teacher's logprobs were made with another tokenizer than that of {model.name}"
+            )
