@@ -8,8 +8,10 @@ import pytest
 import torch
 
 from megatron_kl import score_hidden, score_logits
+from tests.ops.test_distillation import ASKS
 from tests.ops.test_hidden import compare
 from tests.support.commands import arguments, assert_same_metrics
+from tests.support.distillation import Problem
 from tests.support.models import make_rollouts, read_jsonl, write_jsonl
 from tests.support.oracle import Oracle
 from tests.support.ranks import run, torchrun_command
@@ -51,6 +53,27 @@ def test_no_host_sync_and_cuda_graph_replay():
     logits.data.normal_()
     graph.replay()
     torch.testing.assert_close(captured, step(), rtol=0, atol=0)
+
+
+@needs_gpu
+@pytest.mark.parametrize("name", ["forward and all", "jsd and all", "tail jsd and all", "keep sets"])
+def test_distillation_has_no_host_sync_and_repeats_its_bits(name):
+    problem = Problem(ASKS[name], (2, 3), 8300)
+    logits, ref_logits = problem.normal(2, 2, 3, 8320).bfloat16()
+    logits = logits.clone().requires_grad_()
+    dense = {"ref_logits": ref_logits} if problem.ask.reference == "dense" else {}
+
+    def step():
+        scores = score_logits(logits, problem.labels, **problem.options, **dense)
+        return scores.kl.detach(), *torch.autograd.grad((scores.logprobs + scores.kl).sum(), logits)
+
+    first = step()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        second = step()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    torch.testing.assert_close(second, first, rtol=0, atol=0)
 
 
 @needs_gpu

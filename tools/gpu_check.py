@@ -24,18 +24,24 @@ from typing import NamedTuple
 ROOT = Path(__file__).parents[1]
 BUDGET = 465
 HEAD = {"op": "hidden", "tokens": 16384, "vocab": 151936, "hidden": 4096}
+DISTIL = {"tokens": 8192, "vocab": 151936, "entropy": False, "backend": "triton"}
 # Options of `megatron-kl bench`, most important first.
 BENCHMARKS = {
     "logits": {"tokens": 8192, "vocab": 131072, "passes": "both"},
     "shard": {"tokens": 4096, "vocab": 18992, "cuda_graph": True, "only": "^$", "rounds": 20},
     "hidden": {**HEAD, "only": "verl fused|Liger|TRL|GEMM|Cut"},
+    "top-k-teacher": {**DISTIL, "estimator": "forward", "ref_top_k": 64, "rest": "truncate", "top_k": 64},
+    "forward-kl": {**DISTIL, "estimator": "forward", "only": "kl_div$"},
+    "jsd": {**DISTIL, "estimator": "jsd"},
+    "keep-sets": {**DISTIL, "keep_size": 16},
+    "hidden-keep-sets": {**DISTIL, **HEAD, "keep_size": 16, "only": "^$"},
     "hidden-masked": {**HEAD, "masked": 0.5, "only": "GEMM"},
     "logits-1024": {"tokens": 1024, "vocab": 151936, "dtypes": "bf16,fp32", "only": "Megatron CE"},
 }
 # What a rehearsal puts in their place. It leaves out the peers that take long to compile.
 TINY = {
     "tokens": 4,
-    "vocab": 64,
+    "vocab": 128,
     "hidden": 16,
     "rounds": 1,
     "cuda_graph": False,
@@ -43,6 +49,17 @@ TINY = {
     "dtypes": "fp32",
     "only": "Liger|TRL|Transformer Engine|Megatron CE|GEMM",
 }
+# Those that start ranks, or compile more variants of the kernels than there is time for.
+SLOW_TESTS = (
+    "against_float64",
+    "any_combination",
+    "test_from_hidden_states",
+    "compile",
+    "parallel",
+    "tp_1",
+    "drop_in",
+    "rank",
+)
 WITH_TP = ("Megatron", "verl logprob", "Liger vocab", "Transformer Engine")
 
 
@@ -215,7 +232,7 @@ def stages(folder: Path, *, rehearse: bool) -> list[Stage]:
         tests.append("tests/test_gpu.py")
         training.append("--steps=2")
     else:
-        tests += ["-m", "gpu", "-k", "not (against_float64 or compile or parallel or tp_1 or drop_in or rank)"]
+        tests += ["-m", "gpu", "-k", f"not ({' or '.join(SLOW_TESTS)})"]
         training.append("--steps=100")
     return [
         Stage("Tests", seconds=150, python_arguments=tests),

@@ -230,8 +230,16 @@ class BenchOptions:
     rounds: int = option(5, "timed rounds, after one to warm up")
     cuda_graph: bool = option(False, "also replay score_logits as a CUDA graph")
     output: str | None = option(None, "write OUTPUT.json and OUTPUT.png")
-    estimator: str = option("k3", "a sampled estimator's name, or full for the exact KL")
+    estimator: str = option("k3", "a sampled estimator's name, or full, forward or jsd for an exact divergence")
     backend: str = option("auto", "our ops' back end, or several with commas between; the first is the baseline")
+    jsd_beta: float | None = option(None, "the reference's weight in --estimator jsd; by default 0.5")
+    ref_top_k: int | None = option(None, "give full, forward or jsd only the reference's top K logprobs")
+    rest: Literal["tail", "renormalize", "truncate"] | None = option(
+        None, "what becomes of the tokens outside --ref-top-k; by default tail"
+    )
+    keep_size: int | None = option(None, "score each token over a keep set, of this size on average")
+    top_k: int | None = option(None, "add a row of ours that also finds the policy's top K")
+    entropy: bool = option(True, "run the rows that compute the entropy too")
 
     def sizes(self, name: str) -> tuple[int, ...]:
         """The one or more values of tokens, vocab or hidden."""
@@ -253,6 +261,13 @@ class BenchOptions:
         if self.op != "hidden" and len(self.sizes("hidden")) > 1:
             raise ValueError("a sweep over --hidden needs --op hidden")
         check_integer("--rounds", self.rounds)
+        smallest_vocab = min(self.sizes("vocab"))
+        for name in ("ref_top_k", "keep_size", "top_k"):
+            size = getattr(self, name)
+            if size is not None and check_integer(flag(name), size) >= smallest_vocab:
+                raise ValueError(f"{flag(name)} must be less than --vocab {smallest_vocab}, got {size}")
+        if self.rest is not None and self.ref_top_k is None:
+            raise ValueError("--rest needs --ref-top-k")
         for name in self.dtypes.split(","):
             check_choice("--dtypes", name, ("bf16", "fp16", "fp32"))
         if "" in self.backends:

@@ -11,11 +11,11 @@ import pytest
 import torch
 
 from megatron_kl.app import bench, cli, job
-from megatron_kl.app.bench import accuracy, formulas, logits_peers, machine, plots
+from megatron_kl.app.bench import accuracy, formulas, id_sets, logits_peers, machine, plots
 from megatron_kl.app.bench.problem import Case, Problem, cases
 from megatron_kl.app.options import BenchOptions
 from tests.support.commands import arguments
-from tests.support.ranks import ROOT, run, torchrun_command
+from tests.support.ranks import OLD_MEGATRON, ROOT, run, torchrun_command
 
 TINY = {"tokens": 12, "vocab": 64, "hidden": 8, "rounds": 1, "masked": 0.25, "dtypes": "fp32", "only": "^$"}
 ROUNDING = 2e-5
@@ -43,8 +43,10 @@ def results(tmp_path, monkeypatch):
 def assert_accurate(row, *, backward=True):
     assert (row["entropy_error"] is not None) == row["entropy"], row
     assert (row["grad_error"] is not None) == backward, row
+    assert (row["top_error"] is not None) == ("with its top" in row["name"]), row
     assert row["logprob_error"] < ROUNDING, row
-    assert row["kl_error"] < ROUNDING, row
+    assert row["kl_error"] is None if "plain" in row["name"] else row["kl_error"] < ROUNDING, row
+    assert (row["top_error"] or 0) < ROUNDING, row
     assert (row["entropy_error"] or 0) < ROUNDING, row
     assert (row["grad_error"] or 0) < ROUNDING, row
 
@@ -68,6 +70,9 @@ def test_a_size_is_an_integer_or_a_list_in_flags_and_yaml(tmp_path):
         ("--hidden=8,16", "needs --op hidden"),
         ("--backend=torch,", "--backend needs a name"),
         ("--backend=torch,torch", "--backend lists torch twice"),
+        ("--keep-size=0", "--keep-size must be an integer >= 1, got 0"),
+        ("--top-k=151936", "--top-k must be less than --vocab 151936, got 151936"),
+        ("--rest=tail", "--rest needs --ref-top-k"),
     ],
 )
 def test_bad_lists_are_refused_when_parsed(word, message):
@@ -86,6 +91,11 @@ def test_every_vocabulary_of_a_sweep_must_split_over_the_ranks():
         ({"estimator": "k9"}, "unknown KL estimator 'k9'"),
         ({"backend": "torch,fast"}, "--backend fast: .*one of .*torch"),
         ({"backend": "triton"}, "--backend triton: .*needs CUDA tensors"),
+        ({"jsd_beta": 0.5}, "--jsd-beta needs --estimator jsd"),
+        ({"estimator": "jsd", "jsd_beta": 2}, "jsd_beta"),
+        ({"ref_top_k": 4}, "--ref-top-k needs --estimator full, forward or jsd"),
+        ({"estimator": "jsd", "ref_top_k": 4, "rest": "truncate"}, "truncate"),
+        ({"estimator": "forward", "keep_size": 4}, "--keep-size needs a sampled estimator"),
     ],
 )
 def test_what_cannot_run_is_one_line_before_any_table(results, monkeypatch, capsys, options, message):
@@ -129,12 +139,74 @@ def test_the_ops_agree_with_the_plain_formula_of_each_estimator(results, estimat
         assert_accurate(row)
 
 
+@pytest.mark.parametrize(
+    ("options", "title"),
+    [
+        ({"estimator": "forward", "top_k": 5}, "fp32, forward, 25%"),
+        ({"estimator": "jsd", "jsd_beta": 0.1}, "jsd(0.1)"),
+        ({"estimator": "jsd", "op": "hidden", "ref_top_k": 6}, "jsd(0.5), top-6 reference (tail)"),
+        ({"estimator": "reverse", "ref_top_k": 6, "rest": "renormalize"}, "full, top-6 reference (renormalize)"),
+        ({"keep_size": 5}, "k3, keep sets of 5"),
+    ],
+)
+def test_distillation_has_rows_of_ours_beside_the_plain_logprob(results, options, title):
+    (table,) = results(**options)["tables"]
+    assert title in table["title"]
+    assert table["rows"][-1]["name"].endswith("plain logprob")
+    assert table["rows"][-1]["bandwidth_share"] is None
+    assert sum(row["top_error"] is not None for row in table["rows"]) == ("top_k" in options)
+    for row in table["rows"]:
+        assert_accurate(row)
+
+
+@pytest.mark.parametrize(
+    ("options", "error"), [({"keep_size": 5}, "logprob_error"), ({"estimator": "jsd", "jsd_beta": 0.2}, "kl_error")]
+)
+def test_trl_is_given_the_same_problem(results, options, error):
+    (table,) = results(op="hidden", entropy=False, only="TRL", **options)["tables"]
+    *ours, trls = table["rows"]
+    assert trls["package"] == "trl", table["skipped"]
+    assert trls[error] < ROUNDING
+    assert trls["grad_error"] < ROUNDING
+    assert [row["name"] for row in ours] == ["megatron-kl", "megatron-kl, recompute", "megatron-kl, plain logprob"]
+    for row in ours:
+        assert not row["entropy"]
+        assert_accurate(row)
+
+
+def test_keep_sets_are_skewed_and_hold_their_label_and_no_id_twice():
+    torch.manual_seed(0)
+    labels = torch.randint(49152, (2048,))
+    sets = id_sets.keep_sets(labels, mean_size=16, vocab=49152)
+    sizes = sets.offsets.diff()
+    assert sizes.sum() == 16 * 2048
+    assert sizes.median() == 2
+    assert 0.3 < (sizes == 1).float().mean() < 0.45
+    assert 400 < sizes.max() < 800
+    for label, ids in zip(labels, sets.lists(), strict=True):
+        assert label in ids
+        assert len(ids.unique()) == len(ids)
+
+
+def test_the_formulas_of_distillation_give_known_values():
+    log_p = torch.tensor([[0.1, 0.2, 0.3, 0.4]]).log()
+    log_q = torch.tensor([[0.5, 0.2, 0.25, 0.05]]).log()
+    dense = [formulas.divergence(log_p, log_q, beta=beta).item() for beta in (0, 0.1, 0.5, 1)]
+    assert dense == pytest.approx([0.655166, 0.056791, 0.151385, 0.725529], abs=2e-6)
+    ids = torch.tensor([[0, 2]])
+    for rest, value in {"truncate": 0.759139, "renormalize": 0.383576, "tail": 0.540271}.items():
+        found = formulas.top_k_divergence(log_p, ids, log_q.gather(1, ids), beta=0, rest=rest)
+        assert found.item() == pytest.approx(value, abs=2e-6)
+    kept = formulas.keep_set_logprobs(log_p, torch.tensor([2]), [torch.tensor([1, 2])])
+    assert kept.item() == pytest.approx(-0.510826, abs=2e-6)
+
+
 def test_the_formulas_give_known_values():
     logits = torch.tensor([[0.1, 0.2, 0.3, 0.4]]).log() + 3
     ref_logits = torch.tensor([[0.5, 0.2, 0.25, 0.05]]).log() - 1
     for formula in (formulas.by_definition, formulas.by_sums):
         outputs = formula(logits, torch.tensor([2]), ref_logits, entropy=True)
-        assert torch.cat(outputs).tolist() == pytest.approx([-1.203973, 1.279854, 0.725529], abs=2e-6)
+        assert torch.cat(outputs.differentiable).tolist() == pytest.approx([-1.203973, 1.279854, 0.725529], abs=2e-6)
     assert formulas.sampled_kl("low_var_kl", torch.tensor(-9.0), torch.tensor(-1.0)) == 10
 
 
@@ -147,10 +219,21 @@ def test_each_error_is_that_of_its_own_output():
     errors = accuracy.errors(problem, wrong, grad=torch.zeros_like(problem.operands[0]))
     assert errors == pytest.approx({"logprob_error": 1, "entropy_error": 2, "kl_error": 3, "grad_error": 1}, rel=1e-5)
 
+    best, ids = problem.operands[0].log_softmax(1).topk(3)
+    for top_ids, top_logprobs, is_right in [(ids, best, True), (ids, best + 1, False), (ids.flip(1), best, False)]:
+        top = formulas.Outputs(top_ids=top_ids, top_logprobs=top_logprobs)
+        assert (accuracy.errors(problem, top, grad=None)["top_error"] < ROUNDING) == is_right
+
 
 @pytest.mark.parametrize(
     ("estimator", "passes", "masked", "traffic"),
-    [("k3", "train", 0, 3), ("full", "train", 0, 5), ("full", "forward", 0, 2), ("full", "train", 0.5, 3)],
+    [
+        ("k3", "train", 0, 3),
+        ("full", "train", 0, 5),
+        ("full", "forward", 0, 2),
+        ("full", "train", 0.5, 3),
+        ("jsd", "train", 0, 7),
+    ],
 )
 def test_the_share_of_bandwidth_counts_the_passes(results, estimator, passes, masked, traffic):
     (table,) = results(estimator=estimator, passes=passes, masked=masked)["tables"]
@@ -233,8 +316,13 @@ def test_with_tensor_parallelism(tmp_path):
         for estimator in ("k3", "full"):
             options = {**TINY, "op": op, "estimator": estimator, "only": "Megatron (?!fused)|quack|GEMM"}
             commands.append(arguments("bench", **options, passes="both", output=tmp_path / f"{op}-{estimator}"))
+    distilling = {**TINY, "estimator": "forward", "entropy": False, "only": "verl|eager"}
+    if OLD_MEGATRON:  # verl's loss imports only with this one, and Megatron's own is only in the newer
+        distilling.update(ref_top_k=6, rest="truncate")
+    commands.append(arguments("bench", **distilling, output=tmp_path / "distilling"))
     (tmp_path / "script.py").write_text(ON_TWO_RANKS)
-    output = run(torchrun_command(2, tmp_path / "script.py", json.dumps(commands)), env={"CUDA_VISIBLE_DEVICES": ""})
+    environment = {"CUDA_VISIBLE_DEVICES": "", "TORCH_COMPILE_DISABLE": "1"}  # verl's loss would compile a maximum
+    output = run(torchrun_command(2, tmp_path / "script.py", json.dumps(commands)), env=environment)
     assert output.stdout.count("| Megatron RL") == 4
     for name, collectives in {"hidden-k3": 2, "hidden-full": 2, "logits-k3": 1, "logits-full": 1}.items():
         training, forward = json.loads((tmp_path / f"{name}.json").read_text())["tables"]
@@ -247,6 +335,15 @@ def test_with_tensor_parallelism(tmp_path):
                     assert_accurate(row, backward=table["backward"])
         assert (tmp_path / f"{name}.png").stat().st_size > 5000
     assert training["skipped"] == {"quack": "it has no tensor parallelism"}
+
+    (table,) = json.loads((tmp_path / "distilling.json").read_text())["tables"]
+    ours, *_, peer = table["rows"]
+    assert_accurate(ours)
+    assert ours["collectives"] == 1
+    assert table["skipped"] == {}
+    assert (peer["package"], peer["collectives"]) == (("verl", 7) if OLD_MEGATRON else ("megatron.core", 5))
+    assert peer["kl_error"] < ROUNDING
+    assert peer["grad_error"] < ROUNDING
 
 
 def test_a_peer_that_lacks_the_estimator_is_skipped_with_the_reason(results):

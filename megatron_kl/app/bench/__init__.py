@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from megatron_kl._support import require
 from megatron_kl.app import job
-from megatron_kl.app.bench import display, hidden_peers, logits_peers, machine, measure, ours, plots
+from megatron_kl.app.bench import display, distillation_peers, hidden_peers, logits_peers, machine, measure, ours, plots
 from megatron_kl.app.bench.contenders import Contender
 from megatron_kl.app.bench.problem import Case, Problem, cases
 from megatron_kl.app.options import BenchOptions
@@ -17,9 +17,11 @@ from megatron_kl.ops import groups
 _PEERS = {"logits": logits_peers.PEERS, "hidden": hidden_peers.PEERS}
 
 
-def _line_up(options: BenchOptions) -> list[Contender]:
+def _line_up(options: BenchOptions, case: Case) -> list[Contender]:
     """Those with entropy and then those without, each led by ours."""
-    contenders = [*ours.contenders(options), *_PEERS[options.op]]
+    peers = distillation_peers.peers(case) if case.distils else _PEERS[case.op]
+    wanted = [peer for peer in peers if options.entropy or not peer.entropy]
+    contenders = [*ours.contenders(options, case), *wanted]
     return sorted(contenders, key=lambda contender: not contender.entropy)
 
 
@@ -41,7 +43,7 @@ def main(options: BenchOptions) -> None:
         backends = {name: ours.resolve_backend(name, device) for name in options.backends}
         hardware = machine.describe(device)
         caption = display.caption(hardware, backends)
-        contenders = _line_up(options)
+        contenders = _line_up(options, planned[0])  # the cases differ only in sizes, dtype and passes
 
         tables: dict[Case, display.Table] = {}
         for case in planned:

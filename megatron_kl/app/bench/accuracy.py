@@ -4,31 +4,48 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megatron_kl.app.bench.formulas import Outputs, by_definition, with_kl
+from megatron_kl.app.bench import formulas
+from megatron_kl.app.bench.formulas import Outputs
 from megatron_kl.app.bench.problem import Problem
 from megatron_kl.ops import groups
 
-ERRORS = ("logprob_error", "entropy_error", "kl_error", "grad_error")
+ERRORS = ("logprob_error", "entropy_error", "kl_error", "top_error", "grad_error")
 _CHECKED_ROWS = 8
 _HEAD_CHUNK = 8192  # a whole head in float64 would take gigabytes
 
 
-def errors(problem: Problem, outputs: Outputs, grad: Tensor | None) -> dict[str, float]:
-    """The largest absolute error of each output, and the first input's gradient's, relative to its largest entry."""
+def errors(problem: Problem, outputs: Outputs, grad: Tensor | None, *, plain: bool = False) -> dict[str, float]:
+    """The largest absolute error of each output, and the first input's gradient's, relative to its largest entry.
+
+    `plain` outputs are the logprobs over the whole vocabulary, whatever the problem asks for.
+    """
     rows = min(_CHECKED_ROWS, problem.live_rows)
     logits = _whole_logits(problem, problem.operands, rows).requires_grad_()
-    right = _right_outputs(problem, logits)
+    right = formulas.by_definition(logits, problem.labels[:rows], ref_logits=None, entropy=True)
+    if not plain:
+        right = _as_asked(problem, logits, right)
     found = {}
     loss = logits.new_zeros(())
-    for name, output, wanted, upstream in zip(ERRORS[:3], outputs, right, problem.upstream, strict=True):
+    compared = zip(ERRORS[:3], outputs.differentiable, right.differentiable, problem.upstream, strict=True)
+    for name, output, wanted, upstream in compared:
         if output is None or wanted is None:
             continue
         found[name] = (output[:rows] - wanted).abs().max().item()
         loss = loss + (upstream[:rows] * wanted).sum()
+    if outputs.top_ids is not None and outputs.top_logprobs is not None:
+        found["top_error"] = _top_error(logits, ids=outputs.top_ids[:rows], logprobs=outputs.top_logprobs[:rows])
     if grad is not None:
         right_grad = _first_inputs_grad(problem, torch.autograd.grad(loss, logits)[0])
-        found["grad_error"] = ((grad[:rows] - right_grad).abs().max() / right_grad.abs().max()).item()
+        largest = right_grad.abs().max().item() or 1.0  # keep sets can leave a shard with no gradient
+        found["grad_error"] = (grad[:rows] - right_grad).abs().max().item() / largest
     return found
+
+
+def _top_error(logits: Tensor, *, ids: Tensor, logprobs: Tensor) -> float:
+    """Both the logprobs and those of the ids must be the K best. The ids themselves could differ in a tie."""
+    log_p = logits.log_softmax(1)
+    best = log_p.topk(ids.shape[1]).values
+    return torch.stack([logprobs - best, log_p.gather(1, ids) - best]).abs().max().item()
 
 
 def _whole_logits(problem: Problem, operands: list[Tensor], rows: int) -> Tensor:
@@ -38,11 +55,22 @@ def _whole_logits(problem: Problem, operands: list[Tensor], rows: int) -> Tensor
     return groups.all_gather(shard.T, problem.group).T.detach()
 
 
-def _right_outputs(problem: Problem, logits: Tensor) -> Outputs:
+def _as_asked(problem: Problem, logits: Tensor, plain: Outputs) -> Outputs:
+    """The plain outputs with the problem's keep sets and divergence."""
+    case = problem.case
     rows = len(logits)
-    ref_logits = _whole_logits(problem, problem.ref_operands, rows) if problem.case.exact else None
-    right = by_definition(logits, problem.labels[:rows], ref_logits, entropy=True)
-    return with_kl(right, problem.case.estimator, problem.ref_logprobs[:rows])
+    if problem.keep is not None:
+        sets = problem.keep.lists()[:rows]
+        plain = plain._replace(logprobs=formulas.keep_set_logprobs(logits, problem.labels[:rows], sets))
+    if case.beta is None:
+        return formulas.with_kl(plain, case.estimator, problem.ref_logprobs[:rows])
+    log_p = logits.log_softmax(1)
+    if problem.ref_top is None:
+        log_q = _whole_logits(problem, problem.ref_operands, rows).log_softmax(1)
+        return plain._replace(kl=formulas.divergence(log_p, log_q, beta=case.beta))
+    ids = problem.ref_top.ids[:rows]
+    top_log_q = problem.ref_top.logprobs[:rows].double()
+    return plain._replace(kl=formulas.top_k_divergence(log_p, ids, top_log_q, beta=case.beta, rest=case.rest))
 
 
 def _first_inputs_grad(problem: Problem, grad_logits: Tensor) -> Tensor:

@@ -21,6 +21,7 @@ class Contender:
         package: The module whose version is recorded.
         entropy: Whether it computes the entropy too.
         kl: The KL that it can give: "k3" alone, any "sampled" estimator, the "exact" KL alone, or "any".
+        plain: Whether it is the yardstick, which gives the logprob over the whole vocabulary and no KL.
         needs: "triton" is a GPU, or Triton's interpreter for a rehearsal.
         checked: Whether its results can be held against float64.
         graph: Whether to replay it as a CUDA graph.
@@ -32,6 +33,7 @@ class Contender:
     package: str
     entropy: bool
     kl: Literal["k3", "sampled", "exact", "any"] = "sampled"
+    plain: bool = False
     tensor_parallel: bool = True
     needs: Literal["gpu", "triton"] | None = None
     checked: bool = True

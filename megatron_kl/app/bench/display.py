@@ -22,7 +22,7 @@ def _memory(peak_bytes: int | None, logits_bytes: int) -> str:
 
 def _cells(table: Table, row: Row) -> dict[str, str]:
     """By their headings."""
-    return {
+    cells = {
         "Contender": row["name"],
         "Entropy": "yes" if row["entropy"] else "no",
         "Median ms (10%-90%)": f"{_time(row['median_ms'])} ({_time(row['p10_ms'])}-{_time(row['p90_ms'])})",
@@ -36,6 +36,9 @@ def _cells(table: Table, row: Row) -> dict[str, str]:
         "KL error": _cell(row["kl_error"], ".0e"),
         "Gradient error": _cell(row["grad_error"], ".0e"),
     }
+    if any(other["top_error"] is not None for other in table["rows"]):
+        cells["Top-k error"] = _cell(row["top_error"], ".0e")
+    return cells
 
 
 def _grid(table: Table) -> list[str]:

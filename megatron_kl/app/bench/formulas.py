@@ -1,5 +1,6 @@
 """The estimators and the right answers in plain torch. They share no code with the ops that they check."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -14,6 +15,12 @@ class Outputs(NamedTuple):
     logprobs: Tensor | None = None
     entropy: Tensor | None = None
     kl: Tensor | None = None
+    top_ids: Tensor | None = None
+    top_logprobs: Tensor | None = None
+
+    @property
+    def differentiable(self) -> tuple[Tensor | None, ...]:
+        return self.logprobs, self.entropy, self.kl
 
 
 def sampled_kl(estimator: str, logprobs: Tensor, ref_logprobs: Tensor) -> Tensor:
@@ -46,7 +53,7 @@ def with_kl(outputs: Outputs, estimator: str, ref_logprobs: Tensor) -> Outputs:
 
 
 def by_definition(logits: Tensor, labels: Tensor, ref_logits: Tensor | None, *, entropy: bool) -> Outputs:
-    """From the log-softmax of the whole vocabulary. The KL is the exact one, if there are reference logits."""
+    """From the log-softmax of the whole vocabulary. The KL is the exact reverse one, if there are reference logits."""
     log_p = logits.log_softmax(1)
     outputs = Outputs(logprobs=log_p.gather(1, labels[:, None]).squeeze(1))
     if not entropy and ref_logits is None:
@@ -57,6 +64,40 @@ def by_definition(logits: Tensor, labels: Tensor, ref_logits: Tensor | None, *, 
     if ref_logits is not None:
         outputs = outputs._replace(kl=(p * (log_p - ref_logits.log_softmax(1))).sum(1))
     return outputs
+
+
+def divergence(log_p: Tensor, log_q: Tensor, *, beta: float) -> Tensor:
+    """beta KL(q || M) + (1 - beta) KL(p || M), with M = beta q + (1 - beta) p. 0 is KL(q || p), and 1 is KL(p || q)."""
+    if beta == 0:
+        return _kl(log_q, log_p)
+    if beta == 1:
+        return _kl(log_p, log_q)
+    log_mixture = (beta * log_q.exp() + (1 - beta) * log_p.exp()).log()
+    return beta * _kl(log_q, log_mixture) + (1 - beta) * _kl(log_p, log_mixture)
+
+
+def _kl(log_a: Tensor, log_b: Tensor) -> Tensor:
+    return (log_a.exp() * (log_a - log_b)).sum(1)
+
+
+def top_k_divergence(log_p: Tensor, ids: Tensor, top_log_q: Tensor, *, beta: float, rest: str | None) -> Tensor:
+    """The divergence between p and q at the K ids, with the other tokens treated as `rest` says."""
+    top_log_p = log_p.gather(1, ids)
+    if rest == "renormalize":
+        return divergence(top_log_p.log_softmax(1), top_log_q.log_softmax(1), beta=beta)
+    if rest == "tail":
+        return divergence(_with_tail(top_log_p), _with_tail(top_log_q), beta=beta)
+    return divergence(top_log_p, top_log_q, beta=beta)
+
+
+def _with_tail(logprobs: Tensor) -> Tensor:
+    return torch.cat([logprobs, (1 - logprobs.exp().sum(1, keepdim=True)).log()], dim=1)
+
+
+def keep_set_logprobs(logits: Tensor, labels: Tensor, sets: Sequence[Tensor]) -> Tensor:
+    """Each label's logprob under the softmax over its set."""
+    rows = zip(logits, labels, sets, strict=True)
+    return torch.stack([row[label] - row[ids].logsumexp(0) for row, label, ids in rows])
 
 
 def by_sums(logits: Tensor, labels: Tensor, ref_logits: Tensor | None, *, entropy: bool) -> Outputs:

@@ -14,7 +14,6 @@ from megatron_kl.app.bench.problem import Problem
 
 LIGER_FALLBACK = "Liger TP head ran its torch fallback: its kernels need liger-cute-kernels and bf16."
 _TRL_VOCAB_CHUNK = 32768  # what TRL's own fused head passes
-_TRL_REVERSE_KL = 1.0  # the beta that selects KL(student || teacher)
 
 
 def _ref_logits(problem: Problem) -> Tensor | None:
@@ -96,7 +95,7 @@ def _liger_parallel(problem: Problem) -> Function:
     return run
 
 
-def _padded(problem: Problem, live: Tensor) -> Tensor:
+def padded(problem: Problem, live: Tensor) -> Tensor:
     """TRL's heads take no mask: its trainers hand them the live rows alone."""
     return torch.nn.functional.pad(live, (0, problem.case.tokens - problem.live_rows))
 
@@ -105,34 +104,39 @@ def _trl_divergence(problem: Problem) -> Function:
     divergence = import_module("trl.kernels.chunked_divergence").ChunkedDivergenceFunction
     live = slice(problem.live_rows)
     no_bias = None
+    beta = problem.case.beta
 
     def run(hidden: Tensor, weight: Tensor) -> Outputs:
         ref_hidden, ref_weight = problem.ref_operands
         # It gives no logprobs, and its entropy has no gradient.
-        kl, _ = divergence.apply(hidden[live], weight, no_bias, ref_hidden[live], ref_weight, no_bias, _TRL_REVERSE_KL)
-        return Outputs(kl=_padded(problem, kl))
+        kl, _ = divergence.apply(hidden[live], weight, no_bias, ref_hidden[live], ref_weight, no_bias, beta)
+        return Outputs(kl=padded(problem, kl))
 
     return run
+
+
+def trl_settings(problem: Problem, *, outputs: tuple[str, ...]) -> dict[str, object]:
+    """For its logprob's head, in the order of its arguments: `apply` takes no keywords."""
+    return {
+        "temperature": 1.0,
+        "chunk_size": min(_TRL_VOCAB_CHUNK, problem.width),
+        "final_logit_softcapping": None,
+        "logit_scale": 1.0,
+        "outputs": outputs,  # by default it computes four
+    }
 
 
 def _trl(problem: Problem) -> Function:
     head = import_module("trl.kernels").ChunkedLogProbFunction
     divergence = _trl_divergence(problem) if problem.case.exact else None
     live = slice(problem.live_rows)
-    # In the order of its arguments: `apply` takes no keywords.
-    settings = {
-        "temperature": 1.0,
-        "chunk_size": min(_TRL_VOCAB_CHUNK, problem.width),
-        "final_logit_softcapping": None,
-        "logit_scale": 1.0,
-        "outputs": ("entropy",),  # by default it computes three more
-    }
+    settings = trl_settings(problem, outputs=("entropy",))
     no_bias = None
 
     def run(hidden: Tensor, weight: Tensor) -> Outputs:
         logprobs, entropy, *_ = head.apply(hidden[live], weight, no_bias, problem.labels[live], *settings.values())
         kl = None if divergence is None else divergence(hidden, weight).kl
-        return Outputs(logprobs=_padded(problem, logprobs), entropy=_padded(problem, entropy), kl=kl)
+        return Outputs(logprobs=padded(problem, logprobs), entropy=padded(problem, entropy), kl=kl)
 
     return run
 
@@ -164,6 +168,14 @@ def _megatron_peer(name: str, *, entropy: bool) -> Contender:
     return Contender(name=name, build=build, package="megatron.core", entropy=entropy, kl="any")
 
 
+TRL_DIVERGENCE = Contender(
+    name="TRL chunked divergence, no logprobs",
+    build=_trl_divergence,
+    package="trl",
+    entropy=False,
+    kl="exact",
+    tensor_parallel=False,
+)
 PEERS = (
     _megatron_peer("Megatron head + CE + entropy", entropy=True),
     Contender(name="verl fused head", build=_verl_fused, package="verl", entropy=True, needs="gpu"),
@@ -173,14 +185,7 @@ PEERS = (
     Contender(name="TRL chunked head", build=_trl, package="trl", entropy=True, kl="any", tensor_parallel=False),
     Contender(name="bare GEMMs, all rows", build=_bare_gemms, package="torch", entropy=True, kl="any", checked=False),
     _megatron_peer("Megatron head + CE", entropy=False),
-    Contender(
-        name="TRL chunked divergence, no logprobs",
-        build=_trl_divergence,
-        package="trl",
-        entropy=False,
-        kl="exact",
-        tensor_parallel=False,
-    ),
+    TRL_DIVERGENCE,
     Contender(
         name="Cut Cross-Entropy",
         build=_cut_cross_entropy,

@@ -29,13 +29,15 @@ class _Entry:
     samples: list[float] = dataclasses.field(default_factory=list)
 
 
-def _call(problem: Problem, function: Function, inputs: list[Tensor]) -> Results:
+def _call(problem: Problem, contender: Contender, function: Function, inputs: list[Tensor]) -> Results:
     """Every output gets a per-token upstream gradient."""
     with torch.set_grad_enabled(problem.case.backward):
-        outputs = with_kl(function(*inputs), problem.case.estimator, problem.ref_logprobs)
+        outputs = function(*inputs)
+        if not contender.plain:
+            outputs = with_kl(outputs, problem.case.estimator, problem.ref_logprobs)
     roots = []
     root_grads = []
-    for output, upstream in zip(outputs, problem.upstream, strict=True):
+    for output, upstream in zip(outputs.differentiable, problem.upstream, strict=True):
         if output is not None and output.requires_grad:
             roots.append(output)
             root_grads.append(upstream.to(output.dtype))
@@ -48,11 +50,11 @@ def _work(problem: Problem, contender: Contender, function: Function) -> Callabl
     """One run on fresh copies of the inputs, which are made now and so aren't measured."""
     inputs = problem.inputs()
     if not contender.graph:
-        return functools.partial(_call, problem, function, inputs)
-    _call(problem, function, problem.inputs())  # compiles the kernels
+        return functools.partial(_call, problem, contender, function, inputs)
+    _call(problem, contender, function, problem.inputs())  # compiles the kernels
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        results = _call(problem, function, inputs)
+        results = _call(problem, contender, function, inputs)
 
     def replay(_: object = inputs) -> Results:  # the graph reads `inputs`, so they must live on
         graph.replay()
@@ -67,7 +69,7 @@ def _first_run(problem: Problem, contender: Contender) -> _Entry:
     outputs, grad = _work(problem, contender, function)()
     facts: dict[str, Any] = dict.fromkeys(accuracy.ERRORS)
     if contender.checked:
-        facts.update(accuracy.errors(problem, outputs, grad))
+        facts.update(accuracy.errors(problem, outputs, grad, plain=contender.plain))
     del outputs, grad
     peak = meters.peak_bytes(_work(problem, contender, function))
     facts["peak_bytes"] = None if contender.graph else peak  # a graph's memory is taken when it is captured
@@ -115,7 +117,8 @@ def _rows(problem: Problem, entries: list[_Entry], copy_bandwidth: float) -> lis
         median = samples.quantile(0.5).item()
         baseline = baselines.setdefault(contender.entropy, median)
         share = None
-        if problem.case.op == "logits":
+        # The yardstick and keep sets move less than the passes that are counted.
+        if problem.case.op == "logits" and not contender.plain and problem.keep is None:
             share = problem.least_traffic / (median / 1000) / copy_bandwidth
         row = {
             "name": contender.name,

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from megatron_kl.app.bench.contenders import Contender, Function
 from megatron_kl.app.bench.formulas import Outputs
-from megatron_kl.app.bench.problem import Problem
+from megatron_kl.app.bench.problem import Case, Problem
 from megatron_kl.app.options import BenchOptions
 from megatron_kl.ops.hidden import score_hidden
 from megatron_kl.ops.kernels.registry import choose_backend
@@ -26,6 +26,9 @@ def resolve_backend(name: str, device: torch.device) -> str:
 
 
 def _reference(problem: Problem) -> dict[str, Any]:
+    if problem.ref_top is not None:
+        ids, logprobs = problem.ref_top
+        return {"ref_top_ids": ids, "ref_top_logprobs": logprobs, "rest": problem.case.rest}
     if not problem.case.exact:
         return {"ref_logprobs": problem.ref_logprobs}
     if problem.case.op == "logits":
@@ -34,49 +37,69 @@ def _reference(problem: Problem) -> dict[str, Any]:
     return {"ref_hidden": ref_hidden, "ref_weight": ref_weight}
 
 
-def _build(problem: Problem, **settings: Any) -> Function:
+def _request(problem: Problem) -> dict[str, Any]:
+    """The keywords that ask for more than the plain logprob."""
+    request = {"estimator": problem.case.estimator, **_reference(problem)}
+    if problem.case.jsd_beta is not None:
+        request["jsd_beta"] = problem.case.jsd_beta
+    if problem.keep is not None:
+        request["keep_ids"] = problem.keep.ids
+        request["keep_offsets"] = problem.keep.offsets
+    return request
+
+
+def _build(problem: Problem, *, plain: bool, **settings: Any) -> Function:
     op: Any = score_hidden if problem.case.op == "hidden" else score_logits
 
     def run(*operands: Tensor) -> Outputs:
-        scores = op(
-            *operands,
-            problem.labels,
-            estimator=problem.case.estimator,
-            mask=problem.mask,
-            tp_group=problem.group,
-            **_reference(problem),
-            **settings,
+        request = {} if plain else _request(problem)
+        scores = op(*operands, problem.labels, mask=problem.mask, tp_group=problem.group, **request, **settings)
+        return Outputs(
+            logprobs=scores.logprobs,
+            entropy=scores.entropy,
+            kl=scores.kl,
+            top_ids=scores.top_ids,
+            top_logprobs=scores.top_logprobs,
         )
-        return Outputs(logprobs=scores.logprobs, entropy=scores.entropy, kl=scores.kl)
 
     return run
 
 
-def contenders(options: BenchOptions) -> list[Contender]:
+def contenders(options: BenchOptions, case: Case) -> list[Contender]:
     """With and without entropy, the first is what the others are compared with."""
     found = []
 
-    def add(name: str, *, entropy: bool, graph: bool = False, **settings: Any) -> None:
+    def add(name: str, *, entropy: bool, graph: bool = False, plain: bool = False, **settings: Any) -> None:
         for backend in options.backends:
             contender = Contender(
                 name=name if len(options.backends) == 1 else f"{name} [{backend}]",
-                build=functools.partial(_build, entropy=entropy, backend=backend, **settings),
+                build=functools.partial(_build, plain=plain, entropy=entropy, backend=backend, **settings),
                 package="megatron_kl",
                 entropy=entropy,
                 kl="any",
+                plain=plain,
                 graph=graph,
                 backend=backend,
             )
             found.append(contender)
 
-    if options.op == "hidden":
-        add(OURS, entropy=True)
-        add(f"{OURS}, recompute", entropy=True, recompute=True)
-        add(OURS, entropy=False)
-        return found
-    add(f"{OURS}, in place", entropy=True, inplace=True)
-    add(OURS, entropy=True)
-    if options.cuda_graph:
-        add(f"{OURS}, CUDA graph", entropy=True, graph=True, inplace=True)
-    add(f"{OURS}, in place", entropy=False, inplace=True)
+    fastest: dict[str, Any] = {}
+    lead = OURS
+    if case.op == "logits":
+        fastest = {"inplace": True}
+        lead = f"{OURS}, in place"
+
+    add(lead, entropy=options.entropy, **fastest)
+    if case.op == "hidden":
+        add(f"{OURS}, recompute", entropy=options.entropy, recompute=True)
+    else:
+        add(OURS, entropy=options.entropy)
+    if options.cuda_graph and case.op == "logits":
+        add(f"{OURS}, CUDA graph", entropy=options.entropy, graph=True, **fastest)
+    if options.entropy:
+        add(lead, entropy=False, **fastest)
+    if options.top_k is not None:
+        add(f"{lead}, with its top {options.top_k}", entropy=False, top_k=options.top_k, **fastest)
+    if case.distils:
+        add(f"{lead}, plain logprob", entropy=False, plain=True, **fastest)
     return found

@@ -3,15 +3,18 @@
 import dataclasses
 import itertools
 import math
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
+from megatron_kl.app.bench import id_sets
 from megatron_kl.app.options import BenchOptions
 from megatron_kl.mcore.model.chunks import DTYPES
 from megatron_kl.ops import groups
-from megatron_kl.ops.divergences import canonical_estimator, is_dense
+from megatron_kl.ops.divergences import canonical_estimator, check_options, is_dense
 
 IGNORED_LABEL = -100
 _LOGIT_SPREAD = 2.0
@@ -22,7 +25,7 @@ _BACKWARD = {"train": [True], "forward": [False], "both": [True, False]}
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Case:
-    """The settings of one table. `hidden` is None for the op that starts from logits."""
+    """The settings of one table. Those that play no part in it are None, as `hidden` is for the op from logits."""
 
     op: str
     tokens: int
@@ -34,10 +37,25 @@ class Case:
     estimator: str
     backend: str
     ranks: int
+    jsd_beta: float | None = None
+    ref_top_k: int | None = None
+    rest: str | None = None
+    keep_size: int | None = None
 
     @property
     def exact(self) -> bool:
-        return is_dense(self.estimator)
+        """Whether the reference has logits over the whole vocabulary."""
+        return is_dense(self.estimator) and self.ref_top_k is None
+
+    @property
+    def beta(self) -> float | None:
+        """The divergence as a JSD's beta, where 0 is the forward KL and 1 the reverse. None for a sampled one."""
+        return {"forward": 0.0, "jsd": self.jsd_beta, "full": 1.0}.get(self.estimator)
+
+    @property
+    def distils(self) -> bool:
+        """Whether it needs more than a cross-entropy and the reverse KL, and so has peers of its own."""
+        return self.estimator in ("forward", "jsd") or self.ref_top_k is not None or self.keep_size is not None
 
     def title(self, without: str | None = None) -> str:
         """`without` names a size to leave out, because it varies."""
@@ -46,8 +64,35 @@ class Case:
             size = getattr(self, name)
             if size is not None and name != without:
                 parts.append(f"{letter}={size}")
+        parts.append(self.dtype)
+        parts.append(self.estimator if self.jsd_beta is None else f"jsd({self.jsd_beta:g})")
+        if self.ref_top_k is not None:
+            parts.append(f"top-{self.ref_top_k} reference ({self.rest})")
+        if self.keep_size is not None:
+            parts.append(f"keep sets of {self.keep_size}")
         work = "forward + backward" if self.backward else "forward only"
-        return ", ".join([*parts, self.dtype, self.estimator, f"{self.masked:.0%} masked", work])
+        return ", ".join([*parts, f"{self.masked:.0%} masked", work])
+
+
+def _divergence(options: BenchOptions) -> dict[str, Any]:
+    """A case's fields that say what is computed."""
+    estimator = canonical_estimator(options.estimator)
+    if options.jsd_beta is not None and estimator != "jsd":
+        raise ValueError("--jsd-beta needs --estimator jsd")
+    if options.ref_top_k is not None and not is_dense(estimator):
+        raise ValueError("--ref-top-k needs --estimator full, forward or jsd")
+    if options.keep_size is not None and is_dense(estimator):
+        raise ValueError(f"--keep-size needs a sampled estimator: {estimator} is over the whole vocabulary")
+    jsd_beta = 0.5 if options.jsd_beta is None else options.jsd_beta
+    rest = options.rest or "tail"
+    check_options(estimator, jsd_beta=jsd_beta, rest=rest)
+    return {
+        "estimator": estimator,
+        "jsd_beta": jsd_beta if estimator == "jsd" else None,
+        "ref_top_k": options.ref_top_k,
+        "rest": None if options.ref_top_k is None else rest,
+        "keep_size": options.keep_size,
+    }
 
 
 def cases(options: BenchOptions, ranks: int) -> list[Case]:
@@ -55,7 +100,7 @@ def cases(options: BenchOptions, ranks: int) -> list[Case]:
     for vocab in options.sizes("vocab"):
         if vocab % ranks:
             raise ValueError(f"--vocab {vocab} isn't divisible by the {ranks} ranks")
-    estimator = canonical_estimator(options.estimator)
+    divergence = _divergence(options)
     combinations = itertools.product(
         options.dtypes.split(","),
         _BACKWARD[options.passes],
@@ -72,9 +117,9 @@ def cases(options: BenchOptions, ranks: int) -> list[Case]:
             dtype=dtype,
             backward=backward,
             masked=options.masked,
-            estimator=estimator,
             backend=",".join(options.backends),
             ranks=ranks,
+            **divergence,
         )
         for dtype, backward, hidden, vocab, tokens in combinations
     ]
@@ -83,8 +128,8 @@ def cases(options: BenchOptions, ranks: int) -> list[Case]:
 class Problem:
     """The inputs of a case. The last rows are the masked ones.
 
-    `operands` are logits [T, V/tp], or hidden states [T, H] and a head [V/tp, H]. For the exact KL, `ref_operands`
-    are the reference's, and otherwise there are none.
+    `operands` are logits [T, V/tp], or hidden states [T, H] and a head [V/tp, H]. For an exact divergence,
+    `ref_operands` are the reference's, and otherwise there are none.
     """
 
     def __init__(self, options: BenchOptions, case: Case) -> None:
@@ -98,6 +143,8 @@ class Problem:
         self.mask = torch.arange(case.tokens, device=self.device) < self.live_rows
         self.notes: list[str] = []  # what a contender wants said under the table
         self.refill(seed=0)
+        if self.keep is not None:
+            self.notes.append(self.keep.summary())
 
     @property
     def logits_bytes(self) -> int:
@@ -106,16 +153,17 @@ class Problem:
     @property
     def least_traffic(self) -> int:
         """Bytes that the op from logits has to move: each pass reads the live rows, and backward writes all rows."""
-        rows = self.live_rows
-        if self.case.exact:
-            rows += self.live_rows  # the reference's
+        read = 2 * self.live_rows if self.case.exact else self.live_rows
+        rows = read
+        if self.case.exact and self.case.beta not in (0, 1):
+            rows += read  # the mixture needs both normalisers first
         if self.case.backward:
-            rows = 2 * rows + self.case.tokens
+            rows += read + self.case.tokens
         return rows * self.width * self.dtype.itemsize
 
     @property
     def ref_logits(self) -> Tensor | None:
-        """For the op from logits, and the exact KL."""
+        """For the op from logits, and an exact divergence."""
         return self.ref_operands[0] if self.case.exact else None
 
     def refill(self, seed: int) -> None:
@@ -131,6 +179,7 @@ class Problem:
         noise = _DRIFT * torch.randn(case.tokens, device=self.device)
         if case.hidden is not None:
             self._add_operand((case.tokens, case.hidden), spread=1.0)
+        self._draw_id_sets()
 
         torch.manual_seed(seed + 1000 * (dist.get_rank() + 1))
         if case.hidden is None:
@@ -143,6 +192,17 @@ class Problem:
     def inputs(self) -> list[Tensor]:
         """Copies of the operands, because many contenders overwrite theirs."""
         return [operand.clone().requires_grad_(self.case.backward) for operand in self.operands]
+
+    def _draw_id_sets(self) -> None:
+        case = self.case
+        self.ref_top: id_sets.TopK | None = None
+        self.keep: id_sets.KeepSets | None = None
+        if case.ref_top_k is not None:
+            self.ref_top = id_sets.top_k(self.labels, k=case.ref_top_k, vocab=case.vocab)
+        if case.keep_size is not None:
+            self.keep = id_sets.keep_sets(self.labels, mean_size=case.keep_size, vocab=case.vocab)
+            # TRL's format, made here so that it isn't timed.
+            self.padded_keep_ids = pad_sequence(list(self.keep.lists()), batch_first=True, padding_value=-1)
 
     def _add_operand(self, shape: tuple[int, int], spread: float) -> None:
         operand = torch.randn(shape, device=self.device, dtype=self.dtype).mul_(spread)
