@@ -22,7 +22,7 @@ class Entries(NamedTuple):
 
     rows: Tensor | None = None
     ids: Tensor | None = None  # global, or -1 for an entry that stands for nothing
-    omitted: Tensor | None = None  # whether it is among `Targets.omitted`
+    in_sums: Tensor | None = None  # whether the kernels' sums have it too, and so give it a gradient. None if none.
 
 
 NO_ENTRIES = Entries()
@@ -40,7 +40,8 @@ class _Places(NamedTuple):
         assert entries.rows is not None and entries.ids is not None
         columns = entries.ids - targets.start
         owned = (columns >= 0) & (columns < targets.columns(width))
-        return cls(owned=owned, rows=entries.rows * owned, columns=columns * owned)
+        factor = owned.long()
+        return cls(owned=owned, rows=entries.rows * factor, columns=columns.mul_(factor))
 
     def within(self, logits: Tensor) -> tuple[Tensor | int, ...]:
         outer, inner, _ = logits.shape
@@ -71,19 +72,21 @@ def write_gradient(
     The two nearly cancel at a likely token, so they are added in fp32, before either is rounded.
     """
     shard_grad = kernels_for(targets).shard_grad
-    if entries.omitted is None or not logits.numel():
+    if entries.ids is None or not logits.numel():
         shard_grad(targets, out=out, logits=logits, ref_logits=ref_logits, saved=saved, upstream=upstream)
         return
     places = _Places.of(targets, entries, logits.shape[2])
-    values = _dense_gradient_at(places, targets, logits=logits, ref_logits=ref_logits, saved=saved, upstream=upstream)
-    values = torch.where(entries.omitted | ~targets.live()[places.rows], 0, values)
-    if of_entries is not None:
-        values += of_entries
+    values = saved.new_zeros(entries.ids.shape) if of_entries is None else of_entries
+    if entries.in_sums is not None:
+        dense = _dense_gradient_at(
+            places, targets, logits=logits, ref_logits=ref_logits, saved=saved, upstream=upstream
+        )
+        values = values + torch.where(entries.in_sums, dense, 0)
     shard_grad(targets, out=out, logits=logits, ref_logits=ref_logits, saved=saved, upstream=upstream)
 
     # Dropping the other shards' entries would be a host sync. They write what belongs where they point.
-    is_first = places.owned & (places.rows == 0) & (places.columns == 0)
-    first = torch.where(is_first.any(), torch.where(is_first, values, 0).sum(), out[0, 0, 0])
+    is_first, which = ((entries.ids == targets.start) & (places.rows == 0) & places.owned).max(0, keepdim=True)
+    first = torch.where(is_first, values[which], out[0, 0, :1])
     out[places.within(out)] = torch.where(places.owned, values, first).to(out.dtype)
 
 

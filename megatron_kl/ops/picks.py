@@ -1,12 +1,12 @@
 """The tokens that a caller picks besides the label: checking them, and arranging them as entries of the logits."""
 
+import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from megatron_kl.ops import records
-from megatron_kl.ops.entries import Entries
 from megatron_kl.ops.estimators import check_like
 from megatron_kl.ops.kernels.contract import NO_COLUMN, Targets
 from megatron_kl.ops.kernels.per_token import check_values, require
@@ -25,11 +25,11 @@ class Picks(NamedTuple):
 
 
 class Arranged(NamedTuple):
-    """The fields of `Entries`, and the entry that each pick has. What belongs to no pick is empty."""
+    """The entries, and which of them each pick has. What belongs to no pick is empty."""
 
     rows: Tensor
     ids: Tensor
-    omitted: Tensor
+    omitted: Tensor  # whether the entry is a label or a top-k reference's
     omitted_columns: Tensor  # for `Targets.omitted`
     of_labels: Tensor
     of_ids: Tensor
@@ -38,9 +38,6 @@ class Arranged(NamedTuple):
     ref_top_counts: Tensor  # False for padding, in masked rows, and for all but one of a repeated id
     keep_counts: Tensor
     label_in_ref_top: Tensor
-
-    def entries(self) -> Entries:
-        return Entries(rows=self.rows, ids=self.ids, omitted=self.omitted)
 
 
 def _check_ids(name: str, ids: Tensor, labels: Tensor) -> None:
@@ -53,7 +50,7 @@ def _check_ids(name: str, ids: Tensor, labels: Tensor) -> None:
 
 
 def _by_token(tensor: Tensor | None) -> Tensor | None:
-    return None if tensor is None else tensor.detach().reshape(tensor.shape[:-1].numel(), tensor.shape[-1])
+    return None if tensor is None else tensor.detach().reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
 
 
 def make_picks(
@@ -149,7 +146,7 @@ def _check_reference(logprobs: Tensor, *, section: _Section, firsts: Tensor, cou
     message = "the probabilities of ref_top_logprobs must sum to at most 1 for each token (are they logits?)"
     require(mass <= _MOST_MASS, values=mass, message=message)
     message = "ref_top_ids repeats an id with another logprob (pad with -1)"
-    require((section.ids < 0) | (flat == flat[firsts]), values=section.ids, message=message)
+    require((section.ids < 0) | (flat == flat.index_select(0, firsts)), values=section.ids, message=message)
 
 
 def _empty_arranged(*, targets: Targets, picks: Picks) -> Arranged:
@@ -203,19 +200,19 @@ def arrange(*, targets: Targets, picks: Picks) -> Arranged:
         require(is_kept | ~has_set, values=labels.ids, message="a label is outside its keep set")
 
     first_in_ref_top = _first_with_entry(of_ref_top, entries=len(order))
-    firsts = first_in_ref_top[of_ref_top]
+    firsts = first_in_ref_top.index_select(0, of_ref_top)
     ref_top_counts = _counts(ref_top, firsts=firsts)
     omitted = first_in_ref_top < len(of_ref_top)
     label_in_ref_top = live & omitted[of_labels]
+    omitted.index_fill_(0, of_labels, True)
     omitted_columns = ids.new_empty(len(live), 0, dtype=torch.int32)
     if picks.ref_top_logprobs is not None:
         _check_reference(picks.ref_top_logprobs, section=ref_top, firsts=firsts, counts=ref_top_counts)
-        omitted.index_fill_(0, of_labels, True)
         omitted_columns = _columns(labels.ids[:, None], ref_top.ids.view(picks.ref_top_logprobs.shape), targets.start)
 
     return Arranged(
-        rows=rows[order],
-        ids=torch.where(is_new, ids[order], -1),
+        rows=rows.index_select(0, order),
+        ids=ids.index_select(0, order).masked_fill_(~is_new, -1),
         omitted=omitted,
         omitted_columns=omitted_columns,
         of_labels=of_labels,
@@ -223,7 +220,7 @@ def arrange(*, targets: Targets, picks: Picks) -> Arranged:
         of_ref_top=of_ref_top,
         of_keep=of_keep,
         ref_top_counts=ref_top_counts,
-        keep_counts=_counts(keep, firsts=first_in_keep[of_keep]),
+        keep_counts=_counts(keep, firsts=first_in_keep.index_select(0, of_keep)),
         label_in_ref_top=label_in_ref_top,
     )
 

@@ -44,10 +44,15 @@ def make_task(targets: Targets, picks: Picks | None, *, may_skip_rows: bool = Tr
         keep_sets_alone = may_skip_rows and not (targets.entropy or targets.top_k or picks.ids is not None)
         if keep_sets_alone:
             dense = dense._replace(mask=targets.live() & (picks.keep_offsets.diff() == 0))
+    in_sums = None
+    if picks.ids is not None or picks.keep_ids is not None:
+        in_sums = dense.live().index_select(0, arranged.rows)
+        if dense.omitted is not None:
+            in_sums = in_sums & ~arranged.omitted
     return Task(
         asked=targets,
         dense=dense,
-        entries=arranged.entries(),
+        entries=Entries(rows=arranged.rows, ids=arranged.ids, in_sums=in_sums),
         picks=picks,
         arranged=arranged,
         keep_sets_alone=keep_sets_alone,
@@ -127,7 +132,7 @@ def make_scores(task: Task, found: Found, shape: torch.Size, *, rest: str) -> Sc
     id_logprobs = None
     if picks is not None:
         assert arranged is not None and found.picked is not None
-        z = _tempered(found.picked, softcap=targets.softcap, inverse_temperature=inverse[arranged.rows])
+        z = _tempered(found.picked, softcap=targets.softcap, inverse_temperature=inverse.index_select(0, arranged.rows))
         if picks.ref_top_ids is not None:
             whole = _with_top_k_reference(task, found, z, rest=rest)
         if picks.ids is not None:

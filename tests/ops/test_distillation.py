@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from megatron_kl import _support, score_hidden, score_logits
 from megatron_kl.ops.picks import check_picks
-from tests.support.distillation import Ask, Problem, divergence, flat_sets, top_k_divergence
+from tests.support.distillation import FIELDS, Ask, Problem, divergence, flat_sets, top_k_divergence
 from tests.support.ranks import on_ranks
 from tests.support.scoring import BACKENDS, DEVICE, check_grad, collectives, groups_of
 
@@ -458,24 +458,27 @@ def test_an_option_without_effect_gets_a_warning(options, monkeypatch):
         score_logits(torch.zeros(1, 4), torch.tensor([0]), **DENSE, **FORWARD, **options)
 
 
-@pytest.mark.parametrize(
-    ("name", "compiler"), [("jsd and all", "aot_eager"), ("keep sets", "aot_eager"), ("tail jsd and all", "aot_eager")]
-)
-def test_compiled(name, compiler):
-    problem = Problem(ASKS[name], (4, 2), 21)
-    hidden, weight = problem.normal(4, 2, 8).requires_grad_(), problem.normal(24, 8).requires_grad_()
-    dense = problem.ask.reference == "dense"
-    of_logits = {"ref_logits": problem.normal(4, 2, 24)} if dense else {}
-    of_hidden = {"ref_hidden": problem.normal(4, 2, 8), "ref_weight": problem.normal(24, 8)} if dense else {}
-
-    def both(hidden, weight):
-        first = score_logits(hidden @ weight.T, problem.labels, **problem.options, **of_logits)
-        second = score_hidden(hidden, weight, problem.labels, **problem.options, **of_hidden)
-        return [{name: x for name, x in vars(scores).items() if x is not None} for scores in (first, second)]
+def check_compiled(name, compiler, lengths=(4,), group=None):
+    def both(hidden, weight, labels, options, of_logits, of_hidden):
+        first = score_logits(hidden @ weight.T, labels, tp_group=group, **options, **of_logits)
+        second = score_hidden(hidden, weight, labels, tp_group=group, **options, **of_hidden)
+        return [{name: getattr(scores, name) for name in (*FIELDS, "top_ids")} for scores in (first, second)]
 
     torch.compiler.reset()
-    results = []
-    for variant in (both, torch.compile(both, fullgraph=True, backend=compiler)):
-        scores = variant(hidden, weight)
-        results.append((scores, torch.autograd.grad(sum(map(problem.loss, scores)), [hidden, weight])))
-    torch.testing.assert_close(*results)
+    compiled = torch.compile(both, fullgraph=True, backend=compiler)
+    for length in lengths:
+        problem = Problem(ASKS[name], (length, 2), 21)
+        hidden, weight = problem.normal(length, 2, 8).requires_grad_(), problem.normal(24, 8).requires_grad_()
+        dense = problem.ask.reference == "dense"
+        of_logits = {"ref_logits": problem.normal(length, 2, 24)} if dense else {}
+        of_hidden = {"ref_hidden": problem.normal(length, 2, 8), "ref_weight": problem.normal(24, 8)} if dense else {}
+        results = []
+        for variant in (both, compiled):
+            scores = variant(hidden, weight, problem.labels, problem.options, of_logits, of_hidden)
+            results.append((scores, torch.autograd.grad(sum(map(problem.loss, scores)), [hidden, weight])))
+        torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("name", ["jsd", "keep sets", "tail jsd and all"])
+def test_compiled(name):
+    check_compiled(name, "aot_eager")

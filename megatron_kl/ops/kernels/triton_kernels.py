@@ -21,6 +21,7 @@ LOWEST = tl.constexpr(contract.LOWEST)
 MAX_EXPONENT = tl.constexpr(divergences.MAX_EXPONENT)
 LOW_VAR_CAP = tl.constexpr(divergences.LOW_VAR_CAP)
 FLOOR = tl.constexpr(-200.0)  # 2^FLOOR is 0, and 0 * FLOOR is 0, where 0 * -inf would be NaN
+SQRT_HALF_BITS = tl.constexpr(0x3F3504F3)
 SAVED = tl.constexpr(" ".join(contract.SAVED + contract.SAVED_OF_REFERENCE))
 MIXTURE = tl.constexpr(" ".join(contract.MIXTURE))
 
@@ -295,12 +296,16 @@ def _estimate(d, log_ratio, BASE: tl.constexpr, PLUS: tl.constexpr):
 
 
 @triton.jit
-def _log1p(x):
-    """log(1 + x) for x >= 0. Triton has no portable one, so small x take the series of 2 atanh(x / (2 + x))."""
-    y = x / (2 + x)
+def _twice_atanh(y):
+    """log((1 + y) / (1 - y)), by its series, for |y| <= 1/5."""
     square = y * y
-    series = 2 * y * (1 + square * (1 / 3 + square * (1 / 5 + square * (1 / 7 + square / 9))))
-    return tl.where(x < 0.5, series, tl.log(1 + x))
+    return 2 * y * (1 + square * (1 / 3 + square * (1 / 5 + square * (1 / 7 + square * (1 / 9)))))
+
+
+@triton.jit
+def _log1p(x):
+    """log(1 + x) for x >= 0. Triton has no portable one, so small x take a series."""
+    return tl.where(x < 0.5, _twice_atanh(x / (2 + x)), tl.log(1 + x))
 
 
 @triton.jit
@@ -431,11 +436,20 @@ def _log2_probability(x, maximum, log_total, inverse):
 
 
 @triton.jit
+def _log2(x):
+    """Of a positive number, as n + log2(m) with m within a factor of sqrt(2) of 1. tl.log2 has more instructions."""
+    bits = x.to(tl.int32, bitcast=True)
+    n = (bits - SQRT_HALF_BITS) >> 23
+    m = (bits - (n << 23)).to(tl.float32, bitcast=True)
+    return n.to(tl.float32) + _twice_atanh((m - 1) / (m + 1)) * LOG2_E
+
+
+@triton.jit
 def _log2_over_mixture(log_ratio, ref_share, policy_share):
     """`dense.log_over_mixture` in base 2."""
     smaller = tl.exp2(-tl.abs(log_ratio))
     mixture = tl.where(log_ratio < 0, ref_share + policy_share * smaller, policy_share + ref_share * smaller)
-    return _at_most(log_ratio, 0.0) - tl.log2(mixture)
+    return _at_most(log_ratio, 0.0) - _log2(mixture)
 
 
 @triton.jit(do_not_specialize=["rows", "inner", "start", "saved_stride"])
