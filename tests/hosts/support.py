@@ -1,5 +1,6 @@
 """What the hosts' tests share. Checkouts are named by environment variables, and never belong to this repository."""
 
+import contextlib
 import json
 import os
 import re
@@ -9,6 +10,8 @@ from pathlib import Path
 
 import pytest
 import torch.distributed as dist
+
+from megatron_kl import _support
 
 # (vocabulary, hidden size, what lengths are multiplied by). tools/bench_hosts.py asks for the large one.
 MEASURING = bool(os.environ.get("MEGATRON_KL_MEASURE"))
@@ -39,6 +42,15 @@ def environment(*trees):
         "PATH": os.pathsep.join([str(Path(sys.executable).parent), f"{sys.base_prefix}/bin", os.environ["PATH"]]),
         "CUDA_DEVICE_MAX_CONNECTIONS": "1",
     }
+
+
+@contextlib.contextmanager
+def no_warning_of_ours():
+    """Such as that the host's head runs, or that a reference requires a gradient. A missing compiler is no fault."""
+    _support._warned.clear()
+    yield
+    unexpected = [message for message in _support._warned if "slower back end" not in message]
+    assert not unexpected, unexpected
 
 
 def logged(output):

@@ -12,11 +12,16 @@ from megatron_kl._support import announce
 from megatron_kl.hosts.common.hooks import read_settings
 from megatron_kl.hosts.common.run_state import check_for_rl_host
 from megatron_kl.hosts.common.seams import Adapter
-from megatron_kl.hosts.verl import driver, head, worker
+from megatron_kl.hosts.verl import distillation, driver, head, worker
 from megatron_kl.rl.controllers import make_controller
 from megatron_kl.settings import HostSettings
 
-KEEP_OWN_HEAD = (*head.NEED_LOGITS, "use_megatron_fsdp", "an engine other than megatron")
+KEEP_OWN_HEAD = (
+    "calculate_sum_pi_squared",
+    distillation.ANOTHER_LOSS,
+    "use_megatron_fsdp",
+    "an engine other than megatron",
+)
 
 
 class _Hooks(driver.DriverHooks, worker.WorkerHooks):
@@ -30,7 +35,7 @@ class _Hooks(driver.DriverHooks, worker.WorkerHooks):
 
 
 ADAPTER: Adapter[_Hooks] = Adapter(
-    _Hooks.host, tested=("0.9.1",), seams=[*driver.SEAMS, *worker.SEAMS, *head.SEAMS], lazy=True
+    _Hooks.host, tested=("0.9.1",), seams=[*driver.SEAMS, *worker.SEAMS, *head.SEAMS, *distillation.SEAMS], lazy=True
 )
 
 

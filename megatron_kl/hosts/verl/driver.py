@@ -13,6 +13,7 @@ from megatron_kl._support import patched, warn_once
 from megatron_kl.hosts.common.hooks import Hooks
 from megatron_kl.hosts.common.run_state import RunState, check_coefficient, host_term
 from megatron_kl.hosts.common.seams import Original, Seam
+from megatron_kl.hosts.verl import distillation
 from megatron_kl.hosts.verl.checks import check_job
 from megatron_kl.rl.controllers import AdaptiveKLController, FixedKLController, KLController, make_controller
 from megatron_kl.rl.kl_term import KLTerm
@@ -29,13 +30,13 @@ class DriverHooks(Hooks[RunState]):
         actor = config.actor_rollout_ref.actor
         in_reward = bool(config.algorithm.get("use_kl_in_reward", False))
         check_job(self.settings, engine=actor.strategy, in_loss=actor.use_kl_loss, in_reward=in_reward)
-        distillation: Any = config.get("distillation") or {}
+        teaching: Any = config.get("distillation") or {}
+        loss_mode = teaching.distillation_loss.loss_mode if teaching.get("enabled") else ""
         self.can_fuse(
             {
                 f"the engine {actor.strategy}": actor.strategy != "megatron",
                 "calculate_sum_pi_squared": actor.get("calculate_sum_pi_squared"),
-                "top-k distillation": distillation.get("enabled")
-                and "topk" in distillation.distillation_loss.loss_mode,
+                distillation.ANOTHER_LOSS: "topk" in loss_mode and loss_mode != distillation.LOSS_MODE,
             }
         )
         if actor.use_kl_loss:

@@ -1,6 +1,7 @@
 """In verl's workers: the fused head, for the actor and the reference."""
 
 import contextlib
+import dataclasses
 import functools
 import sys
 from typing import Any
@@ -12,6 +13,7 @@ from megatron_kl._support import patched
 from megatron_kl.hosts.common.hooks import Hooks
 from megatron_kl.hosts.common.run_state import RunState, reference_settings
 from megatron_kl.hosts.common.seams import Original, Seam
+from megatron_kl.hosts.verl import distillation
 from megatron_kl.mcore.model.chunks import Chunks
 from megatron_kl.mcore.model.deferred import DeferredHead
 from megatron_kl.mcore.model.request import Request
@@ -19,7 +21,6 @@ from megatron_kl.settings import HostSettings
 
 ENGINE = "verl.workers.engine.megatron.transformer_impl"
 _FORWARD = "verl.models.mcore.model_forward"
-NEED_LOGITS = ("calculate_sum_pi_squared", "distillation_use_topk", "distillation_only")
 
 
 def is_critic(engine: Any) -> bool:
@@ -78,14 +79,29 @@ class HeadHooks(Hooks[RunState]):
         asked = getattr(arguments.get("logits_processor"), "keywords", None)
         if asked is None or arguments.get("value_model"):
             return original(**arguments)
-        if not self.can_fuse({name: asked.get(name) for name in NEED_LOGITS}):
+        uses_top_k = asked.get("distillation_use_topk")
+        top_k_loss = distillation.stock_loss_config(asked["logits_processor_func"]) if uses_top_k else None
+        obstacles = {
+            "calculate_sum_pi_squared": asked.get("calculate_sum_pi_squared"),
+            distillation.ANOTHER_LOSS: uses_top_k and top_k_loss is None,
+        }
+        if not self.can_fuse(obstacles):
             return original(**arguments)
         deferred = self._head_of(arguments["model"])
         if deferred is None:
             return original(**arguments)
-        live = _scored_positions(arguments["input_ids"], asked["batch"])
-        arguments["logits_processor"] = functools.partial(_process, deferred, entropy=asked["calculate_entropy"])
-        arguments["logits_processor_args"] = {**arguments["logits_processor_args"], "live": live}
+        batch = asked["batch"]
+        # verl packs, pads and splits these as it does the labels.
+        columns = {"live": _scored_positions(arguments["input_ids"], batch)}
+        if uses_top_k:
+            columns.update(teacher_ids=batch["teacher_ids"], teacher_logprobs=batch["teacher_logprobs"])
+        arguments["logits_processor_args"] = {**arguments["logits_processor_args"], **columns}
+        arguments["logits_processor"] = _Processor(
+            deferred=deferred,
+            logprobs=not asked.get("distillation_only"),
+            entropy=asked["calculate_entropy"],
+            floor=top_k_loss.log_prob_min_clamp if top_k_loss is not None else None,
+        )
         with deferred.holding_back(), _padding_to_window(deferred.config):
             return original(**arguments)
 
@@ -99,15 +115,44 @@ def _padding_to_window(config: Any) -> contextlib.AbstractContextManager[None]:
     return patched(module, preprocess_thd_engine=padding)
 
 
-def _process(
-    deferred: DeferredHead, _stand_in: Tensor, *, label: Tensor, temperature: Tensor, live: Tensor, entropy: bool
-) -> dict[str, Tensor]:
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Processor:
     """Stands in for verl's logits processor."""
-    temperature = torch.where(temperature > 0, temperature, 1e-8)  # verl's stand-in for greedy sampling
-    scores = deferred.score(Request(labels=label, mask=live, temperature=temperature, entropy=entropy))
-    if scores.entropy is None:
-        return {"log_probs": scores.logprobs}
-    return {"log_probs": scores.logprobs, "entropy": scores.entropy}
+
+    deferred: DeferredHead
+    logprobs: bool
+    entropy: bool
+    floor: float | None  # of the logprobs in the top-k loss
+
+    def __call__(
+        self,
+        _stand_in: Tensor,
+        *,
+        label: Tensor,
+        temperature: Tensor,
+        live: Tensor,
+        teacher_ids: Tensor | None = None,
+        teacher_logprobs: Tensor | None = None,
+    ) -> dict[str, Tensor]:
+        temperature = torch.where(temperature > 0, temperature, 1e-8)  # verl's stand-in for greedy sampling
+        request = Request(labels=label, mask=live, temperature=temperature, entropy=self.entropy)
+        if teacher_ids is not None:
+            teacher_ids = torch.where(live[..., None] != 0, teacher_ids, -1)
+            request = dataclasses.replace(request, ids=teacher_ids, top_k=teacher_ids.shape[-1])
+        scores = self.deferred.score(request)
+        outputs = {"log_probs": scores.logprobs} if self.logprobs else {}
+        if scores.entropy is not None:
+            outputs["entropy"] = scores.entropy
+        if teacher_ids is not None:
+            assert teacher_logprobs is not None and scores.id_logprobs is not None and scores.top_ids is not None
+            outputs |= distillation.top_k_outputs(
+                scores.id_logprobs,
+                student_ids=scores.top_ids,
+                teacher_ids=teacher_ids,
+                teacher_logprobs=teacher_logprobs,
+                floor=self.floor,
+            )
+        return outputs
 
 
 def _scored_positions(input_ids: Any, batch: Any) -> Tensor:

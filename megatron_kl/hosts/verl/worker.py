@@ -106,7 +106,8 @@ class WorkerHooks(HeadHooks):
             object.__setattr__(config, "kl_loss_coef", state.controller.value)  # the field is frozen
             loss_function = functools.partial(loss_function, config=config)
             if term is not None:
-                loss_function = functools.partial(_loss_with_term, loss_function, term)
+                with_term = functools.partial(_loss_with_term, loss_function, term)
+                loss_function = functools.update_wrapper(with_term, loss_function)  # the head asks which loss it is
         outputs = original(engine, data, loss_function)
         # verl marks a rollout batch's last optimizer step for its learning-rate schedule.
         if tensordict_utils.get(data, key="update_lr_scheduler", default=False):

@@ -9,6 +9,7 @@ import types
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from tests.hosts import support
 from tests.support.loops import Loop
@@ -29,6 +30,17 @@ SIZES = {"vocab_size": support.VOCAB, "hidden_size": support.HIDDEN, "num_hidden
 
 def nested(rows, dtype=None):
     return torch.nested.as_nested_tensor([torch.as_tensor(row, dtype=dtype) for row in rows], layout=torch.jagged)
+
+
+def teachers_top_k(folder, tokens, *, count):
+    """As verl's teacher servers give them: for each position the next token's, and zeros for the last."""
+    model = load(folder, torch.float32)
+    with torch.no_grad():
+        best = [model(torch.tensor([row[:-1]])).logits[0].log_softmax(-1).topk(count) for row in tokens]
+    return {
+        "teacher_ids": nested([F.pad(each.indices, (0, 0, 0, 1)) for each in best], torch.int32),
+        "teacher_logprobs": nested([F.pad(each.values, (0, 0, 0, 1)) for each in best]),
+    }
 
 
 def make_engine(folder, *, forward_only=False, split=2):
@@ -104,7 +116,19 @@ class Worker:
         self.worker.engine = self.actor
         self.worker.set_loss_fn(functools.partial(ppo_loss, config=config))
 
-    def step(self, **flags):
+    def distil(self, teacher):
+        """A rollout batch with verl's top-k loss."""
+        from verl.trainer.distillation.losses import distillation_ppo_loss
+        from verl.workers.config import DistillationLossConfig
+
+        config = DistillationLossConfig(loss_mode="forward_kl_topk", topk=8, use_policy_gradient=False)
+        teaching = types.SimpleNamespace(distillation_loss=config)
+        keywords = self.worker.loss_fn.keywords
+        self.worker.set_loss_fn(functools.partial(distillation_ppo_loss, distillation_config=teaching, **keywords))
+        columns = teachers_top_k(teacher, [row["prompt_ids"] + row["response_ids"] for row in ROWS], count=8)
+        return self.step(teacher=columns)[0]
+
+    def step(self, teacher=None, **flags):
         from verl.utils import tensordict_utils
         from verl.workers.utils.padding import no_padding_2_padding
 
@@ -123,6 +147,9 @@ class Worker:
             padded = no_padding_2_padding(engine.infer_batch(data)["model_output"]["log_probs"], data)
             data[name] = nested([row[: len(mask)] for row, mask in zip(padded, columns["loss_mask"], strict=True)])
             result[name] = padded
+        if teacher is not None:
+            data.update(teacher)
+            tensordict_utils.assign_non_tensor(data, distillation_use_topk=True)
         outputs = self.actor.train_batch(data, self.worker.loss_fn)
         metrics = {
             name: values for name, values in outputs["metrics"].items() if name.startswith("kl/") or name == "kl_coef"
@@ -133,8 +160,13 @@ class Worker:
 def _engine(folder, other, saved):
     import torch.distributed as dist
 
-    (stock, _), (ours, _) = (Worker(folder, other, settings).step() for settings in (None, "1"))
+    def plain_and_distilled(settings):
+        worker = Worker(folder, other, settings)
+        return worker.step()[0], worker.distil(other)
+
+    (stock, stock_distilled), (ours, distilled) = map(plain_and_distilled, (None, "1"))
     torch.testing.assert_close(ours, stock, rtol=1e-4, atol=2e-6)
+    torch.testing.assert_close(distilled, stock_distilled, rtol=1e-4, atol=1e-5)
     with pytest.warns(UserWarning, match="calculate_sum_pi_squared"):
         torch.testing.assert_close(Worker(folder, other, "1").step(calculate_sum_pi_squared=True)[0], stock)
     gaps = [

@@ -157,6 +157,10 @@ def _refusals(folder):
     ]:
         with pytest.raises(ValueError, match=message):
             validate(settings, config)
+    distilling = ["distillation.enabled=True", "distillation.distillation_loss.loss_mode=forward_kl_topk"]
+    validate("kl_vocab_size=99", configuration(folder, *distilling))
+    with pytest.raises(ValueError, match="but a top-k loss other than verl's forward_kl_topk needs"):
+        validate("kl_vocab_size=99", configuration(folder, distilling[0], distilling[1].replace("forward", "reverse")))
     with pytest.warns(UserWarning, match="the engine fsdp, so verl's own head runs"):
         validate("kl_target=0.1", compose(*sizes, "algorithm.use_kl_in_reward=True"))
 

@@ -27,7 +27,7 @@ from megatron_kl._support import patched
 from megatron_kl.app.model import build
 from megatron_kl.app.model.layout import Layout
 from megatron_kl.hosts import verl as adapter
-from tests.hosts.verl.test_engine import nested
+from tests.hosts.verl.test_engine import nested, teachers_top_k
 from tests.support.model_kinds import LoRALinear
 from tests.support.models import make_rollouts
 
@@ -144,12 +144,23 @@ class Job:
             engine.model_config.tokenizer = types.SimpleNamespace(pad_token_id=0)
         if lora:
             self.worker.actor.engine.peft_cls = _Adapters()
+        self.teacher = None
+        self.flags = {}
         if distil:
-            teaching = types.SimpleNamespace(distillation_loss=DistillationLossConfig(loss_mode="k1"))
-            actor = self.worker.loss_fn.keywords["config"]
-            self.worker.set_loss_fn(
-                functools.partial(distillation_ppo_loss, config=actor, distillation_config=teaching)
-            )
+            self.distil(loss_mode="k1")
+
+    def distil(self, teacher=None, **options):
+        """`options` are those of verl's distillation loss. A top-k one needs the folder of a `teacher`."""
+        config = DistillationLossConfig(**options)
+        teaching = types.SimpleNamespace(distillation_loss=config)
+        actor = self.worker.loss_fn.keywords["config"]
+        loss = functools.partial(distillation_ppo_loss, config=actor, distillation_config=teaching)
+        self.worker.set_loss_fn(loss)
+        if teacher is not None:
+            self.teacher = functools.partial(teachers_top_k, teacher, count=config.topk)
+            alone = not config.use_task_rewards and not config.use_policy_gradient
+            self.flags = {"distillation_use_topk": True, "distillation_only": alone}  # as verl's trainers set them
+        return loss
 
     def _critic(self, config):
         config.engine.use_dynamic_bsz = False
@@ -183,6 +194,8 @@ class Job:
             "advantages": rewards,
             "returns": rewards,
         }
+        if self.teacher is not None:
+            columns |= self.teacher(tokens)
 
         def batch(**options):
             return tensordict_utils.get_tensordict(
@@ -205,7 +218,7 @@ class Job:
         if self.critic is not None:
             columns["values"] = scored(self.critic.infer_batch(batch()), "values")
             outputs["critic/"] = self.critic.train_mini_batch(batch(**sizes))
-        outputs[""] = self.worker.update_actor(batch(calculate_entropy=True, **sizes))
+        outputs[""] = self.worker.update_actor(batch(calculate_entropy=True, **sizes, **self.flags))
 
         results = {name: columns[name].values() for name in ("old_log_probs", "ref_log_prob") if name in columns}
         for prefix, output in outputs.items():
@@ -215,6 +228,11 @@ class Job:
                     values = values.values if hasattr(values, "aggregate") else values
                     results[prefix + name] = torch.tensor(values, dtype=torch.float64).flatten()
         return results
+
+    def gradients(self):
+        """Adam's running mean of this rank's."""
+        parts = self.worker.actor.engine.optimizer.chained_optimizers
+        return [state["exp_avg"].clone() for part in parts for state in part.optimizer.state.values()]
 
     def load(self, folder):
         with torch.no_grad():  # in fp32, Megatron's optimizer loads into the parameters themselves
