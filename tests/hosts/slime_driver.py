@@ -3,6 +3,8 @@
 slime_driver.py MODEL OTHER_MODEL FOLDER
 """
 
+import functools
+import random
 import sys
 from pathlib import Path
 from unittest import mock
@@ -63,6 +65,21 @@ class InCpuMode(accelerator.cuda.CUDAAccelerator):
         return True
 
 
+def top_p_sets():
+    """As slime's rollouts hold them. A tool's token has an empty set, and some sets lack their token."""
+    rng = random.Random(0)
+    columns = {"rollout_top_p_token_ids": [], "rollout_top_p_token_offsets": []}
+    for row in ROWS:
+        sets = [
+            [token] * (rng.random() < 0.8) + rng.sample(range(support.VOCAB), rng.choice([0, 1, 3, 40]))
+            for token in row["response_ids"]
+        ]
+        sets = [kept * scored for kept, scored in zip(sets, row["loss_mask"], strict=True)]
+        columns["rollout_top_p_token_ids"].append(torch.tensor([each for kept in sets for each in kept]).int())
+        columns["rollout_top_p_token_offsets"].append(torch.tensor([0, *map(len, sets)]).cumsum(0).int())
+    return columns
+
+
 class Actor:
     def __init__(self, folder, reference, settings=None, **changes):
         adapter.uninstall()
@@ -84,21 +101,33 @@ class Actor:
         batch |= {"total_lengths": list(map(len, batch["tokens"])), "response_lengths": list(map(len, masks))}
         batch |= {"rewards": [row["reward"] - 0.5 for row in ROWS], "rollout_mask_sums": [mask.sum() for mask in masks]}
         batch["micro_batch_indices"] = [[0, 1], [2, 3]]
+        if self.args.rollout_top_p != 1.0:
+            batch |= top_p_sets()
         iterators, model = data.get_data_iterator(batch), self.loop.model
+        score = functools.partial(
+            host.forward_only,
+            loss.get_log_probs_and_entropy,
+            self.args,
+            model,
+            iterators,
+            [2],
+            use_rollout_top_p_replay=True,
+        )
         policy = [parameter.data.clone() for parameter in model[0].parameters()]
         self.loop.load(self.reference)
-        batch |= host.forward_only(
-            loss.get_log_probs_and_entropy, self.args, model, iterators, [2], store_prefix="ref_"
-        )
+        batch |= score(store_prefix="ref_")
+        if self.args.use_opd:
+            batch |= score(store_prefix="teacher_")
         for parameter, value in zip(model[0].parameters(), policy, strict=True):
             parameter.data.copy_(value)
-        batch |= host.forward_only(loss.get_log_probs_and_entropy, self.args, model, iterators, [2])
+        batch |= score()
         loss.compute_advantages_and_returns(self.args, batch)
         host.train(number, model, self.optimizer, self.schedule, iterators, [2], [4])
         mine = [
             loss.slice_log_prob_with_cp(m, len(t), len(m)) != 0 for m, t in zip(masks, batch["tokens"], strict=True)
         ]
-        scored = {name: torch.cat(batch[name])[torch.cat(mine)] for name in ("log_probs", "ref_log_probs")}
+        names = {"log_probs", "ref_log_probs", "teacher_log_probs", "entropy", "advantages"} & batch.keys()
+        scored = {name: torch.cat(batch[name])[torch.cat(mine)] for name in names}
         moments = [state["exp_avg"].clone() for state in self.optimizer.chained_optimizers[0].optimizer.state.values()]
         return {**scored, "gradients": moments, "coef": self.args.kl_loss_coef}, torch.cat(batch["log_probs"])[
             ~torch.cat(mine)
@@ -132,6 +161,39 @@ def check_released_metric_name(folder, other):
     assert [coefs for coefs in everyones if coefs] == [[SETTINGS["kl_loss_coef"]]]  # one rank logs
 
 
+def check_top_p_replay(folder, other):
+    def run(settings, **changes):
+        actor = Actor(folder, other, settings, rollout_top_p=0.9, **changes)
+        if actor.args.allgather_cp:
+            # Only DSA's attention reads that layout. What the layers compute doesn't matter to the head.
+            actor.loop.model[0].register_forward_pre_hook(
+                lambda _, args, kwargs: (args, kwargs | {"packed_seq_params": None}), with_kwargs=True
+            )
+        with mock.patch.object(host.logging_utils, "log", wraps=host.logging_utils.log) as log:
+            results, of_tools = actor.rollout(0)
+        assert not of_tools.any()
+        metrics = {name: float(value) for call in log.call_args_list for name, value in call.args[1].items()}
+        metrics.pop("train/kl/coef", None)
+        return results, metrics
+
+    for changes in (
+        {"use_rollout_entropy": True},
+        {"use_opd": True, "opd_kl_coef": 1.0, "opd_type": "megatron", "entropy_coef": 0.0, "use_unbiased_kl": True},
+        {"advantage_estimator": "reinforce_plus_plus_baseline", "use_kl_loss": False, "kl_coef": 0.1},
+        {"allgather_cp": True},
+    ):
+        stock = run(None, **changes)
+        with ops_used() as used, mock.patch.object(loss, "_build_topp_keep_mask", None), support.no_warning_of_ours():
+            ours = run({}, **changes)
+        assert set(used) == {"score_hidden"}
+        torch.testing.assert_close(ours, stock, rtol=1e-4, atol=2e-6)
+
+    # A rolling reference's pass is put off until the policy is back, and is still masked by the policy's sets.
+    rolling, _ = run({"kl_penalty_step_lag": 1})
+    torch.testing.assert_close(rolling["ref_log_probs"], rolling["log_probs"])
+    torch.testing.assert_close(rolling["log_probs"], run(None)[0]["log_probs"], rtol=1e-4, atol=2e-6)
+
+
 def check(folder, other, saved):
     for changes in ({}, {"advantage_estimator": "reinforce_plus_plus_baseline", "use_kl_loss": False, "kl_coef": 0.1}):
         (stock, masked), (ours, skipped) = (
@@ -144,8 +206,9 @@ def check(folder, other, saved):
         )  # tool tokens never reach the head, unless rewards need them
     check_start_up(folder, other)
     check_released_metric_name(folder, other)
-    with pytest.warns(UserWarning, match="top-p replay"):
-        Actor(folder, other, {}, rollout_top_p=0.9)
+    check_top_p_replay(folder, other)
+    with pytest.warns(UserWarning, match="--recompute-loss-function"):
+        Actor(folder, other, {}, recompute_loss_function=True)
 
     Actor(folder, other, {"kl_target": 1e-9, "kl_horizon": 8, "kl_estimator": "k2", "kl_unit": "sequence_sum"}).rollout(
         0

@@ -11,7 +11,7 @@ import functools
 import math
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -30,8 +30,7 @@ from megatron_kl.hosts.common.run_state import (
     term_settings,
 )
 from megatron_kl.hosts.common.seams import Adapter, Original, Seam
-from megatron_kl.mcore.model.deferred import DeferredHead
-from megatron_kl.mcore.model.request import Request
+from megatron_kl.hosts.slime import head
 from megatron_kl.rl.kl_term import KLTerm
 from megatron_kl.rl.schedules import make_schedule
 from megatron_kl.settings import HostSettings
@@ -42,7 +41,6 @@ _CP = "slime.backends.megatron_utils.cp_utils"
 _REPLAY_STAGE = "ROUTING_REPLAY_STAGE"
 # The options that need slime's own head, each with a test of its arguments.
 KEEP_OWN_HEAD: dict[str, Callable[[Any], bool]] = {
-    "top-p replay": lambda args: getattr(args, "rollout_top_p", 1.0) != 1.0,
     "a custom --loss-type": lambda args: args.loss_type not in ("policy_loss", "sft_loss"),
     "--recompute-loss-function": lambda args: args.recompute_loss_function,
     "--overlap-moe-expert-parallel-comm": lambda args: getattr(args, "overlap_moe_expert_parallel_comm", False),
@@ -64,6 +62,30 @@ def _settings(args: Any) -> HostSettings:
         settings = dataclasses.replace(settings, kl_ref_reset_interval=args.ref_update_interval)
     check_for_rl_host(settings, "slime")
     return settings
+
+
+def _replay(arguments: dict[str, Any]) -> head.Replay | None:
+    """From the arguments of `get_log_probs_and_entropy`."""
+    if arguments.get("top_p_token_ids") is None or arguments.get("top_p_token_offsets") is None:
+        return None
+
+    def lay_out(tokens: Sequence[Tensor]) -> Tensor:
+        return sys.modules[_LOSS]._build_shifted_tokens(
+            T=arguments["logits"].shape[1],
+            device=torch.device("cpu"),
+            unconcat_tokens=tokens,
+            total_lengths=arguments["total_lengths"],
+            response_lengths=arguments["response_lengths"],
+            allgather_cp=arguments["args"].allgather_cp,
+        )
+
+    return head.Replay(
+        token_ids=arguments["top_p_token_ids"],
+        offsets=arguments["top_p_token_offsets"],
+        total_lengths=arguments["total_lengths"],
+        response_lengths=arguments["response_lengths"],
+        lay_out=lay_out,
+    )
 
 
 @contextlib.contextmanager
@@ -168,7 +190,8 @@ class _Hooks(MegatronHooks[RunState]):
     def get_log_probs_and_entropy(self, original: Original, **arguments: Any) -> Any:
         deferred = None if self.state is None else self.state.deferred
         if deferred is not None and deferred.held is not None:
-            score = functools.partial(self._score, deferred)
+            score = functools.partial(head.score, deferred, self._args, _replay(arguments))
+            arguments.update(top_p_token_ids=None, top_p_token_offsets=None)  # or slime builds a mask [T, V/tp]
             with patched(sys.modules[_LOSS], calculate_log_probs_and_entropy=score):
                 result = original(**arguments)
         else:
@@ -176,31 +199,6 @@ class _Hooks(MegatronHooks[RunState]):
         _, per_sample = result
         self._logprobs = [values.detach() for values in per_sample["log_probs"]]
         return result
-
-    def _score(
-        self,
-        deferred: DeferredHead,
-        _stand_in: Tensor,
-        tokens: Tensor,
-        *_: Any,
-        with_entropy: bool,
-        with_entropy_grad: bool,
-        **__: Any,
-    ) -> tuple[Tensor, Tensor | None]:
-        """Stands in for slime's `calculate_log_probs_and_entropy`."""
-        assert deferred.held is not None
-        # A KL in the reward and distillation use the logprobs of tool tokens too.
-        needs_all = self._args.kl_coef != 0 or getattr(self._args, "use_opd", False)
-        request = Request(
-            labels=tokens[None],
-            mask=None if needs_all else deferred.held.loss_mask,
-            temperature=getattr(self._args, "rollout_temperature", 1.0),
-            entropy=with_entropy,
-        )
-        scores = deferred.score(request)
-        if scores.entropy is None:
-            return scores.logprobs.T, None
-        return scores.logprobs.T, scores.entropy[0] if with_entropy_grad else scores.entropy[0].detach()
 
     def compute_approx_kl(self, original: Original, **arguments: Any) -> Tensor:
         if self._term is None:
@@ -259,7 +257,12 @@ ADAPTER: Adapter[_Hooks] = Adapter(
         Seam(_MODEL, "train_one_step", "model", _Hooks.train_one_step),
         Seam(_MODEL, "train", "rollout_id model", _Hooks.train),
         Seam(_LOSS, "compute_advantages_and_returns", "args rollout_data", _Hooks.compute_advantages_and_returns),
-        Seam(_LOSS, "get_log_probs_and_entropy", "logits with_entropy", _Hooks.get_log_probs_and_entropy),
+        Seam(
+            _LOSS,
+            "get_log_probs_and_entropy",
+            "logits args total_lengths response_lengths with_entropy top_p_token_ids top_p_token_offsets",
+            _Hooks.get_log_probs_and_entropy,
+        ),
         Seam(
             _LOSS,
             "compute_approx_kl",
@@ -268,6 +271,7 @@ ADAPTER: Adapter[_Hooks] = Adapter(
         ),
         Seam(_LOSS, "loss_function", "batch logits", _Hooks.loss_function),
         Seam(_LOSS, "calculate_log_probs_and_entropy", "logits tokens with_entropy with_entropy_grad"),
+        Seam(_LOSS, "_build_shifted_tokens", "T device unconcat_tokens total_lengths response_lengths allgather_cp"),
         Seam(_CP, "slice_log_prob_with_cp", "total_length response_length"),
         *CHECKPOINT_SEAMS,
     ],

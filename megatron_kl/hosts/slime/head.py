@@ -1,0 +1,107 @@
+"""slime's scoring on the fused head, with its top-p replay. Nothing here imports slime."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from megatron_kl.mcore.model.deferred import DeferredHead
+from megatron_kl.mcore.model.request import Request
+
+Integers = Tensor | Sequence[int]
+
+
+class KeepSets(NamedTuple):
+    """As the ops take them."""
+
+    ids: Tensor
+    offsets: Tensor
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Replay:
+    """The sets that a micro-batch was sampled from. Each list has one entry for each sample.
+
+    Attributes:
+        token_ids: Response token r of sample i was drawn from token_ids[i][offsets[i][r] : offsets[i][r + 1]].
+        lay_out: How slime makes this rank's labels [T] of the samples' tokens, with 0 for padding.
+    """
+
+    token_ids: Sequence[Integers]
+    offsets: Sequence[Integers]
+    total_lengths: Sequence[int]
+    response_lengths: Sequence[int]
+    lay_out: Callable[[Sequence[Tensor]], Tensor]
+
+    def keep_sets(self, labels: Tensor) -> KeepSets:
+        """Each of the `labels` [T], followed by its recorded set.
+
+        slime adds the label to every set. So a token with an empty one, such as a tool's, has logprob 0.
+        """
+        sizes = self._sizes()
+        starts = sizes.cumsum(0) - sizes
+        # Numbering the tokens shows where slime puts each, in any of its context-parallel layouts.
+        numbers = self.lay_out(torch.arange(1, len(sizes)).split(list(self.total_lengths)))
+        with_label = sizes[numbers] + 1
+        offsets = F.pad(with_label.cumsum(0), (1, 0))
+        rows = torch.repeat_interleave(with_label)
+        places = torch.arange(len(rows)) - offsets[rows]
+        recorded = torch.cat([_on_host([0]), *map(_on_host, self.token_ids)])  # shifted by the label's place
+        ids = recorded[starts[numbers][rows] + places].to(labels.device, non_blocking=True)
+        offsets = offsets.to(labels.device, non_blocking=True)
+        ids[offsets[:-1]] = labels
+        return KeepSets(ids=ids, offsets=offsets)
+
+    def _sizes(self) -> Tensor:
+        """A 0 for padding, and then the size of the recorded set of each token of each sample."""
+        sizes = [_on_host([0])]
+        samples = zip(self.token_ids, self.offsets, self.total_lengths, self.response_lengths, strict=True)
+        for ids, given, total, response in samples:
+            offsets = _on_host(given)
+            if len(offsets) != response + 1 or offsets[0] != 0 or offsets[-1] != len(ids) or (offsets.diff() < 0).any():
+                raise ValueError(
+                    f"the {len(offsets)} rollout_top_p_token_offsets of a sample don't fit its {response} response "
+                    f"tokens: there must be {response + 1}, which rise from 0 to the number of its ids, {len(ids)}"
+                )
+            sizes.append(F.pad(offsets.diff(), (total - response, 0)))
+        return torch.cat(sizes)
+
+
+def _on_host(values: Integers) -> Tensor:
+    return torch.as_tensor(values, dtype=torch.int64, device="cpu")
+
+
+def score(
+    deferred: DeferredHead,
+    args: Any,
+    replay: Replay | None,
+    _stand_in: Tensor,
+    tokens: Tensor,
+    *_: Any,
+    with_entropy: bool,
+    with_entropy_grad: bool,
+    **__: Any,
+) -> tuple[Tensor, Tensor | None]:
+    """With its first three arguments bound, this stands in for slime's `calculate_log_probs_and_entropy`.
+
+    Returns the logprobs [T, 1], over the replayed sets if there are any, and the whole vocabulary's entropy [T].
+    """
+    assert deferred.held is not None
+    # A KL in the reward and distillation use the logprobs of tool tokens too.
+    needs_all = args.kl_coef != 0 or getattr(args, "use_opd", False)
+    sets = None if replay is None else replay.keep_sets(tokens)
+    request = Request(
+        labels=tokens[None],
+        mask=None if needs_all else deferred.held.loss_mask,
+        temperature=getattr(args, "rollout_temperature", 1.0),
+        entropy=with_entropy,
+        keep_ids=None if sets is None else sets.ids,
+        keep_offsets=None if sets is None else sets.offsets,
+    )
+    scores = deferred.score(request)
+    if scores.entropy is None:
+        return scores.logprobs.T, None
+    return scores.logprobs.T, scores.entropy[0] if with_entropy_grad else scores.entropy[0].detach()
