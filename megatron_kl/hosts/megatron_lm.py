@@ -11,6 +11,7 @@ from megatron_kl import flags
 from megatron_kl._support import announce, warn_once
 from megatron_kl.hosts import megatron_rl
 from megatron_kl.hosts.common.megatron_hooks import CHECKPOINT_SEAMS, MegatronHooks, check_checkpoint_format
+from megatron_kl.hosts.common.run_state import check_divergence_settings
 from megatron_kl.hosts.common.seams import Adapter, Original, Seam
 from megatron_kl.mcore import core
 from megatron_kl.mcore.regularizer import KLRegularizer
@@ -36,6 +37,7 @@ class _Hooks(MegatronHooks[KLRegularizer | megatron_rl.Run]):
             raise ValueError(
                 "--yaml-cfg replaces the command line, and the --kl-* flags with it: put them in that file"
             )
+        check_divergence_settings(self.settings, self.host)
         if getattr(args, "perform_rl_step", False):
             check_checkpoint_format(args)
             self.adopt(megatron_rl.install(args, arguments["model"], self.settings))
@@ -66,7 +68,8 @@ def _regularizer(model: Any, settings: HostSettings) -> KLRegularizer:
     estimator = settings.kl_estimator or REVERSE_KL
     if not is_dense(estimator):
         warn_once(
-            "A data set's tokens weren't sampled from the policy, so only --kl-estimator full measures a KL here."
+            "A data set's tokens weren't sampled from the policy, "
+            "so only --kl-estimator full, forward and jsd measure a divergence here."
         )
     regularizer = KLRegularizer(
         model,

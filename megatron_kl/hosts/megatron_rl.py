@@ -40,7 +40,7 @@ class Run(RunState):
         self.chunks.check_forward_is_called()
         self._head = self.take_over_head()
         if self._term is not None and self._term.dense and groups.size(self.chunks.cp) > 1:
-            raise ValueError("the exact KL can't be taken here, because of context parallelism")
+            raise ValueError(f"kl_estimator {self._term.estimator} can't be taken here, because of context parallelism")
         if 0 < args.rl_default_top_p < 1 or args.rl_default_top_k > 0:
             warn_once(
                 "Rollouts are sampled with top-p or top-k, but scored over the whole vocabulary, as Megatron RL does."

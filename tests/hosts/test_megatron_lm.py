@@ -14,7 +14,7 @@ import pytest
 
 from megatron_kl import cpu
 from megatron_kl.app import cli
-from tests.hosts import support
+from tests.hosts import float64_divergence, support
 from tests.hosts.support import ON_A_CPU, TINY_GPT, checkouts, column, environment, logged
 from tests.support.ranks import OLD_MEGATRON, ROOT, on_ranks, run, torchrun_command
 
@@ -78,6 +78,43 @@ def test_the_curve_is_the_stock_one_at_tp2_cp2_until_the_kl_acts():
     assert anchored[1]["grad norm"] > 2 * stock[1]["grad norm"]
 
 
+def divergence_flags(name):
+    beta = ["--kl-jsd-beta", float64_divergence.BETA] if name == "jsd" else []
+    return ["--kl-coef", float64_divergence.COEF, "--kl-estimator", name, *beta]
+
+
+def check_against_float64(ours, oracle):
+    penalties = [float64_divergence.COEF * mean for mean in column(ours, "kl/mean")]
+    assert len(ours) == 3
+    assert min(penalties[1:]) > 0.1
+    totals = [loss + penalty for loss, penalty in zip(column(ours, "lm loss"), penalties, strict=True)]
+    # Older releases print the mean of a run's first two iterations as its second, of both terms alike.
+    assert totals == pytest.approx(column(oracle, "lm loss"), rel=1e-4)
+    assert column(ours, "grad norm") == pytest.approx(column(oracle, "grad norm"), rel=1e-4, abs=1e-3)
+
+
+def _with_a_divergence(words, name, by_the_plugin):
+    words = [*ON_A_CPU, *TINY_GPT, *words, *(divergence_flags(name) if by_the_plugin else [])]
+    if not by_the_plugin:
+        float64_divergence.add_to_the_loss(name)
+    with support.no_warning_of_ours():
+        return _pretrain(list(map(str, words)), launcher=by_the_plugin)
+
+
+@wheel
+@pytest.mark.parametrize(("name", "tp"), [("forward", 1), ("jsd", 2)])
+def test_the_other_dense_divergences_train_as_in_float64(name, tp):
+    words = ["--train-iters", 3, "--tensor-model-parallel-size", tp]
+    ours, oracle = (on_ranks(tp, _with_a_divergence, words, name, by_the_plugin)[-1] for by_the_plugin in (True, False))
+    check_against_float64(ours, oracle)
+
+
+@wheel
+def test_a_beta_without_jsd_is_refused():
+    with pytest.raises(AssertionError, match="ValueError: kl_jsd_beta only applies with kl_estimator jsd"):
+        pretrain("--train-iters", 1, "--kl-jsd-beta", 0.1, ranks=1)
+
+
 def _install_and_uninstall():
     cpu.enable_megatron_lm()
     from megatron.training import training
@@ -112,6 +149,19 @@ def test_an_unmodified_pretrain_gpt(tree, tmp_path):
         )
 
     check_resume(launch, tmp_path)
+
+
+@pytest.mark.parametrize("name", ["forward", "jsd"])
+@pytest.mark.parametrize("tree", checkouts("MEGATRON_LM_CHECKOUTS"))
+def test_an_unmodified_pretrain_gpt_with_the_other_dense_divergences(tree, name):
+    words = [tree / "pretrain_gpt.py", *ON_A_CPU, *TINY_GPT, "--mock-data", "--train-iters", 3]
+    words += ["--tensor-model-parallel-size", 2]
+    commands = [
+        ["-m", "megatron_kl", "run", *words, *divergence_flags(name)],
+        [float64_divergence.__file__, name, *words],
+    ]
+    ours, oracle = (logged(run(torchrun_command(2, *each), env=environment(tree)).stdout) for each in commands)
+    check_against_float64(ours, oracle)
 
 
 def patch_tool(action, tree, **options):

@@ -57,6 +57,17 @@ def test_the_exact_kl_a_temperature_and_a_resume(tree, tmp_path):
 
 
 @trees
+def test_the_jsd_and_its_beta(tree):
+    def second_step(*words):
+        return launch(tree, "adapter", "--train-iters", 2, "--kl-estimator", *words)[1]
+
+    forward, at_0 = second_step("forward"), second_step("jsd", "--kl-jsd-beta", 0)
+    assert forward["kl/mean"] > 1e-3
+    for name in ("lm loss", "kl/mean", "grad norm"):
+        assert at_0[name] == pytest.approx(forward[name], rel=1e-4)
+
+
+@trees
 def test_a_resume_in_the_checkpoint_format_of_its_readme(tree, tmp_path):
     settings = ["--ckpt-format", "torch", "--kl-estimator", "k3+", "--kl-off-policy-ratio"]
     check_resume(lambda *words: launch(tree, "adapter", *words, *settings), tmp_path)

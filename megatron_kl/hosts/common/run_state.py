@@ -15,7 +15,7 @@ from megatron_kl.mcore.model.teacher import Teacher
 from megatron_kl.mcore.state import KLState
 from megatron_kl.mcore.swap import ModelReference
 from megatron_kl.ops import groups
-from megatron_kl.ops.divergences import is_dense
+from megatron_kl.ops.divergences import has_beta, is_dense
 from megatron_kl.ops.scores import Scores
 from megatron_kl.rl.controllers import make_controller
 from megatron_kl.rl.kl_term import KLTerm
@@ -23,8 +23,16 @@ from megatron_kl.rl.schedules import make_schedule
 from megatron_kl.settings import SCHEDULE_SETTINGS, HostSettings
 
 
+def check_divergence_settings(settings: HostSettings, host: str) -> None:
+    if settings.kl_rest != HostSettings.kl_rest:
+        raise ValueError(f"kl_rest applies to a top-k reference, and {host} hands megatron-kl's KL term none")
+    if settings.kl_jsd_beta != HostSettings.kl_jsd_beta and not has_beta(settings.kl_estimator or None):
+        raise ValueError("kl_jsd_beta only applies with kl_estimator jsd")
+
+
 def check_for_rl_host(settings: HostSettings, host: str, *, allow_dense: bool = False) -> None:
     make_schedule(settings)
+    check_divergence_settings(settings, host)
     dense = is_dense(settings.kl_estimator or None)
     if settings.kl_ref_checkpoint is not None:
         raise ValueError(f"{host} loads a fixed reference itself: use its own option, not kl_ref_checkpoint")
@@ -68,7 +76,9 @@ def host_term(settings: HostSettings, *, placement: str, host_ratio: bool = Fals
     if not settings.kl_estimator:
         return None
     ratio = host_ratio if settings.kl_off_policy_ratio is None else settings.kl_off_policy_ratio
-    return KLTerm.choose(placement=placement, estimator=settings.kl_estimator, off_policy_ratio=ratio)
+    return KLTerm.choose(
+        placement=placement, estimator=settings.kl_estimator, off_policy_ratio=ratio, jsd_beta=settings.kl_jsd_beta
+    )
 
 
 class RunState(KLState):
@@ -108,7 +118,8 @@ class RunState(KLState):
 
     def score_against_teacher(self, stand_in: Tensor, request: Request, *, tokens: Tensor, term: KLTerm) -> Scores:
         """In the training pass: `DeferredHead.score_slice`, with the dense divergence to what `keep_teacher` kept."""
-        request = dataclasses.replace(request, estimator=term.estimator, teacher=self._teacher.rows(tokens))
+        teacher = self._teacher.rows(tokens)
+        request = dataclasses.replace(request, estimator=term.estimator, jsd_beta=term.jsd_beta, teacher=teacher)
         return self.take_over_head().score_slice(stand_in, request)
 
     def penalized(self, loss: Tensor, kl: Tensor) -> Tensor:

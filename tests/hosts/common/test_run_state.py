@@ -8,6 +8,7 @@ import torch
 from megatron_kl.hosts.common.run_state import check_for_rl_host, host_term
 from megatron_kl.mcore.model.request import Request
 from megatron_kl.settings import HostSettings
+from tests.hosts import float64_divergence, support
 from tests.support.loops import Loop
 from tests.support.models import VOCAB, load
 from tests.support.ranks import on_ranks
@@ -16,11 +17,12 @@ TOKENS = torch.tensor([[5, 9, 3, 7, 1, 8], [2, 2, 6, 4, 9, 1], [7, 3, 3, 8, 5, 6
 ARGS = argparse.Namespace(grpo_kl_beta=0.5, rl_default_top_p=0, rl_default_top_k=-1)
 
 
-def _dense_kl_on_regrouped_rows(folder, other):
+def _dense_kl_on_regrouped_rows(folder, other, **divergence):
     from megatron_kl.hosts.common.run_state import RunState
 
     loop = Loop(other, [], {"tp": 2, "sequence_parallel": True})
-    settings = HostSettings(kl_estimator="full", kl_penalty_step_lag=1, kl_vocab_size=VOCAB)
+    settings = HostSettings(kl_penalty_step_lag=1, kl_vocab_size=VOCAB, **divergence)
+    check_for_rl_host(settings, "Megatron RL", allow_dense=True)
     state = RunState(loop.model, settings, host_coef=0.5)
     state.take_over_head()
     with state.reference_pass():
@@ -44,13 +46,22 @@ def _dense_kl_on_regrouped_rows(folder, other):
 
     p, q = ((load(each)(tokens).logits[:, :-1] / 0.7).log_softmax(-1) for each in (folder, other))
     logprobs = p.gather(2, tokens[:, 1:, None])[..., 0]
-    wanted = -logprobs + 0.5 * (p.exp() * (p - q)).sum(-1)
+    name = settings.kl_estimator
+    kl = (p.exp() * (p - q)).sum(-1) if name == "full" else float64_divergence.divergence(name, p, q)
+    wanted = -logprobs + 0.5 * kl
     torch.testing.assert_close(state.penalized(-scores.logprobs, scores.kl).double(), wanted, rtol=0, atol=2e-5)
     assert state.finish() == {"kl/coef": 0.5, "kl/ref_step": 0}
 
 
-def test_the_exact_kl_of_a_host_that_slices_its_logits_and_regroups_its_rows(tiny):
-    on_ranks(2, _dense_kl_on_regrouped_rows, tiny(), tiny(drift=0.05))
+def _dense_divergences(folder, other):
+    with support.no_warning_of_ours():
+        _dense_kl_on_regrouped_rows(folder, other, kl_estimator="full")
+        _dense_kl_on_regrouped_rows(folder, other, kl_estimator="forward")
+        _dense_kl_on_regrouped_rows(folder, other, kl_estimator="jsd", kl_jsd_beta=float64_divergence.BETA)
+
+
+def test_the_dense_divergences_of_a_host_that_slices_its_logits_and_regroups_its_rows(tiny):
+    on_ranks(2, _dense_divergences, tiny(), tiny(drift=0.05))
 
 
 def _gradient_of_megatron_rls_loss(folder, settings):
@@ -88,3 +99,18 @@ def test_every_host_gets_the_same_warnings_and_refusals():
     assert host_term(HostSettings(), placement="loss") is None
     with pytest.raises(ValueError, match="set kl_estimator"):
         check_for_rl_host(HostSettings(kl_off_policy_ratio=True), "verl")
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"kl_estimator": "forward"}, "can't have kl_estimator forward"),
+        ({"kl_estimator": "jsd", "kl_jsd_beta": 0.1}, "can't have kl_estimator jsd"),
+        ({"kl_estimator": "k3", "kl_jsd_beta": 0.1}, "kl_jsd_beta only applies with kl_estimator jsd"),
+        ({"kl_jsd_beta": 0.1}, "kl_jsd_beta only applies with kl_estimator jsd"),
+        ({"kl_rest": "truncate"}, "kl_rest applies to a top-k reference"),
+    ],
+)
+def test_a_divergence_or_its_option_is_refused_where_it_cannot_act(settings, message):
+    with pytest.raises(ValueError, match=message):
+        check_for_rl_host(HostSettings(**settings), "verl")
