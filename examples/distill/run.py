@@ -26,7 +26,7 @@ def train(output: Path, *flags: object) -> list[dict[str, float]]:
 
 def held_out_kl(output: Path, steps: int, *flags: object) -> str:
     """The mean over all sampled tokens, and its standard error over the batches."""
-    rows = train(output, "--prompts", HERE / "held_out.txt", "--steps", steps, "--lr", 0, "--no-export", *flags)
+    rows = train(output, "--prompts", HERE / "held_out.jsonl", "--steps", steps, "--lr", 0, "--no-export", *flags)
     kls = [row["kl/mean"] for row in rows]
     mean = statistics.fmean(kls, weights=[row["response_length"] for row in rows])
     return f"{mean:.3f} +- {statistics.stdev(kls) / len(kls) ** 0.5:.3f}"
@@ -44,7 +44,7 @@ def main() -> None:
     trained = options.output / "train"
 
     before = held_out_kl(options.output / "before", options.held_out_steps, *flags)
-    train(trained, "--prompts", HERE / "prompts.txt", *steps, *flags)
+    train(trained, "--prompts", HERE / "prompts.jsonl", *steps, *flags)
     after = held_out_kl(options.output / "after", options.held_out_steps, *flags, "--model", trained / "hf")
     print(f"KL(student || teacher) on held-out prompts, in nats a token: {before} before, and {after} after.")
     print(f"The distilled student is in {trained / 'hf'}.")
