@@ -40,7 +40,7 @@ BENCHMARKS = {
 }
 # What a rehearsal puts in their place. It leaves out the peers that take long to compile.
 TINY = {
-    "tokens": 4,
+    "tokens": 2,
     "vocab": 128,
     "hidden": 16,
     "rounds": 1,
@@ -209,6 +209,8 @@ def benchmarks(folder: Path, *, rehearse: bool) -> None:
     from megatron_kl.app import bench, job
     from megatron_kl.app.options import BenchOptions
 
+    if rehearse:
+        bench.machine.buffer_bytes = lambda device: 1 << 16  # or the copies take most of the time
     with job.process_group(timeout=600):
         for name, options in BENCHMARKS.items():
             if rehearse:
