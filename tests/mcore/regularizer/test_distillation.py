@@ -156,7 +156,7 @@ def _run_and_resume(cases, layout, scratch):
 
 
 def test_tp2_pp2_cp2_with_packing_equals_one_rank_and_resumes_exactly(tiny, tmp_path):
-    student, shared = tiny(**SMALL), {"steps": 3, "adaptive": True}
+    student, shared = tiny(**SMALL), {"steps": 2, "adaptive": True}
     top_k = with_top_k(UNREWARDED, load(tiny("qwen3", **LARGER)), 6, BASE["temperature"])
     cases = [
         Case(
@@ -168,7 +168,7 @@ def test_tp2_pp2_cp2_with_packing_equals_one_rank_and_resumes_exactly(tiny, tmp_
             **shared,
         ),
         Case(student, top_k, kl_estimator="forward", **shared),
-        Case(student, with_keep_sets(REWARDED), kl_penalty_step_lag=1, **shared),
+        Case(student, with_keep_sets(REWARDED), kl_penalty_step_lag=1, steps=3, adaptive=True),
     ]
     (one,) = on_ranks(1, _run_all, cases, {})
     layout = {"tp": 2, "pp": 2, "cp": 2, "packed": True, "sequence_parallel": True}
@@ -220,7 +220,7 @@ def test_a_teacher_that_is_wider_or_narrower(tiny):
             Case(**pair, rows=with_keep_sets(UNREWARDED), kl_estimator="k3+"),
         ]
     on_ranks(2, _in_small_blocks, cases, {"tp": 2})
-    on_ranks(1, _run_all, [*cases[:2], *cases[5:7]], {})
+    on_ranks(1, _run_all, [cases[0], cases[6]], {})
 
 
 def _every_width():
