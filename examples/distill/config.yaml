@@ -5,7 +5,7 @@ model: HuggingFaceTB/SmolLM2-135M-Instruct
 ref_model: HuggingFaceTB/SmolLM2-360M-Instruct
 prompts: examples/distill/prompts.jsonl
 output: runs/distill/train
-steps: 22
+steps: 26
 batch_size: 16
 max_new_tokens: 24
 lr: 1e-4
