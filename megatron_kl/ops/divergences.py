@@ -7,6 +7,7 @@ import dataclasses
 import math
 import re
 from collections.abc import Callable
+from numbers import Real
 from typing import Literal, NamedTuple
 
 import torch
@@ -225,7 +226,7 @@ def at_beta(estimator: str, jsd_beta: float) -> str:
 
 
 def check_options(estimator: str, *, jsd_beta: float, rest: str) -> None:
-    if isinstance(jsd_beta, bool) or not isinstance(jsd_beta, int | float) or not 0 <= jsd_beta <= 1:
+    if isinstance(jsd_beta, bool) or not isinstance(jsd_beta, Real) or not 0 <= float(jsd_beta) <= 1:
         raise ValueError(f"jsd_beta must be a number from 0 to 1, got {jsd_beta!r}")
     check_choice("rest", rest, RESTS)
     if rest == "truncate" and has_beta(at_beta(estimator, jsd_beta)):

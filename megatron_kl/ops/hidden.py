@@ -229,7 +229,7 @@ def score_hidden(
         ref_logprobs=ref_logprobs,
         old_logprobs=old_logprobs,
         has_dense_reference=ref_hidden is not None,
-        has_top_k_reference=ref_top_ids is not None,
+        ref_top_logprobs=ref_top_logprobs,
         reference_wants_gradient=reference_wants_gradient,
         dense_arguments="ref_hidden and ref_weight",
         estimator=estimator,

@@ -202,7 +202,7 @@ def score_logits(
         ref_logprobs=ref_logprobs,
         old_logprobs=old_logprobs,
         has_dense_reference=ref_logits is not None,
-        has_top_k_reference=ref_top_ids is not None,
+        ref_top_logprobs=ref_top_logprobs,
         reference_wants_gradient=wants_gradient(ref_logprobs, ref_logits, ref_top_logprobs),
         dense_arguments="ref_logits",
         estimator=estimator,

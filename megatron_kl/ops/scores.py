@@ -25,6 +25,10 @@ _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 # A cap, its inverse and x / c all have to be normal numbers in fp32.
 _LEAST_CAP = 1e-18
 _MOST_CAP = 1e18
+_COARSE_TAIL = (
+    "ref_top_logprobs are in half precision, so their rounding hides any tail below about 1e-3. "
+    "Keep them in fp32, or pass rest='renormalize'."
+)
 _DETACHED = (
     "The reference requires a gradient, but none flows to it: only the policy is trained. For KL(reference || policy), "
     "pass estimator='forward' and don't swap the arguments. Detach the reference to silence this."
@@ -84,7 +88,7 @@ def make_targets(
     ref_logprobs: Tensor | None,
     old_logprobs: Tensor | None,
     has_dense_reference: bool,
-    has_top_k_reference: bool,
+    ref_top_logprobs: Tensor | None,
     reference_wants_gradient: bool,
     dense_arguments: str,
     estimator: str,
@@ -135,13 +139,18 @@ def make_targets(
 
     check_options(estimator, jsd_beta=jsd_beta, rest=rest)
     dense = is_dense(estimator)
+    has_top_k_reference = ref_top_logprobs is not None
     if has_dense_reference and has_top_k_reference:
         raise ValueError(f"there is one reference: pass {dense_arguments} or ref_top_ids, and not both")
-    if dense != (has_dense_reference or has_top_k_reference) or (dense and ref_logprobs is not None):
+    if not dense and (has_dense_reference or has_top_k_reference):
         raise ValueError(
-            f"estimator={canonical_estimator(estimator) if dense else REVERSE_KL!r} goes with {dense_arguments}, "
-            "or with ref_top_ids and ref_top_logprobs, as do all of 'full', 'forward' and 'jsd'. "
-            "A sampled estimator goes with ref_logprobs."
+            f"estimator={estimator!r} is sampled, so it goes with ref_logprobs. estimator={REVERSE_KL!r} goes with "
+            f"{dense_arguments}, or with ref_top_ids and ref_top_logprobs, and so do 'forward' and 'jsd'."
+        )
+    if dense and (ref_logprobs is not None or not (has_dense_reference or has_top_k_reference)):
+        raise ValueError(
+            f"estimator={canonical_estimator(estimator)!r} goes with {dense_arguments}, or with ref_top_ids and "
+            "ref_top_logprobs, and a sampled estimator with ref_logprobs"
         )
     vocab_size = columns if vocab_size is None else int(vocab_size)
     if top_k is not None and check_integer("top_k", top_k) > vocab_size:
@@ -151,6 +160,7 @@ def make_targets(
 
     notices = {
         _DETACHED: reference_wants_gradient,
+        _COARSE_TAIL: rest == "tail" and ref_top_logprobs is not None and ref_top_logprobs.element_size() < 4,
         "jsd_beta has no effect without estimator='jsd'.": jsd_beta != DEFAULT_BETA and not has_beta(estimator),
         "rest has no effect without ref_top_ids.": rest != RESTS[0] and not has_top_k_reference,
     }

@@ -407,7 +407,7 @@ BAD_VALUES = [
     ({"ids": torch.ones(2, 1)}, "must have dtype int64 or int32"),
 ]
 BAD_OPTIONS = [
-    ({**_top([[0], [0]], [[0.5], [0.5]]), "estimator": "k3"}, "goes with .* ref_top_ids"),
+    ({**_top([[0], [0]], [[0.5], [0.5]]), "estimator": "k3"}, "'k3' is sampled.* goes with .* ref_top_ids"),
     ({**_top([[0], [0]], [[0.5], [0.5]]), "estimator": "jsd", "rest": "truncate"}, "JSD can't truncate"),
     ({**_top([[0], [0]], [[0.5], [0.5]]), "ref_logits": torch.zeros(2, 8)}, "one reference"),
     ({"estimator": "jsd"}, "estimator='jsd' goes with ref_logits"),
@@ -456,6 +456,13 @@ def test_an_option_without_effect_gets_a_warning(options, monkeypatch):
     monkeypatch.setattr(_support, "_warned", set())
     with pytest.warns(UserWarning, match="has no effect"):
         score_logits(torch.zeros(1, 4), torch.tensor([0]), **DENSE, **FORWARD, **options)
+
+
+def test_a_tail_from_half_precision_gets_a_warning(monkeypatch):
+    monkeypatch.setattr(_support, "_warned", set())
+    top = {**TOP_2, "ref_top_logprobs": TOP_2["ref_top_logprobs"].bfloat16()}
+    with pytest.warns(UserWarning, match="half precision"):
+        score_logits(torch.zeros(1, 4), torch.tensor([0]), **top, **FORWARD)
 
 
 def check_compiled(name, compiler, lengths=(4,), group=None):
