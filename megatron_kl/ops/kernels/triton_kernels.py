@@ -151,14 +151,15 @@ def _omitting_step(
     LANES: tl.constexpr = tile.shape[1]
     VECTOR: tl.constexpr = tile.shape[2]
     m, s, u, ref_m, ref_s, w = state
-    x = _load(x_row, begin + tile, softcap, X_STRIDE, WIDTH, VALID, WHOLE)
-    bits = tl.zeros([LANES], tl.int32)
+    # Zeros in the layout of the sums. With tl.zeros, Triton 3.6 converts them to it in each step, behind a barrier.
+    bits = (s < 0).to(tl.int32)
     while upcoming < begin + UNROLL * LANES * VECTOR:
         offset = upcoming - begin
         bit = offset // (LANES * VECTOR) * VECTOR + offset % VECTOR
         bits |= (tl.arange(0, LANES) == offset // VECTOR % LANES).to(tl.int32) << bit
         cursor += 1
         upcoming = tl.load(cursor)
+    x = _load(x_row, begin + tile, softcap, X_STRIDE, WIDTH, VALID, WHOLE)
     own_bit = 1 << (tl.arange(0, UNROLL)[:, None, None] * VECTOR + tl.arange(0, VECTOR)[None, None, :])
     x = tl.where((bits[None, :, None] & own_bit) != 0, float("-inf"), x)
     m, s, u, _, _ = _absorb_policy(x, m, s, u, scale, ENTROPY)
