@@ -8,6 +8,9 @@ from megatron_kl import _support
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+    from tests.support import interpreter
+
+    interpreter.patch_once_for_each_launch()
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)

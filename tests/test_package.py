@@ -88,17 +88,10 @@ def test_the_wheel_is_pure_and_asks_only_for_torch(tmp_path):
     assert not re.search(r"^Requires-Dist: apex", metadata, re.M)
 
 
-WIDE_KERNELS = 10 * 2 + 1  # forward and backward of each case, and the JSD's second round
-
-
 def test_the_kernels_compile_to_wide_loads_without_spills():
-    table = run([sys.executable, ROOT / "tools" / "inspect_kernels.py", 80, 90, 100]).stdout
-    assert table.count("| 128-bit |") == 3 * WIDE_KERNELS
-
-
-def test_the_kernels_compile_with_a_soft_cap_too():
-    table = run([sys.executable, ROOT / "tools" / "inspect_kernels.py", 90, "--softcap", 30]).stdout
-    assert table.count("| 128-bit |") == WIDE_KERNELS
+    """.ci/run also compiles them for sm_80 and sm_100, and with a soft cap."""
+    table = run([sys.executable, ROOT / "tools" / "inspect_kernels.py", 90]).stdout
+    assert table.count("| 128-bit |") == 10 * 2 + 1  # forward and backward of each case, and the JSD's second round
 
 
 def test_the_reference_page_is_current():

@@ -16,6 +16,9 @@ job.import_megatron()
 
 import megatron_kl.app.train.loop
 import megatron_kl.ops.kernels.triton_backend  # noqa: F401
+from tests.support import interpreter
+
+interpreter.patch_once_for_each_launch()
 
 with contextlib.suppress(ImportError):
     import megatron.core.dist_checkpointing.strategies.torch  # noqa: F401
