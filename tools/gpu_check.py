@@ -23,6 +23,7 @@ from typing import NamedTuple
 
 ROOT = Path(__file__).parents[1]
 BUDGET = 465
+REHEARSAL_BUDGET = 900  # it only ends a hang: a CPU's speed says nothing about a GPU's
 HEAD = {"op": "hidden", "tokens": 16384, "vocab": 151936, "hidden": 4096}
 DISTIL = {"tokens": 8192, "vocab": 151936, "entropy": False, "backend": "triton"}
 # Options of `megatron-kl bench`, most important first.
@@ -266,7 +267,7 @@ def run_python(arguments: list[str], seconds: float) -> tuple[bool, str]:
 
 
 def check(folder: Path, *, rehearse: bool) -> None:
-    deadline = time.monotonic() + BUDGET
+    deadline = time.monotonic() + (REHEARSAL_BUDGET if rehearse else BUDGET)
     os.environ.update(HF_HUB_OFFLINE="1", PYTHONUNBUFFERED="1")
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     if rehearse:
