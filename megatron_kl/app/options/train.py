@@ -1,16 +1,13 @@
-"""The options of `train`, `score` and `bench`. This imports no torch."""
+"""The options of `train`."""
 
 import dataclasses
-import re
-from collections.abc import Sequence
 from typing import Any, Literal
 
-from megatron_kl._support import check_choice, check_integer, check_number
-from megatron_kl.app.model.layout import Layout
+from megatron_kl._support import check_integer, check_number
+from megatron_kl.app.options.job import JobOptions
+from megatron_kl.app.options.prompts import PromptFileOptions
 from megatron_kl.flags import flag
-from megatron_kl.settings import SCHEDULE_SETTINGS, KLSettings, RegularizerSettings, Rest, option
-
-BENCH_SIZES = ("tokens", "vocab", "hidden")
+from megatron_kl.settings import SCHEDULE_SETTINGS, KLSettings, RegularizerSettings, option
 
 
 class _DefaultFloat(float):
@@ -21,58 +18,8 @@ class _DefaultInt(int):
     """The same for an integer."""
 
 
-def _require(options: object, *names: str) -> None:
-    if missing := [flag(name) for name in names if getattr(options, name) is None]:
-        raise ValueError(f"{' and '.join(missing)} must be given")
-
-
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class JobOptions(Layout):
-    """What `train` and `score` share."""
-
-    model: str | None = option(None, "a Hugging Face name or folder, or 'builtin'")
-    ref_model: str | None = option(None, "the reference's name or folder")
-    rollouts: str | None = option(None, "a file of rollouts")
-    output: str | None = option(None, "where to write: train's folder, or score's file")
-    batch_size: int = option(32, "sequences in a step, over all ranks")
-    micro_batch_size: int | None = option(None, "sequences in a micro-batch; by default 8")
-    max_tokens: int | None = option(None, "with --packed, tokens in a micro-batch, in place of --micro-batch-size")
-    vllm_logprobs: Literal["raw", "processed"] | None = option(None, "the logprobs_mode that made a vLLM file")
-    reward_key: str | None = option(None, "which entry of a slime dump's rewards to use")
-    timeout: float = option(600, "seconds that a rank waits for the others")
-
-    def check(self) -> None:
-        _require(self, "model", "output")
-        for name in ("batch_size", "micro_batch_size", "max_tokens"):
-            if getattr(self, name) is not None:
-                check_integer(flag(name), getattr(self, name))
-        if check_number("--timeout", self.timeout) > 1e8:
-            raise ValueError(f"--timeout is in seconds, and at most 1e8, got {self.timeout:g}")
-        if self.max_tokens is not None and (self.micro_batch_size is not None or not self.packed):
-            raise ValueError("--max-tokens needs --packed, and takes the place of --micro-batch-size")
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class ScoreOptions(JobOptions):
-    temperature: float = option(1.0, "the temperature at which tokens are scored")
-    retokenize: bool = option(False, "accept dumps that hold only text, such as verl's and TRL's")
-    kl_estimator: str = option("full", "what the field kl holds: full (also called reverse), forward or jsd")
-    kl_jsd_beta: float = option(KLSettings.kl_jsd_beta, "the reference's share of jsd's mixture")
-    ref_top_k: int | None = option(None, "add the reference's likeliest N tokens, which train takes as its teacher")
-    kl_rest: Rest = option(KLSettings.kl_rest, "with --ref-top-k, what becomes of the other tokens in ref_top_kl")
-
-    def check(self) -> None:
-        super().check()
-        if self.ref_top_k is not None:
-            check_integer("--ref-top-k", self.ref_top_k)
-        elif self.kl_rest != KLSettings.kl_rest:
-            raise ValueError("--kl-rest needs --ref-top-k")
-        _require(self, "ref_model", "rollouts")
-        check_number("--temperature", self.temperature)
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class PromptOptions:
+class PromptOptions(PromptFileOptions):
     """What only applies when the trainer samples."""
 
     prompts: str | None = option(None, "a file of prompts, or 'builtin'")
@@ -83,11 +30,6 @@ class PromptOptions:
     top_p: float = option(1.0, "sample from the fewest likeliest tokens whose probability reaches this")
     top_k: int | None = option(None, "sample from the likeliest N tokens; it acts before --top-p")
     max_new_tokens: int = option(64, "the longest response")
-    max_prompt_tokens: int | None = option(None, "the longest prompt; by default what the model's context leaves")
-    long_prompts: Literal["error", "skip", "keep-start", "keep-end"] = option("error", "what to do with longer ones")
-    prompt_column: str | None = option(None, "the prompts' column, if it isn't recognised")
-    answer_column: str | None = option(None, "the answers' column, if it isn't recognised")
-    chat: bool = option(False, "put text prompts through the chat template too, as a user's message")
     sample_batch_size: int = option(64, "sequences that a rank samples at once")
 
 
@@ -207,75 +149,3 @@ class TrainOptions(RegularizerSettings, PromptOptions, JobOptions):
         if distils and self.kl_target is not None:
             sentences.append("Without rewards, --kl-target only rescales the whole loss, which Adam mostly undoes.")
         return sentences
-
-
-def _check_distinct(name: str, values: Sequence[object]) -> None:
-    for value in values:
-        if values.count(value) > 1:
-            raise ValueError(f"{flag(name)} lists {value} twice")
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class BenchOptions:
-    op: Literal["logits", "hidden"] = option("logits", "time score_logits or score_hidden")
-    tokens: int | tuple[int, ...] = option(1024, "rows; a list such as 256,1024,4096 gives a sweep")
-    vocab: int | tuple[int, ...] = option(
-        151936, "the whole vocabulary, or a list; under torchrun each rank holds a shard"
-    )
-    hidden: int | tuple[int, ...] = option(4096, "the hidden size, or a list, for --op hidden")
-    dtypes: str = option("bf16", "any of bf16, fp16 and fp32, with commas between")
-    passes: Literal["train", "forward", "both"] = option("train", "train is forward and backward")
-    masked: float = option(0.0, "the share of rows that are masked")
-    only: str | None = option(None, "a regular expression for the peers to run")
-    rounds: int = option(5, "timed rounds, after one to warm up")
-    cuda_graph: bool = option(False, "also replay score_logits as a CUDA graph")
-    output: str | None = option(None, "write OUTPUT.json and OUTPUT.png")
-    estimator: str = option("k3", "a sampled estimator's name, or full, forward or jsd for an exact divergence")
-    backend: str = option("auto", "our ops' back end, or several with commas between; the first is the baseline")
-    jsd_beta: float | None = option(None, "the reference's weight in --estimator jsd; by default 0.5")
-    ref_top_k: int | None = option(None, "give full, forward or jsd only the reference's top K logprobs")
-    rest: Literal["tail", "renormalize", "truncate"] | None = option(
-        None, "what becomes of the tokens outside --ref-top-k; by default tail"
-    )
-    keep_size: int | None = option(None, "score each token over a keep set, of this size on average")
-    top_k: int | None = option(None, "add a row of ours that also finds the policy's top K")
-    entropy: bool = option(True, "run the rows that compute the entropy too")
-
-    def sizes(self, name: str) -> tuple[int, ...]:
-        """The one or more values of tokens, vocab or hidden."""
-        value = getattr(self, name)
-        return tuple(value) if isinstance(value, tuple | list) else (value,)
-
-    @property
-    def backends(self) -> list[str]:
-        return [name.strip() for name in self.backend.split(",")]
-
-    def check(self) -> None:
-        """The names of the estimator and the back ends are left to the ops, which need torch."""
-        for name in BENCH_SIZES:
-            if not self.sizes(name):
-                raise ValueError(f"{flag(name)} needs at least one size")
-            for size in self.sizes(name):
-                check_integer(flag(name), size)
-            _check_distinct(name, self.sizes(name))
-        if self.op != "hidden" and len(self.sizes("hidden")) > 1:
-            raise ValueError("a sweep over --hidden needs --op hidden")
-        check_integer("--rounds", self.rounds)
-        smallest_vocab = min(self.sizes("vocab"))
-        for name in ("ref_top_k", "keep_size", "top_k"):
-            size = getattr(self, name)
-            if size is not None and check_integer(flag(name), size) >= smallest_vocab:
-                raise ValueError(f"{flag(name)} must be less than --vocab {smallest_vocab}, got {size}")
-        if self.rest is not None and self.ref_top_k is None:
-            raise ValueError("--rest needs --ref-top-k")
-        for name in self.dtypes.split(","):
-            check_choice("--dtypes", name, ("bf16", "fp16", "fp32"))
-        if "" in self.backends:
-            raise ValueError(f"--backend needs a name, or several with commas between, got {self.backend!r}")
-        _check_distinct("backend", self.backends)
-        if not 0 <= self.masked < 1:
-            raise ValueError(f"--masked must be at least 0 and below 1, got {self.masked}")
-        try:
-            re.compile(self.only or "")
-        except re.error as error:
-            raise ValueError(f"--only is no regular expression: {error}") from None

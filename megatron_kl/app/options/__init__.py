@@ -1,0 +1,7 @@
+"""The options of `train`, `score` and `bench`. This imports no torch."""
+
+from megatron_kl.app.options.bench import BENCH_SIZES, BenchOptions
+from megatron_kl.app.options.job import JobOptions, ScoreOptions
+from megatron_kl.app.options.train import PromptOptions, TrainOptions
+
+__all__ = ["BENCH_SIZES", "BenchOptions", "JobOptions", "PromptOptions", "ScoreOptions", "TrainOptions"]

@@ -1,0 +1,84 @@
+"""The options of `bench`."""
+
+import dataclasses
+import re
+from collections.abc import Sequence
+from typing import Literal
+
+from megatron_kl._support import check_choice, check_integer
+from megatron_kl.flags import flag
+from megatron_kl.settings import option
+
+BENCH_SIZES = ("tokens", "vocab", "hidden")
+
+
+def _check_distinct(name: str, values: Sequence[object]) -> None:
+    for value in values:
+        if values.count(value) > 1:
+            raise ValueError(f"{flag(name)} lists {value} twice")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class BenchOptions:
+    op: Literal["logits", "hidden"] = option("logits", "time score_logits or score_hidden")
+    tokens: int | tuple[int, ...] = option(1024, "rows; a list such as 256,1024,4096 gives a sweep")
+    vocab: int | tuple[int, ...] = option(
+        151936, "the whole vocabulary, or a list; under torchrun each rank holds a shard"
+    )
+    hidden: int | tuple[int, ...] = option(4096, "the hidden size, or a list, for --op hidden")
+    dtypes: str = option("bf16", "any of bf16, fp16 and fp32, with commas between")
+    passes: Literal["train", "forward", "both"] = option("train", "train is forward and backward")
+    masked: float = option(0.0, "the share of rows that are masked")
+    only: str | None = option(None, "a regular expression for the peers to run")
+    rounds: int = option(5, "timed rounds, after one to warm up")
+    cuda_graph: bool = option(False, "also replay score_logits as a CUDA graph")
+    output: str | None = option(None, "write OUTPUT.json and OUTPUT.png")
+    estimator: str = option("k3", "a sampled estimator's name, or full, forward or jsd for an exact divergence")
+    backend: str = option("auto", "our ops' back end, or several with commas between; the first is the baseline")
+    jsd_beta: float | None = option(None, "the reference's weight in --estimator jsd; by default 0.5")
+    ref_top_k: int | None = option(None, "give full, forward or jsd only the reference's top K logprobs")
+    rest: Literal["tail", "renormalize", "truncate"] | None = option(
+        None, "what becomes of the tokens outside --ref-top-k; by default tail"
+    )
+    keep_size: int | None = option(None, "score each token over a keep set, of this size on average")
+    top_k: int | None = option(None, "add a row of ours that also finds the policy's top K")
+    entropy: bool = option(True, "run the rows that compute the entropy too")
+
+    def sizes(self, name: str) -> tuple[int, ...]:
+        """The one or more values of tokens, vocab or hidden."""
+        value = getattr(self, name)
+        return tuple(value) if isinstance(value, tuple | list) else (value,)
+
+    @property
+    def backends(self) -> list[str]:
+        return [name.strip() for name in self.backend.split(",")]
+
+    def check(self) -> None:
+        """The names of the estimator and the back ends are left to the ops, which need torch."""
+        for name in BENCH_SIZES:
+            if not self.sizes(name):
+                raise ValueError(f"{flag(name)} needs at least one size")
+            for size in self.sizes(name):
+                check_integer(flag(name), size)
+            _check_distinct(name, self.sizes(name))
+        if self.op != "hidden" and len(self.sizes("hidden")) > 1:
+            raise ValueError("a sweep over --hidden needs --op hidden")
+        check_integer("--rounds", self.rounds)
+        smallest_vocab = min(self.sizes("vocab"))
+        for name in ("ref_top_k", "keep_size", "top_k"):
+            size = getattr(self, name)
+            if size is not None and check_integer(flag(name), size) >= smallest_vocab:
+                raise ValueError(f"{flag(name)} must be less than --vocab {smallest_vocab}, got {size}")
+        if self.rest is not None and self.ref_top_k is None:
+            raise ValueError("--rest needs --ref-top-k")
+        for name in self.dtypes.split(","):
+            check_choice("--dtypes", name, ("bf16", "fp16", "fp32"))
+        if "" in self.backends:
+            raise ValueError(f"--backend needs a name, or several with commas between, got {self.backend!r}")
+        _check_distinct("backend", self.backends)
+        if not 0 <= self.masked < 1:
+            raise ValueError(f"--masked must be at least 0 and below 1, got {self.masked}")
+        try:
+            re.compile(self.only or "")
+        except re.error as error:
+            raise ValueError(f"--only is no regular expression: {error}") from None
