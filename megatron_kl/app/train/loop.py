@@ -23,7 +23,7 @@ from megatron_kl.app.train import resume
 from megatron_kl.app.train.file_source import FileSource
 from megatron_kl.app.train.prompt_source import PromptSource
 from megatron_kl.app.train.trainer import Trainer, is_precomputed
-from megatron_kl.mcore.hf import weights as hf_weights
+from megatron_kl.mcore.hf.export import export
 from megatron_kl.mcore.regularizer import check_settings
 from megatron_kl.ops import groups
 from megatron_kl.ops.kernels.registry import choose_backend
@@ -136,4 +136,4 @@ def train(options: TrainOptions) -> None:
                     )
                 return
         if options.export:
-            hf_weights.export(trainer.chunks, model.folder, Path(str(options.output)) / EXPORT)
+            export(trainer.chunks, model.folder, Path(str(options.output)) / EXPORT)

@@ -1,25 +1,19 @@
-"""Read Hugging Face safetensors into a Megatron model, each rank only its part, and write them back."""
+"""Read Hugging Face safetensors into a Megatron model, each rank only its part."""
 
 import json
-import math
-import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
-from torch import Tensor
 
 from megatron_kl._support import require
-from megatron_kl.mcore import core
 from megatron_kl.mcore.hf.architecture import Architecture
 from megatron_kl.mcore.hf.names import EMBEDDING, OUTPUT, hf_shapes, pieces, shards_of
 from megatron_kl.mcore.model.chunks import Chunks
 from megatron_kl.ops import groups
 
-_INDEX = "model.safetensors.index.json"
-_FILE_BYTES = 4 << 30
+INDEX = "model.safetensors.index.json"
 # Everything but weights that a model's folder needs.
 SIDE_FILES = ("config.json", "generation_config.json", "*token*.json", "vocab.json", "merges.txt", "*.jinja", "*.model")
 
@@ -43,7 +37,7 @@ def read_architecture(folder: Path) -> Architecture:
 def open_tensors(folder: Path, arch: Architecture) -> dict[str, Any]:
     """Lazy slices by name, after checking that they are exactly the architecture's tensors."""
     safetensors = require("safetensors", "train")
-    names = set(read_json(folder / _INDEX).get("weight_map", {}).values()) if (folder / _INDEX).is_file() else None
+    names = set(read_json(folder / INDEX).get("weight_map", {}).values()) if (folder / INDEX).is_file() else None
     tensors = {}
     for path in sorted(folder / name for name in names or ["model.safetensors"]):
         if not path.is_file():
@@ -106,78 +100,3 @@ def load(model: torch.nn.Module, folder: Path) -> None:
     if missing := [name for name, parameter in model.named_parameters() if id(parameter) not in written]:
         raise ValueError(f"the checkpoint has nothing for the parameters {', '.join(missing)}")
     fill(sharded, folder)
-
-
-def _files(shapes: Mapping[str, tuple[int, ...]], itemsize: int) -> list[list[str]]:
-    files: list[list[str]] = [[]]
-    size = 0
-    for name, shape in shapes.items():
-        size += math.prod(shape) * itemsize
-        if size > _FILE_BYTES and files[-1]:
-            files.append([])
-            size = math.prod(shape) * itemsize
-        files[-1].append(name)
-    return files
-
-
-def export(chunks: Chunks, source: Path, destination: Path) -> None:
-    """Write the model as a folder like `source`. Rank 0 holds one file's worth at a time. A collective."""
-    save_file = require("safetensors.torch", "train").save_file
-    arch = read_architecture(source)
-    dtype = chunks.config.params_dtype
-    world = chunks.world
-    shapes = hf_shapes(arch)
-    writes = groups.rank(world) == 0
-    chunks.finish_param_gather()
-    is_main = core("dist_checkpointing.mapping").is_main_replica
-    shards = [s for model in chunks.models for entry in model.sharded_state_dict().values() for s in shards_of(entry)]
-    mine = [piece for shard in shards if is_main(shard.replica_id) for piece in pieces(shard, arch)]
-    listing = groups.gather_objects([(piece.name, piece.place, piece.local.shape) for piece in mine], world)
-
-    partial = destination.with_name(destination.name + ".partial")
-    files = _files(shapes, dtype.itemsize)
-    index = {}
-    with groups.failing_together(world):
-        if writes:
-            shutil.rmtree(partial, ignore_errors=True)
-            partial.mkdir(parents=True)
-    for number, names in enumerate(map(set, files), 1):
-        tensors = {name: torch.empty(shapes[name], dtype=dtype) for name in names} if writes else {}
-        _collect([piece for piece in mine if piece.name in names], listing, tensors, chunks)
-        file = "model.safetensors" if len(files) == 1 else f"model-{number:05d}-of-{len(files):05d}.safetensors"
-        index.update(dict.fromkeys(sorted(names), file))
-        with groups.failing_together(world):
-            if writes:
-                save_file(tensors, partial / file, metadata={"format": "pt"})
-    with groups.failing_together(world):
-        if writes:
-            _finish_folder(source, partial, dtype, index if len(files) > 1 else None)
-            shutil.rmtree(destination, ignore_errors=True)
-            partial.rename(destination)
-
-
-def _collect(mine: list[Any], listing: list[list[Any]], tensors: dict[str, Tensor], chunks: Chunks) -> None:
-    """Send this rank's pieces to rank 0, which puts everyone's into `tensors`."""
-    for piece in mine:
-        if tensors:
-            tensors[piece.name][piece.place] = piece.local.cpu()
-        else:
-            dist.send(piece.local.to(chunks.config.params_dtype).contiguous(), 0)
-    for rank, theirs in list(enumerate(listing))[1:]:
-        for name, index, shape in theirs:
-            if name in tensors:
-                buffer = torch.empty(shape, dtype=chunks.config.params_dtype, device=chunks.device)
-                dist.recv(buffer, rank)
-                tensors[name][index] = buffer.cpu()
-
-
-def _finish_folder(source: Path, folder: Path, dtype: torch.dtype, index: dict[str, str] | None) -> None:
-    for path in {path for pattern in SIDE_FILES for path in source.glob(pattern)}:
-        shutil.copyfile(path, folder / path.name)
-    config = read_json(source / "config.json")
-    config.update(
-        dict.fromkeys({"dtype", "torch_dtype"} & config.keys() or ["dtype"], str(dtype).removeprefix("torch."))
-    )
-    (folder / "config.json").write_text(json.dumps(config, indent=2))
-    if index is not None:
-        (folder / _INDEX).write_text(json.dumps({"metadata": {}, "weight_map": index}, indent=2))

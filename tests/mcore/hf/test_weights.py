@@ -74,9 +74,9 @@ def test_smollm2(tmp_path, ranks, layout):
 
 
 def _export_in_parts(options):
-    from megatron_kl.mcore.hf import weights as hf_weights
+    from megatron_kl.mcore.hf import export
 
-    hf_weights._FILE_BYTES = 30_000
+    export._FILE_BYTES = 30_000
     execute("train", **options)
 
 
