@@ -30,7 +30,9 @@ class PromptOptions(PromptFileOptions):
     top_p: float = option(1.0, "sample from the fewest likeliest tokens whose probability reaches this")
     top_k: int | None = option(None, "sample from the likeliest N tokens; it acts before --top-p")
     max_new_tokens: int = option(64, "the longest response")
+    stop: list[str] | None = option(None, "end a response where it holds this text; give the flag once for each")
     sample_batch_size: int = option(64, "sequences that a rank samples at once")
+    save_rollouts: bool = option(False, "write the training samples to OUTPUT/rollouts.jsonl")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -40,12 +42,19 @@ class TrainOptions(RegularizerSettings, PromptOptions, JobOptions):
     )
     steps: int = option(100, "rollout batches in total, also when resuming")
     optimizer_steps: int = option(1, "optimizer steps in each rollout batch")
-    lr: float = option(1e-6, "Adam's learning rate")
+    lr: float = option(1e-6, "Adam's learning rate, at its peak")
+    lr_warmup_iters: int = option(0, "steps over which the learning rate rises from 0")
+    lr_decay_style: Literal["constant", "linear", "cosine", "inverse-square-root"] = option(
+        "constant", "how the learning rate falls after the warm-up"
+    )
+    lr_decay_iters: int | None = option(None, "the step at which it reaches --min-lr; by default --steps")
+    min_lr: float = option(0.0, "the learning rate that the decay ends at")
     adam_eps: float = option(1e-8, "Adam's epsilon")
     weight_decay: float = option(0.0, "decoupled weight decay")
     clip_grad: float = option(1.0, "the largest gradient norm; 0 for no clipping")
     clip_low: float = option(0.2, "PPO's ratio is clipped at 1 minus this")
     clip_high: float = option(0.2, "PPO's ratio is clipped at 1 plus this")
+    entropy_coef: float = option(0.0, "take this times the entropy off the loss")
     normalize_advantages: bool = option(True, "divide advantages by their group's standard deviation")
     precomputed_reference: bool = option(True, "use the ref_logprobs or the teacher's top-k in a rollouts file")
     teacher_logprobs: Literal["generated", "prompt"] | None = option(
@@ -57,6 +66,8 @@ class TrainOptions(RegularizerSettings, PromptOptions, JobOptions):
     recompute_activations: bool = option(False, "compute each layer again in backward")
     calculate_per_token_loss: bool = option(False, "Megatron's setting; it doesn't change the result")
     initial_loss_scale: float = option(65536.0, "fp16's starting loss scale")
+    eval_prompts: str | None = option(None, "a file of held-out prompts, or 'builtin'")
+    eval_interval: int | None = option(None, "evaluate on them every so many steps, besides at the start and the end")
     save_interval: int | None = option(None, "save every so many steps, besides at the end; 0 never saves")
     keep_checkpoints: int = option(2, "how many checkpoints to keep")
     resume: bool = option(False, "go on from the output folder's newest checkpoint, or start if it has none")
@@ -71,7 +82,7 @@ class TrainOptions(RegularizerSettings, PromptOptions, JobOptions):
             raise ValueError("give either --prompts or --rollouts")
         for name in ("steps", "optimizer_steps", "keep_checkpoints", "max_new_tokens", "sample_batch_size"):
             check_integer(flag(name), getattr(self, name))
-        for name in ("lr", "weight_decay", "clip_grad", "clip_low", "clip_high"):
+        for name in ("lr", "min_lr", "weight_decay", "clip_grad", "clip_low", "clip_high", "entropy_coef"):
             check_number(flag(name), getattr(self, name), allow_zero=True)
         check_number("--temperature", self.temperature)
         check_number("--adam-eps", self.adam_eps)
@@ -86,20 +97,47 @@ class TrainOptions(RegularizerSettings, PromptOptions, JobOptions):
             raise ValueError(f"--batch-size {self.batch_size} can't fill {self.optimizer_steps} optimizer steps")
         if self.teacher_logprobs and (self.prompts is not None or not self.precomputed_reference):
             raise ValueError("--teacher-logprobs needs --rollouts, and conflicts with --no-precomputed-reference")
-        if self.prompts is None:
-            unused = [f.name for f in dataclasses.fields(PromptOptions) if getattr(self, f.name) != f.default]
-            if unused:
-                raise ValueError(f"{flag(unused[0])} applies to --prompts, and would do nothing with --rollouts")
-            return
+        if self.eval_interval is not None:
+            check_integer("--eval-interval", self.eval_interval)
+            if self.eval_prompts is None:
+                raise ValueError("--eval-interval needs --eval-prompts")
+        self._check_learning_rate()
         self._check_sampling()
+        if self.prompts is None:
+            self._check_rollouts()
+        else:
+            self._check_prompts()
+
+    def _check_learning_rate(self) -> None:
+        check_integer("--lr-warmup-iters", self.lr_warmup_iters, 0)
+        if self.lr_decay_style == "constant":
+            if self.lr_decay_iters is not None or self.min_lr:
+                raise ValueError("--lr-decay-iters and --min-lr need an --lr-decay-style other than constant")
+            return
+        if self.min_lr > self.lr:
+            raise ValueError(f"--min-lr {self.min_lr:g} is above --lr {self.lr:g}")
+        end = self.steps if self.lr_decay_iters is None else check_integer("--lr-decay-iters", self.lr_decay_iters)
+        if self.lr_warmup_iters >= end:
+            raise ValueError(f"--lr-warmup-iters {self.lr_warmup_iters} leaves no room for a decay that ends at {end}")
 
     def _check_sampling(self) -> None:
-        if self.reward is None and self.ref_model is None:
-            raise ValueError("--prompts needs --reward, or --ref-model to distil from")
         if check_number("--top-p", self.top_p) > 1:
             raise ValueError(f"--top-p must be above 0 and at most 1, got {self.top_p:g}")
         if self.top_k is not None:
             check_integer("--top-k", self.top_k)
+        if "" in (self.stop or []):
+            raise ValueError("--stop is empty, and would end every response at its first token")
+
+    def _check_rollouts(self) -> None:
+        changed = [f.name for f in dataclasses.fields(PromptOptions) if getattr(self, f.name) != f.default]
+        # Evaluation samples too, but it has no groups and saves nothing.
+        unused = [name for name in changed if self.eval_prompts is None or name in ("group_size", "save_rollouts")]
+        if unused:
+            raise ValueError(f"{flag(unused[0])} applies to --prompts, and would do nothing with --rollouts")
+
+    def _check_prompts(self) -> None:
+        if self.reward is None and self.ref_model is None:
+            raise ValueError("--prompts needs --reward, or --ref-model to distil from")
         distils = self.reward is None
         size = self.resolved(distils=distils).group_size
         if self.batch_size % check_integer("--group-size", size, 1 if distils else 2):
@@ -114,6 +152,8 @@ class TrainOptions(RegularizerSettings, PromptOptions, JobOptions):
             values["group_size"] = 1
         if (distils or top_k_teacher) and self.kl_estimator is None and self.kl_placement == "loss":
             values["kl_estimator"] = "forward" if distils and self.prompts is None else "full"
+        if self.lr_decay_style != "constant" and self.lr_decay_iters is None:
+            values["lr_decay_iters"] = self.steps  # so that a resume with other --steps names the new curve
         if distils and values["kl_coef"] == 0:
             raise ValueError("with no rewards the divergence is the whole loss, so --kl-coef 0 would train nothing")
         if distils and self.kl_reward_level == "sequence":
@@ -132,6 +172,7 @@ class TrainOptions(RegularizerSettings, PromptOptions, JobOptions):
     def idle(self, *, distils: bool) -> list[str]:
         """A sentence for each option that is set, and that the others leave without effect."""
         reference = " ".join(["ref_model", *SCHEDULE_SETTINGS, "kl_snapshot_dir"])
+        only_built_in = {self.prompts, self.eval_prompts} - {None} == {"builtin"}
         cases = [
             ("initial_loss_scale", self.dtype != "fp16", "without --dtype fp16"),
             (reference, not self.uses_kl, "with --kl-coef 0, unless you pass --kl-log-always"),
@@ -139,7 +180,7 @@ class TrainOptions(RegularizerSettings, PromptOptions, JobOptions):
             ("normalize_advantages", distils, "without rewards"),
             ("clip_low clip_high importance_sampling", distils and self.kl_placement == "loss", "without rewards"),
             ("vllm_logprobs reward_key", self.prompts is not None, "with --prompts"),
-            ("chat prompt_column answer_column", self.prompts == "builtin", "with the built-in prompts"),
+            ("chat prompt_column answer_column", only_built_in, "with the built-in prompts"),
         ]
         sentences = []
         for names, applies, when in cases:
@@ -148,4 +189,8 @@ class TrainOptions(RegularizerSettings, PromptOptions, JobOptions):
                 sentences += [f"{flag(name)} has no effect {when}." for name in changed]
         if distils and self.kl_target is not None:
             sentences.append("Without rewards, --kl-target only rescales the whole loss, which Adam mostly undoes.")
+        if self.lr_decay_iters is not None and self.lr_decay_iters < self.steps and self.min_lr == 0:
+            sentences.append(f"The learning rate is 0 after step {self.lr_decay_iters}: raise --lr-decay-iters.")
+        if any(text.startswith("\\n") for text in self.stop or []):
+            sentences.append("--stop is taken as it stands, so \\n is no line break. In a shell, write $'\\n'.")
         return sentences
