@@ -4,7 +4,8 @@
     megatron_kl.cpu.enable()    # before Megatron is imported; does nothing where there is a GPU
 
 Megatron addresses CUDA by name. This module points those few entry points of torch at the CPU. Megatron's code,
-its schedules and every collective stay real. Nothing else in the package imports it, except the commands.
+its schedules and every collective stay real. Transformer Engine and Apex, which have only CUDA kernels, are hidden.
+Nothing else in the package imports this module, except the commands.
 """
 
 import collections
@@ -27,6 +28,8 @@ _FACTORIES = (
     "arange", "as_tensor", "empty", "empty_like", "eye", "full", "full_like", "linspace", "ones", "ones_like",
     "rand", "randint", "randn", "randperm", "tensor", "zeros", "zeros_like",
 )  # fmt: skip
+# Megatron prefers these to torch wherever they import, and without a driver their import can raise anything.
+_CUDA_LIBRARIES = ("transformer_engine", "transformer_engine_torch", "apex", "amp_C", "fused_weight_gradient_mlp_cuda")
 _active = False
 
 
@@ -43,12 +46,27 @@ def enable() -> bool:
         raise RuntimeError("megatron_kl.cpu.enable() has to run before megatron.core is imported")
     # Megatron compiles its small fusions, which takes longer on a CPU than it saves, and needs a C++ compiler.
     os.environ["TORCHDYNAMO_DISABLE"] = "1"
+    hide_cuda_libraries()
     _redirect_tensors()
     _redirect_random()
     _redirect_runtime()
     _redirect_collectives()
     _active = True
     return True
+
+
+def hide_cuda_libraries() -> None:
+    """From now on Transformer Engine and Apex seem not to be installed, even if they were imported before."""
+    for library in _CUDA_LIBRARIES:
+        if library in sys.modules or importlib.util.find_spec(library):
+            for name in [name for name in sys.modules if name.startswith(f"{library}.")]:
+                del sys.modules[name]
+            sys.modules[library] = None  # type: ignore[assignment]
+
+
+def is_hidden(library: str) -> bool:
+    """Whether `library` is installed, and hidden."""
+    return library in sys.modules and sys.modules[library] is None
 
 
 def enable_megatron_lm() -> None:

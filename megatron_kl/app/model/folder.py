@@ -9,7 +9,7 @@ from typing import Any
 
 from megatron_kl._support import require
 from megatron_kl.app.model import builtin
-from megatron_kl.mcore.hf.weights import SIDE_FILES, open_tensors, read_architecture, read_json
+from megatron_kl.mcore.hf.weights import ADAPTER, SIDE_FILES, open_tensors, read_architecture, read_json
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
@@ -22,6 +22,13 @@ def _download(name: str, patterns: list[str]) -> Path:
         raise ValueError(
             f"{name} is no folder here, and couldn't be downloaded: {str(error).splitlines()[0]}"
         ) from None
+
+
+def _download_model(name: str) -> Path:
+    folder = _download(name, ["config.json", ADAPTER])
+    read_architecture(folder)  # refuse before the large download
+    stem = "*" if "transformers_weights" in read_json(folder / "config.json") else "model*"
+    return _download(name, [*SIDE_FILES, f"{stem}.safetensors", f"{stem}.safetensors.index.json"])
 
 
 class ModelFiles:
@@ -39,8 +46,7 @@ class ModelFiles:
                 raise ValueError(
                     f"the model {name} doesn't exist: give a folder, or a Hugging Face name such as org/model"
                 )
-            read_architecture(_download(name, ["config.json"]))  # refuse before the large download
-            self.folder = _download(name, [*SIDE_FILES, "model*.safetensors", "model.safetensors.index.json"])
+            self.folder = _download_model(name)
         self.architecture = read_architecture(self.folder)
         open_tensors(self.folder, self.architecture)
 

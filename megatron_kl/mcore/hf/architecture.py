@@ -21,9 +21,22 @@ _REQUIRED: dict[str, tuple[Any, ...]] = {
     "auto_map": (),
     "mlp_only_layers": ([],),
     "decoder_sparse_step": (1,),
-    "output_router_logits": (False,),
 }
 _LLAMA3_ROPE = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
+
+
+def _rope(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The rotary settings, with transformers' precedence among the places that a config has for them."""
+    parameters = config.get("rope_parameters") or {}
+    rope = {"rope_theta": config.get("rope_theta", 10000.0), **(config.get("rope_scaling") or parameters)}
+    if parameters.get("rope_theta", rope["rope_theta"]) != rope["rope_theta"]:
+        raise ValueError(
+            "the model's config.json has both rope_scaling and rope_parameters, so transformers would drop the "
+            "latter's rope_theta: put all of the settings into rope_parameters"
+        )
+    if "original_max_position_embeddings" in config:
+        rope["original_max_position_embeddings"] = config["original_max_position_embeddings"]
+    return rope
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,7 +80,7 @@ class Architecture:
                 f"the architecture {config.get('architectures') or ''} of model_type {kind!r} isn't supported. Use a "
                 f"causal model of type {', '.join(MODEL_TYPES)}, or build the model yourself and use KLRegularizer."
             )
-        rope = {**(config.get("rope_parameters") or {}), **(config.get("rope_scaling") or {})}
+        rope = _rope(config)
         rope_type = rope.get("rope_type", rope.get("type", "default"))
         options = {**config, **rope, "rope_type": rope_type}
         for name, allowed in {**_REQUIRED, "rope_type": ("default", "linear", "llama3")}.items():
@@ -91,7 +104,7 @@ class Architecture:
                 tied=config.get("tie_word_embeddings", False),
                 qkv_bias=kind == "qwen2",
                 qk_norm=kind.startswith("qwen3"),
-                rope_base=options.get("rope_theta", 10000.0),
+                rope_base=rope["rope_theta"],
                 rope_linear_factor=rope["factor"] if rope_type == "linear" else None,
                 rope_llama3=tuple(rope[name] for name in _LLAMA3_ROPE) if rope_type == "llama3" else None,
                 experts=(config.get("num_local_experts") or config["num_experts"]) if moe else None,
