@@ -25,6 +25,7 @@ class Options:
     # Which of an engine's top logprobs are the teacher: "generated" or "prompt"; or "auto" for those that a row has,
     # if it has no reward. Beside a reward they are as likely the sampler's own.
     teacher: str | None = None
+    uses_reference: bool = True  # if not, a file's own reference may be unusable
 
 
 def with_fields(raw: Fields, fields: Fields) -> Fields:

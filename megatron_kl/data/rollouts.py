@@ -32,6 +32,7 @@ class Rollout:
     ref_top: TopLogprobs | None = None
     ref_top_temperature: float = 1.0
     ref_top_tokenizer: str | None = None  # its fingerprint
+    truncated: bool | None = None  # whether the response hit the length limit, if the file says
     fields: dict[str, Any] = dataclasses.field(default_factory=dict, compare=False)
 
 
@@ -97,6 +98,7 @@ def _rollout(record: Record, vocab_size: int | None, options: foreign.Options) -
         ref_top=read_top_logprobs(record, mask, vocab_size),
         ref_top_temperature=stated[0] if stated else 1.0,
         ref_top_tokenizer=record.get("ref_top_tokenizer"),
+        truncated=truncated if isinstance(truncated := record.get("truncated"), bool) else None,
         fields=record.raw,
     )
 

@@ -29,12 +29,13 @@ def _encode(prompt: Prompt, model: ModelFiles, chat: bool) -> list[int]:
     return tokenizer.encode(text, add_special_tokens=False)
 
 
-def tokenized_prompts(options: TrainOptions, model: ModelFiles, vocab_size: int) -> list[tuple[Prompt, list[int]]]:
-    """Every prompt with its ids, after --long-prompts has dealt with those that don't fit."""
+def tokenized_prompts(
+    options: TrainOptions, model: ModelFiles, vocab_size: int, *, path: str | None = None, needs_answer: bool = True
+) -> list[tuple[Prompt, list[int]]]:
+    """Every prompt of `path`, by default --prompts, with its ids, after --long-prompts has dealt with long ones."""
+    path = path or str(options.prompts)
     columns = {"prompt_column": options.prompt_column, "answer_column": options.answer_column}
-    source = (
-        builtin.prompts() if options.prompts == builtin.NAME else read_prompts(Path(str(options.prompts)), **columns)
-    )
+    source = builtin.prompts() if path == builtin.NAME else read_prompts(Path(path), **columns)
     limit = options.max_prompt_tokens
     if limit is None:
         limit = model.architecture.max_length - options.max_new_tokens
@@ -55,7 +56,7 @@ def tokenized_prompts(options: TrainOptions, model: ModelFiles, vocab_size: int)
         if len(ids) <= limit or options.long_prompts != "skip":
             kept.append((prompt, ids[-limit:] if options.long_prompts == "keep-end" else ids[:limit]))
     if not kept:
-        raise ValueError(f"all {long} prompts in {options.prompts} are over the limit of {limit} tokens")
+        raise ValueError(f"all {long} prompts in {path} are over the limit of {limit} tokens")
     if long:
         fate = "skipped" if options.long_prompts == "skip" else "cut short"
         warnings.warn(f"{long} prompt(s) are over the limit of {limit} tokens, and were {fate}.", stacklevel=1)
