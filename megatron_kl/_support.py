@@ -14,6 +14,9 @@ from types import ModuleType
 from typing import Any
 
 _warned: set[str] = set()
+# Within these, a temperature's inverse and the square of that are ordinary fp32 numbers.
+LEAST_TEMPERATURE = 1e-18
+MOST_TEMPERATURE = 1e18
 
 
 class MissingExtraError(ImportError):
@@ -69,6 +72,13 @@ def check_number(name: str, value: object, *, allow_zero: bool = False) -> float
         if math.isfinite(number) and (number > 0 or (allow_zero and number == 0)):
             return number
     raise ValueError(f"{name} must be a finite number {'>=' if allow_zero else '>'} 0, got {value!r}")
+
+
+def check_temperature(name: str, value: object) -> None:
+    """Raise unless logits can be divided by `value` in fp32."""
+    is_number = isinstance(value, int | float | Real) and not isinstance(value, bool)
+    if not (is_number and LEAST_TEMPERATURE <= value <= MOST_TEMPERATURE):  # type: ignore[operator]
+        raise ValueError(f"{name} must be a finite number > 0, from 1e-18 to 1e18, got {value!r}")
 
 
 def check_integer(name: str, value: object, minimum: int = 1) -> int:

@@ -5,7 +5,7 @@ import dataclasses
 import torch
 from torch import Tensor
 
-from megatron_kl._support import check_integer, first_that_applies
+from megatron_kl._support import check_integer, check_temperature, first_that_applies
 from megatron_kl.ops import groups
 from megatron_kl.ops.divergences import (
     DEFAULT_BETA,
@@ -128,8 +128,8 @@ def make_targets(
         check_like("temperature", temperature, "labels", labels)
         temperatures = _flat(temperature)
         temperature = 1.0
-    elif not 0 < temperature < float("inf"):
-        raise ValueError(f"temperature must be a finite number > 0, got {temperature!r}")
+    else:
+        check_temperature("temperature", temperature)
 
     for name, cap in {"softcap": softcap, "ref_softcap": ref_softcap}.items():
         if cap is not None and not (isinstance(cap, int | float) and _LEAST_CAP <= cap <= _MOST_CAP):

@@ -38,15 +38,20 @@ def centred_penalty(kl: Tensor, mask: Tensor, totals: Tensor) -> Tensor:
 
 @groups.warns_if_omitted("group")
 def kl_penalized_advantages(
-    advantages: Tensor, kl: Tensor, mask: Tensor, coef: float, *, group: groups.Group = None
+    advantages: Tensor, kl: Tensor, mask: Tensor | None, coef: float, *, group: groups.Group = None
 ) -> Tensor:
     """A + coef * mask * (mean KL - kl): tokens that drifted more than the average lose advantage, and the rest gain.
 
-    `kl` and `mask` are per token [..., s]; `advantages` is too, or [..., 1]. The mean is over the whole batch on
-    all of `group`, so call this outside the pipeline schedule. The result is fp32 (fp64 for fp64 input), and has
-    no gradient.
+    `kl` and `mask` are per token [..., s]; `advantages` is too, or [..., 1]. A `mask` of None scores every token.
+    The mean is over the whole batch on all of `group`, so call this outside the pipeline schedule. The result is
+    fp32 (fp64 for fp64 input), and has no gradient.
     """
     coef = check_number("coef", coef, allow_zero=True)
+    for name, tensor in {"advantages": advantages, "kl": kl}.items():
+        if not isinstance(tensor, Tensor):
+            raise ValueError(f"{name} must be a tensor, got {type(tensor).__name__}")
+    if mask is None:
+        mask = torch.ones_like(kl, dtype=torch.bool)
     check_like("mask", mask, "kl", kl, floating=False)
     if advantages.shape == (*kl.shape[:-1], 1):
         advantages = advantages.expand(kl.shape)

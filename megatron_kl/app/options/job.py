@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Literal
 
-from megatron_kl._support import check_integer, check_number
+from megatron_kl._support import check_integer, check_number, check_temperature
 from megatron_kl.app.model.layout import Layout
 from megatron_kl.flags import flag
 from megatron_kl.settings import KLSettings, Rest, option
@@ -56,4 +56,4 @@ class ScoreOptions(JobOptions):
         elif self.kl_rest != KLSettings.kl_rest:
             raise ValueError("--kl-rest needs --ref-top-k")
         _require(self, "ref_model", "rollouts")
-        check_number("--temperature", self.temperature)
+        check_temperature("--temperature", self.temperature)

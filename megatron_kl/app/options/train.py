@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any, Literal
 
-from megatron_kl._support import check_integer, check_number
+from megatron_kl._support import check_integer, check_number, check_temperature
 from megatron_kl.app.options.job import JobOptions
 from megatron_kl.app.options.prompts import PromptFileOptions
 from megatron_kl.flags import flag
@@ -84,7 +84,7 @@ class TrainOptions(RegularizerSettings, PromptOptions, JobOptions):
             check_integer(flag(name), getattr(self, name))
         for name in ("lr", "min_lr", "weight_decay", "clip_grad", "clip_low", "clip_high", "entropy_coef"):
             check_number(flag(name), getattr(self, name), allow_zero=True)
-        check_number("--temperature", self.temperature)
+        check_temperature("--temperature", self.temperature)
         check_number("--adam-eps", self.adam_eps)
         if check_number("--initial-loss-scale", self.initial_loss_scale) < 1:
             raise ValueError(f"--initial-loss-scale must be at least 1, got {self.initial_loss_scale:g}")

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from megatron_kl._support import check_choice, check_number
+from megatron_kl._support import check_choice, check_temperature
 from megatron_kl.mcore.model.chunks import Chunks
 from megatron_kl.mcore.model.output_layer import defined_by_megatron
 from megatron_kl.ops import groups
@@ -59,7 +59,7 @@ def check_settings(settings: RegularizerSettings) -> str:
     make_controller(settings, None)
     check_choice("kl_reward_level", settings.kl_reward_level, ("token", "sequence"))
     check_choice("kl_source", settings.kl_source, ("learner", "sampler"))
-    check_number("temperature", settings.temperature)
+    check_temperature("temperature", settings.temperature)
     check_aggregation(settings.aggregation, settings.norm_length)
     if settings.kl_reward_level != "token" and settings.kl_placement != "reward":
         raise ValueError("kl_reward_level only applies to kl_placement reward")

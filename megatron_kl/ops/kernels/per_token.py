@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from megatron_kl._support import LEAST_TEMPERATURE, MOST_TEMPERATURE
 from megatron_kl.ops import dense
 from megatron_kl.ops.divergences import Dense, divergence_of
 from megatron_kl.ops.estimators import estimate
@@ -28,8 +29,8 @@ def check_values(targets: Targets) -> None:
     message = f"a label is outside the vocabulary of {targets.vocab_size} tokens (mask it, or set it to -100)"
     require(masked | ((labels >= 0) & (labels < targets.vocab_size)), values=labels, message=message)
     if (temperatures := targets.temperatures) is not None:
-        good = (temperatures > 0) & temperatures.isfinite()
-        require(masked | good, values=temperatures, message="a temperature is not finite and > 0")
+        good = (temperatures.float() >= LEAST_TEMPERATURE) & (temperatures.float() <= MOST_TEMPERATURE)
+        require(masked | good, values=temperatures, message="a temperature is not finite and > 0, from 1e-18 to 1e18")
 
 
 def merge(targets: Targets, *, stats: Tensor) -> Merged:
