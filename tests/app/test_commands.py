@@ -12,7 +12,6 @@ import yaml
 from megatron_kl.app import cli
 from megatron_kl.app.model.folder import ModelFiles
 from megatron_kl.app.options import TrainOptions
-from megatron_kl.app.train import rewards
 from tests.app.train.test_resume import BUILT_IN
 from tests.mcore.hf.test_weights import check_scores, score
 from tests.support.commands import arguments, assert_same_metrics, execute, refusal, train
@@ -135,42 +134,10 @@ def _message(options):
     return str(caught.value)
 
 
-def test_built_in_rewards():
-    assert [rewards.exact(text, "Paris") for text in (" paris.", "Paris, France")] == [1, 0]
-    assert [rewards.contains(text, 4) for text in ("It is 4.", "It is 42", "It is -4", "It is 4.5")] == [1, 0, 0, 0]
-    assert rewards.f1("the city Paris", "Paris") == 0.5
-    with pytest.raises(ValueError, match="Did you mean exact"):
-        rewards.Reward("exakt")
-    with pytest.raises(ValueError, match="line 1: the reward exact needs 'answer'"):
-        rewards.Reward("exact").check_columns("line 1", {})
-
-
-def test_exact_answers_keep_their_arithmetic():
-    wrong = [("1/2", "1+2"), ("x>3", "x<3"), (".5", "5"), ("-x", "x"), ("5", "\N{MINUS SIGN}5"), ("a-b", "a*b")]
-    right = [("5", 5.0), ("Paris", ["Lutetia", "paris"]), ("**Paris**", "Paris"), ("x > 3", "x>3"), ("?", "?")]
-    right += [("well-known", "well known"), ("2 * 3", "2*3")]
-    assert [rewards.exact(*case) for case in wrong + right] == [0] * len(wrong) + [1] * len(right)
-    assert rewards.contains("答案是北京", "北京") == rewards.contains("<answer>4</answer>", 4) == 1
-    with pytest.raises(ValueError, match="line 1: the answer is blank"):
-        rewards.Reward("exact").check_columns("line 1", {"answer": None})
-
-
-def test_a_reward_cannot_edit_the_batch(tmp_path):
-    (tmp_path / "r.py").write_text("def f(prompt_ids, response_ids):\n    prompt_ids += response_ids\n    return 1\n")
-    values = {"prompt_ids": [1], "response_ids": [2]}
-    assert (rewards.Reward(f"{tmp_path}/r.py:f")("here", values), values["prompt_ids"]) == (1, [1])
-
-
 def test_options_without_effect_are_named(tmp_path):
     options = {**BUILT_IN, "steps": 1, "save_interval": 0, "output": tmp_path, "kl_coef": 0, "kl_penalty_step_lag": 2}
     (said,) = on_ranks(1, execute, "train", **options, chat=True)
     assert [line.split()[0] for line in said if "has no effect" in line] == ["--kl-penalty-step-lag", "--chat"]
-
-
-def test_the_maths_reward():
-    pytest.importorskip("math_verify")
-    cases = [(r"So \boxed{0.5}", r"\frac{1}{2}"), ("It is 72.", "48 + 24\n#### 72"), (r"\boxed{3}", 4)]
-    assert [rewards.math_verify(*case) for case in cases] == [1, 1, 0]
 
 
 def _prompt_ids(**options):

@@ -2,7 +2,6 @@
 
 import dataclasses
 import random
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -10,7 +9,7 @@ import torch.distributed as dist
 from megatron_kl.app.model.folder import ModelFiles
 from megatron_kl.app.options import TrainOptions
 from megatron_kl.app.train.prompt_tokens import tokenized_prompts
-from megatron_kl.app.train.rewards import Reward
+from megatron_kl.app.train.rewards import Reward, Sample
 from megatron_kl.app.train.sampling import Response, sample
 from megatron_kl.data.prompts import Prompt
 from megatron_kl.data.rollouts import Rollout
@@ -30,13 +29,12 @@ class PromptSource:
         self.position = 0
         self.distils = options.reward is None
         self.fields = ["loss_mask", "sampler_logprobs", *(["keep_ids"] if options.truncates else [])]
-        self._reward = None if options.reward is None else Reward(options.reward)
+        self._reward = None if options.reward is None else Reward(options.reward, chat=options.chat)
         self._prompts = tokenized_prompts(options, model, vocab_size)
         self._tokenizer = None
         if self._reward is not None:
-            for prompt, _ in self._prompts:
-                self._reward.check_columns(prompt.where, prompt.columns)
-            if model.has_tokenizer or self._reward.required & {"prompt", "response"}:
+            self._reward.check(prompt for prompt, _ in self._prompts)
+            if model.has_tokenizer or self._reward.needs_text:
                 self._tokenizer = model.tokenizer
         self._stop_tokens = model.stop_tokens()
         self._lap = -1
@@ -69,14 +67,11 @@ class PromptSource:
             )
             for index, ((prompt, ids), response) in enumerate(zip(items, responses, strict=True))
         ]
-        if self.distils:
+        if self._reward is None:
             return rollouts
-        rank = dist.get_rank()
-        ranks = dist.get_world_size()
-        with groups.failing_together(dist.group.WORLD):
-            mine = [self._judge(items[index][0], rollouts[index]) for index in range(rank, len(items), ranks)]
-        rewards = groups.gather_objects(mine, dist.group.WORLD)
-        return [dataclasses.replace(r, reward=rewards[i % ranks][i // ranks]) for i, r in enumerate(rollouts)]
+        samples = [self._as_sample(prompt, rollout) for (prompt, _), rollout in zip(items, rollouts, strict=True)]
+        judgements = self._reward.judge(samples, ranks=dist.group.WORLD, step=step, steps=self._options.steps)
+        return [dataclasses.replace(r, reward=judged.reward) for r, judged in zip(rollouts, judgements, strict=True)]
 
     def _sample(self, prompts: list[list[int]], step: int) -> list[Response]:
         options = self._options
@@ -101,10 +96,13 @@ class PromptSource:
             )[: len(indices)]
         return plan.restore(groups.gather_objects(mine, samplers))
 
-    def _judge(self, prompt: Prompt, rollout: Rollout) -> float:
-        assert self._reward is not None
-        values: dict[str, Any] = {"prompt_ids": rollout.prompt_ids, "response_ids": rollout.response_ids}
-        if self._tokenizer is not None:
-            values["prompt"] = prompt.content or self._tokenizer.decode(rollout.prompt_ids)
-            values["response"] = self._tokenizer.decode(rollout.response_ids, skip_special_tokens=True)
-        return self._reward(prompt.where, {**prompt.columns, **values})
+    def _as_sample(self, prompt: Prompt, rollout: Rollout) -> Sample:
+        tokenizer = self._tokenizer
+        return Sample(
+            prompt=prompt,
+            prompt_ids=rollout.prompt_ids,
+            response_ids=rollout.response_ids,
+            group=str(rollout.group),
+            prompt_text=None if tokenizer is None else tokenizer.decode(rollout.prompt_ids),
+            response=None if tokenizer is None else tokenizer.decode(rollout.response_ids, skip_special_tokens=True),
+        )

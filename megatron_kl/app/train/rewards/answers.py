@@ -1,0 +1,47 @@
+"""Answers as data sets write them."""
+
+import math
+import re
+from collections.abc import Mapping
+from decimal import Decimal
+
+# SQuAD's key, TriviaQA's two, and that of verl's search data.
+_ANSWER_KEYS = ("text", "value", "aliases", "target")
+_GROUPED = r"[1-9]\d{0,2}(?:,\d{3})+"
+_NUMBER = re.compile(rf"-?(?:(?:{_GROUPED}|\d+)(?:\.\d+)?|\.\d+)(?:[eE][-+]?\d{{1,2}})?", re.ASCII)
+_DRESSING = re.compile(r"\\?[$€£¥]|\\!")
+
+
+def final_result(text: str) -> str:
+    """What follows "####" on the last line, which is where GSM8K puts its result. Otherwise, the whole text."""
+    rest = text.rpartition("####")[2].strip()
+    return rest if rest and "\n" not in rest else text.strip()
+
+
+def alternatives(answer: object) -> list[str]:
+    """Each right answer, as text. Blank ones are left out."""
+    if isinstance(answer, Mapping):
+        if not answer.keys() & _ANSWER_KEYS:
+            raise ValueError(f"a dictionary of answers needs one of the keys {', '.join(_ANSWER_KEYS)}")
+        return alternatives([answer.get(key) for key in _ANSWER_KEYS])
+    if isinstance(answer, list | tuple):
+        return [text for each in answer for text in alternatives(each)]
+    if answer is None or (isinstance(answer, float) and math.isnan(answer)):
+        return []
+    if isinstance(answer, float):
+        return [plain_number(f"{Decimal(repr(answer)):f}") or str(answer)]
+    return [final_result(str(answer))] if str(answer).strip() else []
+
+
+def undressed(text: str) -> str:
+    """Without currency signs, and with the plain comma and minus in place of typeset ones."""
+    return _DRESSING.sub("", text).replace("{,}", ",").replace("\N{MINUS SIGN}", "-")
+
+
+def plain_number(text: str) -> str | None:
+    """One spelling for each number: "025", "1,000" and "18.90" give "25", "1000" and "18.9". None for other text."""
+    if not _NUMBER.fullmatch(text):
+        return None
+    digits = f"{Decimal(text.replace(',', '')):f}"
+    digits = digits.rstrip("0").removesuffix(".") if "." in digits else digits
+    return "0" if digits == "-0" else digits

@@ -1,0 +1,60 @@
+"""From the value of --reward to a function."""
+
+import importlib
+import importlib.util
+import runpy
+import sys
+import types
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from megatron_kl._support import require
+from megatron_kl.app.model.builtin import count_up
+from megatron_kl.app.train.rewards import maths, words
+from megatron_kl.flags import suggestion
+
+BUILT_IN: dict[str, Callable[..., float]] = {
+    "exact": words.exact,
+    "contains": words.contains,
+    "f1": words.f1,
+    "math": maths.math_verify,
+    "count-up": count_up,
+}
+
+
+def _import(source: str, *, own_globals: bool) -> object:
+    """The code can import from the working directory, and a file from its own folder, as under `python`."""
+    is_file = source.endswith(".py")
+    folders = [Path.cwd(), Path(source).resolve().parent] if is_file else [Path.cwd()]
+    sys.path.extend(str(folder) for folder in folders if str(folder) not in sys.path)
+    if is_file:
+        return types.SimpleNamespace(**runpy.run_path(source))
+    module = importlib.import_module(source)
+    spec = module.__spec__
+    # A lazy module, such as TRL's, only hands out what other modules define.
+    if own_globals and type(module) is types.ModuleType and spec and spec.loader:
+        module = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+    return module
+
+
+def find_function(spec: str, *, own_globals: bool) -> Callable[..., Any]:
+    """A file is run anew at each call. With `own_globals`, so is a module."""
+    if spec == "math":
+        require("math_verify", "math")
+    if spec in BUILT_IN:
+        return BUILT_IN[spec]
+    source, _, name = spec.rpartition(":")
+    if not source:
+        raise ValueError(
+            f"unknown reward {spec!r}. Use {', '.join(BUILT_IN)} or module:function.{suggestion(spec, BUILT_IN)}"
+        )
+    try:
+        module = _import(source, own_globals=own_globals)
+        function = getattr(module, name, None)  # a lazy module imports only now
+    except Exception as error:
+        raise ValueError(f"couldn't import the reward {spec}: {type(error).__name__}: {error}") from error
+    if not callable(function):
+        raise ValueError(f"{source} has no function {name!r}.{suggestion(name, dir(module))}")
+    return function

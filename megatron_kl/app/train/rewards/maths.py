@@ -1,0 +1,103 @@
+"""The reward for a mathematically equal result. math-verify compares, and this decides what it is given to read."""
+
+import functools
+import re
+from decimal import Decimal
+from typing import Any
+
+from megatron_kl._support import require, warn_once
+from megatron_kl.app.train.rewards.answers import alternatives, final_result, plain_number, undressed
+
+_DELIMITED = re.compile(r"\\boxed|(?<!\\)\$.+(?<!\\)\$|(?<!\\)\\[(\[]", re.DOTALL)
+_COMMAND = re.compile(r"\\(?:text\w*|mbox|mathrm|begin|end)\s*\{[^{}]*\}|\\[A-Za-z]+")
+_PROSE = re.compile(r"[^\W\d_]{2}|\n")
+_SPACED_NUMBER = re.compile(r"-?\d{1,3}(?:(?:\s|\\,)\d{3})+")
+_WORDS = re.compile(r"(?:\\text\{)?\s*([^\W\d_]{2}(?:[^\W\d_]| )*)\}?\.?")
+_PERCENTAGE = re.compile(r"(?<![\d.])((?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?|\.\d+) ?\\?%")
+_DECIMALS = 6  # math-verify's own
+
+
+def _number(text: str) -> str | None:
+    bare = undressed(text).strip().removesuffix(".")
+    return plain_number(re.sub(r"\s|\\,", "", bare) if _SPACED_NUMBER.fullmatch(bare) else bare)
+
+
+def _without_percent(text: str, *, exponent: int) -> str:
+    """With each percentage as its number times 10^exponent. Some versions of math-verify's parser stop at %."""
+    return _PERCENTAGE.sub(lambda found: f"{Decimal(found[1].replace(',', '')).scaleb(exponent):f}", text)
+
+
+def _is_same_text(response: str, right: str) -> bool:
+    """Such as "Yes." for \\text{yes}. math-verify finds no result in a bare word."""
+    given, wanted = (match[1].casefold() if (match := _WORDS.fullmatch(text)) else text for text in (response, right))
+    return given == wanted
+
+
+def _as_latex(text: str) -> str:
+    """math-verify takes a formula for one only inside delimiters, and of a bare 2\\sqrt{3} it would read the 2."""
+    if number := _number(text):
+        return rf"\boxed{{{number}}}"
+    if _DELIMITED.search(text):
+        return text
+    return rf"\boxed{{{undressed(text).removesuffix('.')}}}"
+
+
+@functools.lru_cache(maxsize=4096)
+def _formula(text: str) -> list[Any]:
+    """The expression, if sympy can make one, and then its text. It never settles for a part of the formula."""
+    library = require("math_verify", "math")
+    return library.parse(_as_latex(text), [library.LatexExtractionConfig()], extraction_mode="first_match")
+
+
+def _read_response(response: str) -> list[Any]:
+    text = response.strip() if r"\boxed" in response else final_result(response)
+    if _number(text) or not (_DELIMITED.search(text) or _PROSE.search(_COMMAND.sub(" ", text))):
+        formula = _formula(text)
+        if not all(isinstance(each, str) for each in formula):
+            return formula
+    # In prose, math-verify finds an amount after $, but not after \$.
+    return require("math_verify", "math").parse(text if _DELIMITED.search(text) else undressed(text))
+
+
+def _rights(answer: object, is_multiple_answer: object) -> list[str]:
+    """OlympiadBench's column says that a list holds the parts of one answer."""
+    texts = alternatives(answer)
+    if len(texts) > 1 and str(is_multiple_answer).lower() in ("true", "1"):
+        return [", ".join(text.replace("$", "") for text in texts)]
+    return texts
+
+
+def check_answer(answer: object, is_multiple_answer: object = False) -> None:
+    """Raises unless math-verify can read it."""
+    rights = _rights(answer, is_multiple_answer)
+    if len(rights) > 1:
+        warn_once(
+            "The reward math takes a list of answers as alternatives, so any one of them scores 1. If all are needed, "
+            'write them as one answer, such as "2, 3".'
+        )
+    for right in rights:
+        if _number(right):
+            continue
+        braces = re.sub(r"\\.", "", right)
+        if braces.count("{") != braces.count("}") or not _formula(right):
+            raise ValueError(f"math-verify finds no formula in {right!r:.200}")
+
+
+def _is_equal(given: list[Any], right: str) -> bool:
+    # At a fixed number of decimals, 0 would pass for 1e-7.
+    leading_zeros = max(0, -Decimal(_number(right) or 1).adjusted() - 1)
+    return require("math_verify", "math").verify(_formula(right), given, float_rounding=_DECIMALS + leading_zeros)
+
+
+def math_verify(response: str, answer: object, is_multiple_answer: object = False) -> float:
+    """1 if the response's final result is mathematically equal to the answer, by math-verify."""
+    rights = _rights(answer, is_multiple_answer)
+    if any(_is_same_text(final_result(response), right) for right in rights):
+        return 1.0
+    # Either side may leave the sign out: 10% is 0.1, and also the 10 that a question about percentages asks for.
+    pairs = dict.fromkeys(
+        (_without_percent(response, exponent=exponent), _without_percent(right, exponent=exponent))
+        for right in rights
+        for exponent in (0, -2)
+    )
+    return float(any(_is_equal(_read_response(given), right) for given, right in pairs))

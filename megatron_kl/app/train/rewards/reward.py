@@ -1,0 +1,176 @@
+"""Check the prompts against a reward function, and call it on a batch."""
+
+import asyncio
+import collections
+import contextlib
+import inspect
+import types
+import weakref
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from megatron_kl.app.train.rewards import maths
+from megatron_kl.app.train.rewards.answers import alternatives
+from megatron_kl.app.train.rewards.finding import BUILT_IN, find_function
+from megatron_kl.app.train.rewards.results import Judgement, fill_unscored, numbers_among, read_result
+from megatron_kl.app.train.rewards.signatures import Sample, Signature
+from megatron_kl.data.prompts import Prompt
+from megatron_kl.ops import groups
+
+
+class _TrlExtras:
+    """What TRL passes besides the columns, and the metrics that a function logs through it."""
+
+    NAMES = ("trainer_state", "log_metric", "log_extra")
+
+    def __init__(self, count: int, *, step: int, steps: int) -> None:
+        self.trainer_state = types.SimpleNamespace(global_step=step, max_steps=steps)
+        self.logged: list[dict[str, float]] = [{} for _ in range(count)]
+
+    def log_metric(self, name: str, value: Any) -> None:
+        self.log_extra(name, [value] * len(self.logged))
+
+    def log_extra(self, column: str, values: Sequence[Any]) -> None:
+        for logged, value in zip(self.logged, values, strict=True):
+            logged.update(numbers_among({column: value}))
+
+
+def _describe(sample: Sample) -> str:
+    response = sample.response_ids if sample.response is None else sample.response
+    return f"{sample.prompt.where}, for the response {response!r:.200}"
+
+
+class Reward:
+    """The function that --reward names.
+
+    Args:
+        key: The entry of a dictionary that is the reward.
+        chat: Whether prompts that are text go through the chat template.
+        own_globals: Whether to run the function's module again, so that calls leave the first copy's state alone.
+    """
+
+    def __init__(self, spec: str, *, key: str | None = None, chat: bool = False, own_globals: bool = False) -> None:
+        if key is not None and spec in BUILT_IN:
+            raise ValueError(f"--reward-key picks from a dictionary, and the reward {spec} returns a number")
+        self._spec = spec
+        self._key = key
+        self._function = find_function(spec, own_globals=own_globals)
+        self._signature = Signature(self._function, chat=chat)
+        self.needs_text = self._signature.needs_text
+        self._columns: dict[str, None] = {}
+        # One event loop for the whole run, since a function's clients and semaphores belong to the first they meet.
+        self._runner = asyncio.Runner()
+        weakref.finalize(self, self._runner.close)
+
+    def check(self, prompts: Iterable[Prompt]) -> None:
+        """Raises for a prompt that lacks a column which the function needs, or whose answer can't be read."""
+        signature = self._signature
+        first = None
+        for prompt in prompts:
+            first = first or prompt
+            values = signature.values(Sample(prompt=prompt, prompt_ids=[], response_ids=[], response=""))
+            self._columns.update(dict.fromkeys(values))
+            if not signature.is_trl:
+                self._check_names(prompt, values)
+                self._check_answer(prompt)
+        if signature.is_trl and first:  # there, a row that lacks a column has None in it
+            self._check_names(first, [*self._columns, *_TrlExtras.NAMES])
+
+    def _check_names(self, prompt: Prompt, names: Iterable[str]) -> None:
+        if missing := sorted(self._signature.required.difference(names)):
+            raise ValueError(
+                f"{prompt.where}: the reward {self._spec} needs {missing[0]!r}, but there is only {', '.join(names)}"
+            )
+
+    def _check_answer(self, prompt: Prompt) -> None:
+        if not self._signature.needs_answer:
+            return
+        answer = prompt.columns.get("answer")
+        blank = answer is None or (isinstance(answer, str | list) and not "".join(map(str, answer)).strip())
+        try:
+            if self._spec in BUILT_IN:
+                blank = not alternatives(answer)
+            if self._spec == "math":
+                maths.check_answer(answer, prompt.columns.get("is_multiple_answer"))
+        except ValueError as error:
+            raise ValueError(f"{prompt.where}: the reward {self._spec} can't read the answer: {error}") from None
+        if blank and not self._signature.is_verl:  # verl's recipes leave it blank where a model judges
+            raise ValueError(f"{prompt.where}: the answer is blank, and the reward {self._spec} needs one")
+
+    def judge(
+        self, samples: Sequence[Sample], *, ranks: groups.Group = None, step: int = 0, steps: int = 0
+    ) -> list[Judgement]:
+        """A collective: every rank gives the whole batch, and gets all of its judgements.
+
+        The ranks share the samples out. A function of a whole batch runs on the first, so that what it sees doesn't
+        depend on the layout.
+        """
+        rank = groups.rank(ranks)
+        size = 1 if self._signature.batched else groups.size(ranks)
+        mine = []
+        with groups.failing_together(ranks):
+            if not self._signature.batched:
+                mine = self._judge_each(samples[rank::size])
+            elif rank == 0:
+                mine = self._judge_batch(samples, _TrlExtras(len(samples), step=step, steps=steps))
+        parts = groups.gather_objects(mine, ranks)
+        return [parts[index % size][index // size] for index in range(len(samples))]
+
+    def _judge_each(self, samples: Sequence[Sample]) -> list[Judgement]:
+        signature = self._signature
+        results = self._call([(_describe(each), signature.arguments(signature.values(each))) for each in samples])
+        return [self._read(result, sample) for result, sample in zip(results, samples, strict=True)]
+
+    def _judge_batch(self, samples: Sequence[Sample], extras: _TrlExtras) -> list[Judgement]:
+        signature = self._signature
+        rows = [signature.values(sample) for sample in samples]
+        names = dict.fromkeys(collections.ChainMap(self._columns, *rows))
+        arguments = signature.arguments({name: [row.get(name) for row in rows] for name in names})
+        if signature.is_trl:
+            arguments.update(signature.wanted({name: getattr(extras, name) for name in extras.NAMES}))
+        where = f"the batch that starts with {samples[0].prompt.where}"
+        if signature.is_trl and isinstance(rows[0]["completions"], str):
+            where += ", whose completions are text (--chat makes them messages)"
+        (results,) = self._call([(where, arguments)])
+        results = results.tolist() if hasattr(results, "tolist") else results
+        if not isinstance(results, list | tuple) or len(results) != len(samples):
+            raise ValueError(
+                f"{where}: the reward {self._spec} returned {results!r:.60}, not a list of {len(samples)} rewards"
+            )
+        read = [
+            None if each is None else self._read(each, sample) for each, sample in zip(results, samples, strict=True)
+        ]
+        rewards = fill_unscored([each and each.reward for each in read], [sample.group for sample in samples])
+        return [
+            Judgement(reward, {**logged, **(each.metrics if each else {}), "unscored": float(each is None)})
+            for reward, each, logged in zip(rewards, read, extras.logged, strict=True)
+        ]
+
+    def _call(self, calls: Sequence[tuple[str, Mapping[str, Any]]]) -> list[Any]:
+        """The result for each (where, arguments). Those of an async function are awaited together."""
+        results = []
+        for where, arguments in calls:
+            with self._blaming(where):
+                results.append(self._function(**arguments))  # outside our event loop, so it may run its own
+
+        async def wait_for(result: Any, where: str) -> Any:
+            with self._blaming(where):
+                return await result if inspect.isawaitable(result) else result
+
+        async def wait_for_all() -> list[Any]:
+            return await asyncio.gather(*map(wait_for, results, [where for where, _ in calls]))
+
+        return self._runner.run(wait_for_all()) if any(map(inspect.isawaitable, results)) else results
+
+    @contextlib.contextmanager
+    def _blaming(self, where: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            raise ValueError(f"{where}: the reward {self._spec} raised {type(error).__name__}: {error}") from error
+
+    def _read(self, result: Any, sample: Sample) -> Judgement:
+        try:
+            return read_result(result, self._key)
+        except ValueError as error:
+            raise ValueError(f"{_describe(sample)}: the reward {self._spec} {error}") from None

@@ -1,0 +1,40 @@
+"""The rewards that compare a response's words and numbers with the answer's."""
+
+import collections
+import re
+
+from megatron_kl.app.train.rewards.answers import alternatives, final_result, plain_number, undressed
+
+_NUMBER = r"-?(?:\d+(?:[.,]\d+)*|(?<![\w.])\.\d+)"
+_WORD = re.compile(rf"{_NUMBER}|\w+")
+# Also what changes a result: a leading minus, and operators. Each CJK character stands alone.
+_TERM = re.compile(
+    rf"{_NUMBER}|[\u3040-\u9fff]|(?:(?<!\w)-)?[^\W\u3040-\u9fff]+|[-+/^<>=](?= ?[-(.\\]?\w)|(?<=\w) ?\*(?= ?\w)"
+)
+_WRAPPER = re.compile(r"\\(?:boxed|text|textbf|mathrm|left|right)\b")
+_HYPHEN = re.compile(r"(?<=[^\W\d]{2})-(?=[^\W\d]{2})")
+
+
+def _split(pattern: re.Pattern[str], text: str) -> list[str]:
+    """Text that is all punctuation stays in one piece."""
+    plain = _HYPHEN.sub(" ", _WRAPPER.sub(" ", undressed(text)).casefold())
+    return [plain_number(piece) or piece.strip() for piece in pattern.findall(plain)] or [text]
+
+
+def exact(response: str, answer: object) -> float:
+    """1 if the response is the answer, apart from letter case, spaces and punctuation that isn't arithmetic."""
+    given = _split(_TERM, final_result(response))
+    return float(any(given == _split(_TERM, right) for right in alternatives(answer)))
+
+
+def contains(response: str, answer: object) -> float:
+    """1 if the answer stands in the response, whole and in a row."""
+    given, *rights = (" ".join(_split(_TERM, text)) for text in (response, *alternatives(answer)))
+    return float(any(f" {right} " in f" {given} " for right in rights))
+
+
+def f1(response: str, answer: object) -> float:
+    """The F1 score of the response's words against the answer's."""
+    texts = (final_result(response), *alternatives(answer))
+    given, *rights = (collections.Counter(_split(_WORD, text)) for text in texts)
+    return max((2 * (given & right).total() / (given + right).total() for right in rights), default=0.0)
