@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import os
 import types
 import typing
 from collections.abc import Callable, Iterable
@@ -15,6 +16,11 @@ T = TypeVar("T")
 # One integer, or several with commas between.
 Integers = int | tuple[int, ...]
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+# Options that can name a file or a folder. No shell expands the ~ in YAML, or in --output=~/run.
+_PATHS = {
+    "model", "ref_model", "rollouts", "prompts", "eval_prompts", "reward", "output", "kl_snapshot_dir",
+    "kl_ref_checkpoint",
+}  # fmt: skip
 
 
 def flag(name: str) -> str:
@@ -28,6 +34,15 @@ def _kind(annotation: Any) -> tuple[Any, bool]:
     return annotation, False
 
 
+def _is_list(field: dataclasses.Field[Any]) -> bool:
+    return _kind(field.type)[0] == list[str]
+
+
+def _settable(kind: type) -> dict[str, dataclasses.Field[Any]]:
+    """A field without help text is filled in by the command."""
+    return {field.name: field for field in dataclasses.fields(kind) if "help" in field.metadata}
+
+
 def _integers(word: str) -> Integers:
     try:
         numbers = tuple(int(part) for part in word.split(","))
@@ -36,7 +51,11 @@ def _integers(word: str) -> Integers:
     return numbers[0] if len(numbers) == 1 else numbers
 
 
-def converter(annotation: Any) -> Callable[[str], Any]:
+def _converter(field: dataclasses.Field[Any]) -> Callable[[str], Any]:
+    """From one word to the field's value, or to one item of a list."""
+    annotation = field.type
+    if _is_list(field):
+        return str
     if annotation == Integers:
         return _integers
     kind, optional = _kind(annotation)
@@ -44,6 +63,8 @@ def converter(annotation: Any) -> Callable[[str], Any]:
     choices = _BOOLEANS if kind is bool else choices
 
     def convert(word: str) -> Any:
+        if field.name in _PATHS:
+            word = os.path.expanduser(word)
         if optional and word.lower() in ("none", "null", "~"):
             return None
         try:
@@ -57,7 +78,7 @@ def converter(annotation: Any) -> Callable[[str], Any]:
 
 def add_flags(parser: Any, kind: type) -> None:
     """Add a flag for each field. One that isn't given stays out of the namespace."""
-    for field in dataclasses.fields(kind):
+    for field in _settable(kind).values():
         plain, _ = _kind(field.type)
         default = "" if field.default is None or field.default is False else f" (default: {field.default})"
         options: dict[str, Any] = {
@@ -66,27 +87,37 @@ def add_flags(parser: Any, kind: type) -> None:
         }
         if plain is bool:
             options["action"] = argparse.BooleanOptionalAction
+        elif _is_list(field):
+            options.update(action="append", metavar="TEXT")
         elif field.type == Integers:
-            options.update(type=converter(field.type), metavar="N[,N...]")
+            options.update(type=_converter(field), metavar="N[,N...]")
         elif typing.get_origin(plain) is Literal:
-            options.update(type=converter(field.type), metavar="{" + ",".join(typing.get_args(plain)) + "}")
+            options.update(type=_converter(field), metavar="{" + ",".join(typing.get_args(plain)) + "}")
         else:
-            options.update(type=converter(field.type), metavar={int: "N", float: "X"}.get(plain, "TEXT"))
+            options.update(type=_converter(field), metavar={int: "N", float: "X"}.get(plain, "TEXT"))
         parser.add_argument(flag(field.name), **options)
 
 
-def parse_values(kind: type, items: Iterable[tuple[str, str, str]]) -> dict[str, Any]:
+def _value(field: dataclasses.Field[Any], given: str | list[str] | None) -> Any:
+    if _is_list(field):
+        return [given] if isinstance(given, str) else given or None
+    if isinstance(given, list):
+        raise argparse.ArgumentTypeError("expected one value, got a list")
+    return _converter(field)("null" if given is None else given)
+
+
+def parse_values(kind: type, items: Iterable[tuple[str, str, str | list[str] | None]]) -> dict[str, Any]:
     """Fields of `kind` from (where, key, value as text). Keys may have hyphens and any letter case."""
-    annotations = {field.name: field.type for field in dataclasses.fields(kind)}
+    fields = _settable(kind)
     values = {}
-    for where, key, word in items:
+    for where, key, given in items:
         name = key.strip().lstrip("-").lower().replace("-", "_")
-        if name not in annotations:
-            raise ValueError(f"{where}: unknown key {key!r}.{suggestion(name, annotations)}")
+        if name not in fields:
+            raise ValueError(f"{where}: unknown key {key!r}.{suggestion(name, fields)}")
         if name in values:
             raise ValueError(f"{where}: {key} is set twice")
         try:
-            values[name] = converter(annotations[name])(word)
+            values[name] = _value(fields[name], given)
         except argparse.ArgumentTypeError as error:
             raise ValueError(f"{where}: {key}: {error}") from None
     return values
@@ -107,12 +138,16 @@ def read_config(path: Path, kind: type) -> dict[str, Any]:
         return {}
     if not isinstance(root, yaml.MappingNode):
         raise ValueError(f"{path} must hold lines of the form key: value")
-    items = []
+    items: list[tuple[str, str, str | list[str] | None]] = []
     for key, value in root.value:
         where = f"{path}, line {key.start_mark.line + 1}"
-        if not isinstance(key, yaml.ScalarNode) or not isinstance(value, yaml.ScalarNode):
+        is_list = isinstance(value, yaml.SequenceNode)
+        if not all(isinstance(node, yaml.ScalarNode) for node in [key, *(value.value if is_list else [value])]):
             raise ValueError(f"{where}: settings aren't nested. Write each as its flag is named, such as kl_coef: 0.1")
-        items.append((where, key.value, "null" if value.tag.endswith(":null") else value.value))
+        if is_list:
+            items.append((where, key.value, [node.value for node in value.value]))
+        else:
+            items.append((where, key.value, None if value.tag.endswith(":null") else value.value))
     return parse_values(kind, items)
 
 

@@ -136,7 +136,7 @@ def commands_section() -> Iterator[str]:
     for name, parser in parsers.items():
         yield f"### megatron-kl {name}\n\nWhat it is for: {parser.description}.\n"
         kind, _ = cli.WITH_OPTIONS.get(name, (None, None))
-        fields = {field.name: field for field in dataclasses.fields(kind)} if kind else {}
+        fields = {field.name: field for field in dataclasses.fields(kind) if field.metadata} if kind else {}
         rows = []
         for action in parser._actions:
             if action.dest in fields:

@@ -8,6 +8,7 @@ import sys
 import traceback
 import warnings
 from collections.abc import Sequence
+from os.path import expanduser
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -38,16 +39,24 @@ def build_parser() -> tuple[_Parser, dict[str, _Parser]]:
 
     for name, (kind, text) in WITH_OPTIONS.items():
         command = add(name, text)
-        command.add_argument("--config", metavar="FILE", help="a YAML file of these options, which flags override")
+        command.add_argument(
+            "--config", type=expanduser, metavar="FILE", help="a YAML file of these options, which flags override"
+        )
         flags.add_flags(command, kind)
     report = add("report", "one HTML page for training runs and score files")
-    report.add_argument("runs", nargs="+", metavar="RUN", help="a folder of train's, or a file of score's")
     report.add_argument(
-        "--output", default="report.html", metavar="FILE", help="the page to write (default: %(default)s)"
+        "runs", nargs="+", type=expanduser, metavar="RUN", help="a folder of train's, or a file of score's"
+    )
+    report.add_argument(
+        "--output",
+        default="report.html",
+        type=expanduser,
+        metavar="FILE",
+        help="the page to write (default: %(default)s)",
     )
     report.add_argument("--worst", type=int, default=20, metavar="N", help="sequences to show (default: %(default)s)")
     run = add("run", "run an unmodified Megatron-LM script, with the --kl-* flags added to its own")
-    run.add_argument("script", help="such as pretrain_gpt.py or train_rl.py")
+    run.add_argument("script", type=expanduser, help="such as pretrain_gpt.py or train_rl.py")
     run.add_argument("arguments", nargs=argparse.REMAINDER, help="the script's; see SCRIPT --help")
     add("doctor", "versions, devices, hosts and a numerical self-check")
     return parser, commands.choices

@@ -3,7 +3,6 @@
 import functools
 import re
 import tempfile
-import zlib
 from pathlib import Path
 from typing import Any
 
@@ -49,12 +48,6 @@ class ModelFiles:
             self.folder = _download_model(name)
         self.architecture = read_architecture(self.folder)
         open_tensors(self.folder, self.architecture)
-
-    def fingerprint(self) -> str:
-        """Tells one set of weights from another wherever they lie, by the start of every tensor."""
-        tensors = open_tensors(self.folder, self.architecture)
-        starts = [tensors[name][:64].flatten()[:64].tolist() for name in sorted(tensors)]
-        return f"{zlib.crc32(repr(starts).encode()):08x}"
 
     @property
     def has_tokenizer(self) -> bool:

@@ -18,6 +18,7 @@ def _require(options: object, *names: str) -> None:
 class JobOptions(Layout):
     """What `train` and `score` share."""
 
+    config: str | None = None  # the file that the other options were read from
     model: str | None = option(None, "a Hugging Face name or folder, or 'builtin'")
     ref_model: str | None = option(None, "the reference's name or folder")
     rollouts: str | None = option(None, "a file of rollouts")

@@ -3,28 +3,25 @@
 import contextlib
 import functools
 import itertools
-import json
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch.distributed as dist
 from megatron.core import parallel_state
 
 from megatron_kl._support import require
-from megatron_kl.app import job
-from megatron_kl.app.files import written_whole
+from megatron_kl.app import inputs, job
 from megatron_kl.app.model import build
 from megatron_kl.app.model.batches import Example, padded_length
 from megatron_kl.app.model.folder import ModelFiles
 from megatron_kl.app.model.vocabulary import shared_vocab_size, tokenizer_fingerprint
 from megatron_kl.app.options import ScoreOptions
 from megatron_kl.app.score.comparison import Scored, compare
+from megatron_kl.app.score.output import Output
 from megatron_kl.app.score.summary import Summary
 from megatron_kl.data import foreign
-from megatron_kl.data.records import normal_key
 from megatron_kl.data.rollouts import Rollout, read_rollouts
 from megatron_kl.mcore.model.chunks import Chunks
 from megatron_kl.ops import groups
@@ -93,21 +90,6 @@ def _score_window(
     return plan.restore([by_rank[rank] for rank in sorted(by_rank)])
 
 
-def _line(rollout: Rollout, scores: Scored, about: dict[str, Any], decode: Callable[[int], str] | None) -> str:
-    if not all(np.isfinite(values).all() for values in scores.values()):
-        raise ValueError(
-            f"{rollout.where}: a model's output isn't finite. Check its weights, or try --dtype bf16 or fp32."
-        )
-    added: dict[str, Any] = {**scores, **about}
-    if decode is not None:
-        added["response_tokens"] = [decode(token) for token in rollout.response_ids]
-    # An earlier teacher's top-k would pass for one of this temperature, so it moves aside as a replaced field does.
-    stale = [name for key in rollout.fields if (name := normal_key(key)).startswith("ref_top_") and name not in added]
-    fields = foreign.with_fields(rollout.fields, {**added, **dict.fromkeys(stale)})
-    line = {name: value for name, value in fields.items() if name not in stale}
-    return json.dumps(line, ensure_ascii=False, default=str) + "\n"
-
-
 def _about_scores(options: ScoreOptions, model: ModelFiles, other: ModelFiles) -> dict[str, Any]:
     """What `train` needs to know before it takes a line's logprobs for its reference."""
     about: dict[str, Any] = {"temperature": options.temperature}
@@ -119,7 +101,6 @@ def _about_scores(options: ScoreOptions, model: ModelFiles, other: ModelFiles) -
 def score(options: ScoreOptions) -> None:
     world = dist.group.WORLD
     first = dist.get_rank() == 0
-    output = Path(str(options.output))
     with contextlib.ExitStack() as stack:
         with groups.failing_together(world):
             tqdm = require("tqdm", "train").tqdm
@@ -132,26 +113,24 @@ def score(options: ScoreOptions) -> None:
             about = _about_scores(options, model, other)
             build.check_fit(model.architecture, options)
             other_layout = build.reference_layout(other.architecture, options)
-            if output.resolve() == Path(str(options.rollouts)).resolve():
-                raise ValueError("--output is the file of --rollouts: choose another name")
+            summary = Summary(divergence)
+            output = Output(options, summary, about=about, tokenizer=model.tokenizer if model.has_tokenizer else None)
+            if first:
+                stack.enter_context(output.writing(inputs.all_files(options, model, other)))
             total = _check_and_count(_rollouts(options, model, vocab_size), options) if first else None
-            file = stack.enter_context(written_whole(output)) if first else None
-            decode = functools.cache(lambda token: model.tokenizer.decode([token])) if model.has_tokenizer else None
         build.start_model_parallel(options, timeout=options.timeout)
         policy = Chunks(build.build_model(model.folder, options))
         reference = Chunks(build.build_model(other.folder, other_layout))
         rollouts = _rollouts(options, model, vocab_size)
-        summary = Summary(divergence)
         bar = stack.enter_context(tqdm(total=total, unit="rollout", disable=not first))
         while window := list(itertools.islice(rollouts, options.batch_size)):
             results = _score_window(window, policy, reference, options, vocab_size)
             with groups.failing_together(world):
-                for rollout, scores in zip(window, results, strict=True):
-                    if file is not None:
-                        file.write(_line(rollout, scores, about, decode))
-                        summary.add(rollout, scores)
+                if first:
+                    for rollout, scores in zip(window, results, strict=True):
+                        output.add(rollout, scores)
             bar.update(len(window))
+        with groups.failing_together(world):
+            stack.close()
     if first:
-        with written_whole(output.with_name(f"{output.stem}.summary.json")) as summary_file:
-            json.dump(summary.result(), summary_file, indent=2)
         print(summary.text())

@@ -1,9 +1,5 @@
-"""Atomic checkpoints in Megatron's distributed format, one folder a step."""
+"""Atomic, verified checkpoints in Megatron's distributed format, one folder a step."""
 
-import json
-import os
-import re
-import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,26 +8,11 @@ import torch.distributed as dist
 from megatron.core import dist_checkpointing
 from torch.distributed.checkpoint import CheckpointException
 
-from megatron_kl._support import check_format
-from megatron_kl.mcore.hf.weights import read_json
+from megatron_kl.app import checksums, files
+from megatron_kl.app.run_folder import checkpoint_files
+from megatron_kl.app.run_folder.names import PARTIAL
+from megatron_kl.app.train import manifest
 from megatron_kl.ops import groups
-
-FORMAT_VERSION = 1
-_MANIFEST = "megatron_kl.json"
-
-
-def complete(folder: Path) -> list[Path]:
-    """The finished checkpoints in `folder`, oldest first. Only a finished one ever has such a name."""
-    named = [path for path in folder.glob("step_*") if re.fullmatch(r"step_\d+", path.name)]
-    return sorted(named, key=lambda path: int(path.name.removeprefix("step_")))
-
-
-def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def _cause(error: BaseException) -> str:
@@ -46,54 +27,67 @@ def _cause(error: BaseException) -> str:
 def save(folder: Path, step: int, sharded: dict[str, Any], details: Mapping[str, Any], *, keep: int) -> None:
     """Write a checkpoint, and only then delete all but the newest `keep`. A collective."""
     world = dist.group.WORLD
-    partial = folder / "partial"
+    partial = folder / PARTIAL
     first = groups.rank(world) == 0
     try:
         with groups.failing_together(world):
             if first:
-                shutil.rmtree(partial, ignore_errors=True)
                 partial.mkdir(parents=True)
         dist_checkpointing.save(sharded, str(partial))
         with groups.failing_together(world):
+            sizes = {str(name): (partial / name).stat().st_size for name in files.contents(partial)} if first else {}
+        sizes = groups.gather_objects(sizes, world)[0]
+        digests = dict(zip(sizes, checksums.of_files([partial / name for name in sizes], world), strict=True))
+        with groups.failing_together(world):
             if first:
-                sizes = {path.name: path.stat().st_size for path in sorted(partial.iterdir())}
-                manifest = {"format_version": FORMAT_VERSION, "step": step, **details, "files": sizes}
-                (partial / _MANIFEST).write_text(json.dumps(manifest, indent=2))
-                for path in [*partial.iterdir(), partial]:
-                    _flush(path)
-                partial.rename(folder / f"step_{step:07d}")
-                _flush(folder)
+                manifest.write(partial, {"step": step, **details, "files": sizes, "checksums": digests})
+                files.publish(partial, folder / checkpoint_files.name_of(step), last=checkpoint_files.MANIFEST)
     except (OSError, RuntimeError, ValueError, CheckpointException) as error:
         if first:
-            shutil.rmtree(partial, ignore_errors=True)
+            checkpoint_files.remove_partial(folder)
         raise OSError(
             f"couldn't save step {step} in {folder}: {_cause(error)}. If the disk is full, make room and pass "
             "--resume: earlier checkpoints are untouched."
         ) from error
     with groups.failing_together(world):
         if first:
-            for old in complete(folder)[:-keep]:
-                # Renamed first, so that a kill can't leave half of one under a finished one's name.
-                shutil.rmtree(old.rename(partial))
+            checkpoint_files.prune(folder, keep=keep)
+
+
+def _way_out(path: Path) -> str:
+    found = checkpoint_files.complete(path.parent)
+    earlier = found[: found.index(path)]
+    return f"Move it away to go on from {earlier[-1].name}." if earlier else "There is no earlier one."
+
+
+def damaged(path: Path, reason: object) -> ValueError:
+    return ValueError(f"the checkpoint {path} is damaged: {reason}. {_way_out(path)}")
 
 
 def read_manifest(path: Path) -> dict[str, Any]:
-    """The checkpoint's details, after checking that this release can read it and that its files are whole."""
-    earlier = [other for other in complete(path.parent) if other.name < path.name]
-    mend = f"Move it away to go on from {earlier[-1].name}." if earlier else "There is no earlier one."
+    """The checkpoint's details, after checking that this release can read it and that its files have their sizes."""
     try:
-        manifest = read_json(path / _MANIFEST)
-    except (OSError, ValueError) as error:
-        raise ValueError(f"the checkpoint {path} is damaged: {error}. {mend}") from None
-    check_format(f"checkpoint {path}", manifest, FORMAT_VERSION)
-    for name, size in manifest["files"].items():
+        entries = manifest.read(path)
+    except manifest.DamagedError as error:
+        raise damaged(path, error) from None
+    for name, size in entries["files"].items():
         if not (path / name).is_file() or (path / name).stat().st_size != size:
-            raise ValueError(f"the checkpoint {path} is damaged: {name} is missing or truncated. {mend}")
-    return manifest
+            raise damaged(path, f"{name} is missing or truncated")
+    return entries
+
+
+def verify(path: Path, expected: Mapping[str, str]) -> None:
+    """Raise unless every byte of the files is as it was saved. A collective."""
+    found = checksums.of_files([path / name for name in expected], dist.group.WORLD)
+    for name, digest in zip(expected, found, strict=True):
+        if digest != expected[name]:
+            raise damaged(path, f"{name} doesn't match its checksum")
 
 
 def load(path: Path, sharded: dict[str, Any]) -> dict[str, Any]:
     try:
         return dist_checkpointing.load(sharded, str(path))
     except (CheckpointException, Exception) as error:  # garbage in a file raises whatever its parser meets first
-        raise ValueError(f"the checkpoint {path} is damaged, or doesn't fit this model: {_cause(error)}") from error
+        raise ValueError(
+            f"the checkpoint {path} is damaged, or doesn't fit this model: {_cause(error)}. {_way_out(path)}"
+        ) from error

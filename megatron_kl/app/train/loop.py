@@ -7,23 +7,24 @@ import signal
 import sys
 import threading
 from collections.abc import Iterator
-from pathlib import Path
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
 from megatron_kl._support import require, warn_once
+from megatron_kl.app import inputs
 from megatron_kl.app.model import build
 from megatron_kl.app.model.folder import ModelFiles
 from megatron_kl.app.model.vocabulary import shared_vocab_size
 from megatron_kl.app.options import TrainOptions
-from megatron_kl.app.run_folder import EXPORT, RunFolder
+from megatron_kl.app.run_folder import RunFolder
 from megatron_kl.app.train import resume
+from megatron_kl.app.train.ending import end_run
 from megatron_kl.app.train.file_source import FileSource
 from megatron_kl.app.train.prompt_source import PromptSource
 from megatron_kl.app.train.trainer import Trainer, is_precomputed
-from megatron_kl.mcore.hf.export import export
+from megatron_kl.mcore.hf.export import side_files
 from megatron_kl.mcore.regularizer import check_settings
 from megatron_kl.ops import groups
 from megatron_kl.ops.kernels.registry import choose_backend
@@ -64,6 +65,10 @@ def _data(options: TrainOptions, model: ModelFiles, vocab_size: int) -> tuple[Pr
     return source, options
 
 
+def _open_folder(options: TrainOptions, model: ModelFiles, reference: ModelFiles | None) -> RunFolder:
+    return RunFolder(options, inputs=inputs.all_files(options, model, reference), side_files=side_files(model.folder))
+
+
 @contextlib.contextmanager
 def _noting_sigterm() -> Iterator[threading.Event]:
     asked = threading.Event()
@@ -91,10 +96,9 @@ def train(options: TrainOptions) -> None:
             model, reference = _models(options)
             vocab_size = shared_vocab_size(model, reference)
             source, options = _data(options, model, vocab_size)
-            saver = resume.Saver(options, model, reference, precomputed=is_precomputed(source.fields))
-            folder = stack.enter_context(contextlib.closing(RunFolder(options))) if first else None
-            manifest = saver.newest() if folder and folder.resumes else None
-        manifest = groups.gather_objects(manifest, world)[0]
+            folder = stack.enter_context(contextlib.closing(_open_folder(options, model, reference))) if first else None
+        saver = resume.Saver(options, model, reference, precomputed=is_precomputed(source.fields))
+        manifest = saver.newest(folder)
         start = manifest["step"] if manifest else 0
         source.position = manifest["data_position"] if manifest else 0
         if isinstance(source, FileSource):
@@ -135,5 +139,4 @@ def train(options: TrainOptions) -> None:
                         f"Stopped by SIGTERM and saved after {step + 1} steps. Pass --resume to go on.", sys.stderr
                     )
                 return
-        if options.export:
-            export(trainer.chunks, model.folder, Path(str(options.output)) / EXPORT)
+        end_run(options, folder, trainer.chunks, model)

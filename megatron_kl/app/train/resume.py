@@ -6,14 +6,20 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+import torch.distributed as dist
+
+from megatron_kl.app import checksums, inputs
 from megatron_kl.app.model.build import dtype_name
 from megatron_kl.app.model.folder import ModelFiles
 from megatron_kl.app.model.layout import Layout
 from megatron_kl.app.options import TrainOptions
-from megatron_kl.app.run_folder import CHECKPOINTS, saved_options
+from megatron_kl.app.run_folder import CHECKPOINTS, RunFolder, checkpoint_files, saved_options
 from megatron_kl.app.train import checkpoints
+from megatron_kl.app.train.manifest import FORMAT_1_FINGERPRINT, format_1_fingerprint
 from megatron_kl.app.train.trainer import Trainer
 from megatron_kl.flags import flag
+from megatron_kl.mcore.hf.export import side_files
+from megatron_kl.ops import groups
 from megatron_kl.settings import SCHEDULE_SETTINGS, describe_changes
 
 # These decide which tensors a checkpoint holds.
@@ -22,14 +28,19 @@ _STRUCTURAL = (*SCHEDULE_SETTINGS, "kl_log_initial", "distributed_optimizer")
 _INCIDENTAL = {
     *(field.name for field in dataclasses.fields(Layout)), "steps", "output", "micro_batch_size", "max_tokens",
     "sample_batch_size", "overlap", "recompute_activations", "save_interval", "keep_checkpoints", "export", "timeout",
-    "tensorboard", "wandb_project", "kl_snapshot_dir",
+    "tensorboard", "wandb_project", "kl_snapshot_dir", "save_rollouts", "eval_prompts", "eval_interval",
 }  # fmt: skip
+
+
+def _described(label: str, model: ModelFiles) -> dict[str, Any]:
+    architecture = dataclasses.asdict(model.architecture)
+    return {f"{label}'s {name}": value for name, value in architecture.items() if name != "max_length"}
 
 
 def _structure(
     options: TrainOptions, model: ModelFiles, reference: ModelFiles | None, precomputed: bool
 ) -> dict[str, Any]:
-    """What a resume can't change, as JSON holds it."""
+    """What a resume can't change, as JSON holds it. A collective."""
     # The labels and their values are stored, and compared on a resume. Rewording a label switches its check off.
     if precomputed:
         source = "precomputed"
@@ -37,52 +48,102 @@ def _structure(
         source = "--ref-model"
     else:
         source = "the policy"
-    architecture = dataclasses.asdict(model.architecture)
     structure = {
         **{flag(name): getattr(options, name) for name in _STRUCTURAL},
         "--dtype": dtype_name(options),
         "expert parallelism": options.ep > 1,
         "the reference": source if options.uses_kl else "none",
         "the data": "--prompts" if options.prompts else "--rollouts",
-        **{f"the model's {name}": value for name, value in architecture.items() if name != "max_length"},
+        **_described("the model", model),
     }
     if reference is not None:
-        structure["the fingerprint of --ref-model's weights"] = reference.fingerprint()
+        structure |= _described("--ref-model", reference)
+        structure["the checksum of --ref-model's weights"] = checksums.of_weights(reference, dist.group.WORLD)[:16]
     return json.loads(json.dumps(structure))
 
 
+def _data(options: TrainOptions, model: ModelFiles) -> dict[str, str]:
+    """The checksum of each file that decides what a step trains on, or is measured on. A collective."""
+    paths = {f"the file of {name}": path for name, path in inputs.data_files(options).items()}
+    paths |= {f"--model's {name}": model.folder / name for name in side_files(model.folder)}
+    return dict(zip(paths, checksums.of_files(list(paths.values()), dist.group.WORLD), strict=True))
+
+
+def _changed_data(before: dict[str, str], now: dict[str, str]) -> list[str]:
+    # A flag that comes or goes is a changed setting, but a template that does is changed data.
+    compared = [name for name in before | now if name.startswith("--model") or (name in before and name in now)]
+    return [name for name in compared if before.get(name) != now.get(name)]
+
+
 class Saver:
+    """Making one is a collective, as are its methods."""
+
     def __init__(
         self, options: TrainOptions, model: ModelFiles, reference: ModelFiles | None, *, precomputed: bool
     ) -> None:
         self._options = options
+        self._reference = reference
         self._folder = Path(str(options.output)) / CHECKPOINTS
         self._structure = _structure(options, model, reference, precomputed)
+        self._data = _data(options, model)
 
-    def newest(self) -> dict[str, Any] | None:
-        """The manifest of the checkpoint to resume from. Says which settings changed, and refuses those that can't."""
-        if not (found := checkpoints.complete(self._folder)):
+    def newest(self, folder: RunFolder | None) -> dict[str, Any] | None:
+        """The manifest of the verified checkpoint to resume from, if any. Only rank 0 has a `folder`."""
+        world = dist.group.WORLD
+        with groups.failing_together(world):
+            manifest = self._read_newest() if folder and folder.resumes else None
+        manifest = groups.gather_objects(manifest, world)[0]
+        if manifest:
+            checkpoints.verify(manifest["path"], manifest["checksums"])
+        return manifest
+
+    def _read_newest(self) -> dict[str, Any] | None:
+        if not (found := checkpoint_files.complete(self._folder)):
             warnings.warn(f"{self._folder} holds no checkpoint, so the run starts at step 0.", stacklevel=1)
             return None
-        manifest = checkpoints.read_manifest(found[-1])
-        if fixed := describe_changes(manifest["structure"], self._structure):
+        manifest = {**checkpoints.read_manifest(found[-1]), "path": found[-1]}
+        self._refuse_changes(manifest)
+        self._name_changes(manifest)
+        return manifest
+
+    def _refuse_changes(self, manifest: dict[str, Any]) -> None:
+        now = dict(self._structure)
+        if self._reference is not None and FORMAT_1_FINGERPRINT in manifest["structure"]:
+            now[FORMAT_1_FINGERPRINT] = format_1_fingerprint(self._reference)
+        if fixed := describe_changes(manifest["structure"], now):
             raise ValueError(
-                f"{found[-1]} can't be resumed with these changes: {fixed}. Keep its settings, or start anew."
+                f"{manifest['path']} can't be resumed with these changes: {fixed}. Keep its settings, or start anew."
             )
+
+    def _name_changes(self, manifest: dict[str, Any]) -> None:
+        # An option that is newer than the checkpoint was, in effect, at its default.
+        earlier = saved_options(TrainOptions()) | manifest["options"]
         before, now = (
             {flag(name): value for name, value in values.items() if name not in _INCIDENTAL}
-            for values in (manifest["options"], saved_options(self._options))
+            for values in (earlier, saved_options(self._options))
         )
+        kept = "The weights, the position in the data and an adaptive coefficient go on from the checkpoint."
         if changed := describe_changes(before, now):
-            kept = "The weights, the position in the data and an adaptive coefficient go on from the checkpoint."
             warnings.warn(f"Resuming with changed settings: {changed}. {kept}", stacklevel=1)
+        if manifest["format_version"] == 1:
+            warnings.warn(
+                f"{manifest['path']} is of format 1, which has no checksums. Damage to it, or an edit to the data or "
+                "the reference, can go unnoticed.",
+                stacklevel=1,
+            )
+        elif names := _changed_data(manifest["data"], self._data):
+            warnings.warn(f"Resuming with changed data, in {' and '.join(names)}. {kept}", stacklevel=1)
         if manifest["step"] > self._options.steps:
             warnings.warn(f"The run is already at step {manifest['step']}, past --steps.", stacklevel=1)
-        return {**manifest, "path": found[-1]}
 
     def save(self, trainer: Trainer, position: int) -> None:
         # Each step seeds its random streams from the seed and its own number, so those two are the whole RNG state.
-        details = {"data_position": position, "structure": self._structure, "options": saved_options(self._options)}
+        details = {
+            "data_position": position,
+            "structure": self._structure,
+            "options": saved_options(self._options),
+            "data": self._data,
+        }
         keep = self._options.keep_checkpoints
         checkpoints.save(self._folder, trainer.kl.steps_done, _sharded(trainer, loading=False), details, keep=keep)
 

@@ -1,9 +1,10 @@
 """Write a Megatron model as a Hugging Face folder."""
 
+import contextlib
 import json
 import math
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -33,40 +34,50 @@ def _files(shapes: Mapping[str, tuple[int, ...]], itemsize: int) -> list[list[st
     return files
 
 
-def export(chunks: Chunks, source: Path, destination: Path) -> None:
-    """Write the model as a folder like `source`. Rank 0 holds one file's worth at a time. A collective."""
+def side_files(source: Path) -> list[str]:
+    """All that an export takes over from the folder `source`, such as the tokenizer and each of its templates."""
+    found = {path for pattern in SIDE_FILES for path in source.glob(pattern) if path.is_file()}
+    return sorted(str(path.relative_to(source)) for path in found)
+
+
+@contextlib.contextmanager
+def _writing(world: groups.Group) -> Iterator[None]:
+    with groups.failing_together(world):
+        try:
+            yield
+        except (OSError, require("safetensors", "train").SafetensorError) as error:
+            raise OSError(
+                f"couldn't write the export: {error}. If the disk is full, make room and pass --resume."
+            ) from error
+
+
+def export(chunks: Chunks, source: Path, destination: Path | None) -> None:
+    """Fill rank 0's empty folder `destination` like `source`. It holds one file's worth at a time. A collective."""
     save_file = require("safetensors.torch", "train").save_file
     arch = read_architecture(source)
     dtype = chunks.config.params_dtype
     world = chunks.world
     shapes = hf_shapes(arch)
-    writes = groups.rank(world) == 0
+    folder = destination if groups.rank(world) == 0 else None
     chunks.finish_param_gather()
     is_main = core("dist_checkpointing.mapping").is_main_replica
     shards = [s for model in chunks.models for entry in model.sharded_state_dict().values() for s in shards_of(entry)]
     mine = [piece for shard in shards if is_main(shard.replica_id) for piece in pieces(shard, arch)]
     listing = groups.gather_objects([(piece.name, piece.place, piece.local.shape) for piece in mine], world)
 
-    partial = destination.with_name(destination.name + ".partial")
     files = _files(shapes, dtype.itemsize)
     index = {}
-    with groups.failing_together(world):
-        if writes:
-            shutil.rmtree(partial, ignore_errors=True)
-            partial.mkdir(parents=True)
     for number, names in enumerate(map(set, files), 1):
-        tensors = {name: torch.empty(shapes[name], dtype=dtype) for name in names} if writes else {}
+        tensors = {name: torch.empty(shapes[name], dtype=dtype) for name in names} if folder else {}
         _collect([piece for piece in mine if piece.name in names], listing, tensors, chunks)
         file = "model.safetensors" if len(files) == 1 else f"model-{number:05d}-of-{len(files):05d}.safetensors"
         index.update(dict.fromkeys(sorted(names), file))
-        with groups.failing_together(world):
-            if writes:
-                save_file(tensors, partial / file, metadata={"format": "pt"})
-    with groups.failing_together(world):
-        if writes:
-            _finish_folder(source, partial, dtype, index if len(files) > 1 else None)
-            shutil.rmtree(destination, ignore_errors=True)
-            partial.rename(destination)
+        with _writing(world):
+            if folder:
+                save_file(tensors, folder / file, metadata={"format": "pt"})
+    with _writing(world):
+        if folder:
+            _finish_folder(source, folder, dtype, index if len(files) > 1 else None)
 
 
 def _collect(mine: list[Any], listing: list[list[Any]], tensors: dict[str, Tensor], chunks: Chunks) -> None:
@@ -85,9 +96,11 @@ def _collect(mine: list[Any], listing: list[list[Any]], tensors: dict[str, Tenso
 
 
 def _finish_folder(source: Path, folder: Path, dtype: torch.dtype, index: dict[str, str] | None) -> None:
-    for path in {path for pattern in SIDE_FILES for path in source.glob(pattern)}:
-        shutil.copyfile(path, folder / path.name)
+    for name in side_files(source):
+        (folder / name).parent.mkdir(exist_ok=True)
+        shutil.copyfile(source / name, folder / name)
     config = read_json(source / "config.json")
+    config.pop("transformers_weights", None)  # it names a file of the source's
     config.update(
         dict.fromkeys({"dtype", "torch_dtype"} & config.keys() or ["dtype"], str(dtype).removeprefix("torch."))
     )

@@ -21,7 +21,10 @@ INDEX = "model.safetensors.index.json"
 _SINGLE = "model.safetensors"
 _FUSED_EXPERTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 # Everything but weights that a model's folder needs.
-SIDE_FILES = ("config.json", "generation_config.json", "*token*.json", "vocab.json", "merges.txt", "*.jinja", "*.model")
+SIDE_FILES = (
+    "config.json", "generation_config.json", "*token*.json", "vocab.json", "merges.txt", "*.jinja", "*.model",
+    "chat_template.json", "additional_chat_templates/*.jinja",
+)  # fmt: skip
 
 
 def read_json(path: Path) -> dict[str, Any]:

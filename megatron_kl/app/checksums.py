@@ -1,0 +1,58 @@
+"""Checksums of whole files and of whole models, of which each rank reads an equal share."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+from megatron_kl.app import files
+from megatron_kl.app.model.folder import ModelFiles
+from megatron_kl.mcore.hf.weights import open_tensors
+from megatron_kl.ops import groups
+
+T = TypeVar("T")
+# Checkpoints store the results, so the size of a block is part of their format.
+_BLOCK_BYTES = 16 << 20
+
+
+def _shared_out(digest: Callable[[T], str], parts: Sequence[T], group: groups.Group) -> list[str]:
+    """Every part's digest, on every rank."""
+    ranks = groups.size(group)
+    with groups.failing_together(group):
+        mine = [digest(part) for part in parts[groups.rank(group) :: ranks]]
+    shares = groups.gather_objects(mine, group)
+    return [shares[index % ranks][index // ranks] for index in range(len(parts))]
+
+
+def _joined(digests: Sequence[str]) -> str:
+    return hashlib.sha256("".join(digests).encode()).hexdigest()
+
+
+def of_files(paths: Sequence[Path], group: groups.Group) -> list[str]:
+    """For each file, the SHA-256 of its blocks' SHA-256s. A collective, for which all ranks name the same files."""
+    with groups.failing_together(group):
+        sizes = [path.stat().st_size for path in paths]
+    sizes = groups.gather_objects(sizes, group)[0]  # all must agree on the blocks, even of a file that is growing
+    blocks = [(index, start) for index, size in enumerate(sizes) for start in range(0, size, _BLOCK_BYTES)]
+    digests = _shared_out(lambda block: files.checksum(paths[block[0]], block[1], _BLOCK_BYTES), blocks, group)
+    by_file: list[list[str]] = [[] for _ in paths]
+    for (index, _), digest in zip(blocks, digests, strict=True):
+        by_file[index].append(digest)
+    return [_joined(parts) for parts in by_file]
+
+
+def of_weights(model: ModelFiles, group: groups.Group) -> str:
+    """Of every value as fp32, however the tensors are split into files. A collective."""
+    with groups.failing_together(group):
+        tensors = open_tensors(model.folder, model.architecture)
+    blocks = []
+    for name in sorted(tensors):
+        rows, *columns = tensors[name].get_shape()
+        height = max(_BLOCK_BYTES // (4 * columns[0]), 1) if columns else rows
+        blocks += [(name, slice(start, min(start + height, rows))) for start in range(0, rows, height)]
+
+    def digest(block: tuple[str, slice]) -> str:
+        name, place = block
+        return hashlib.sha256(tensors[name][place].float().contiguous().numpy()).hexdigest()
+
+    return _joined(_shared_out(digest, blocks, group))

@@ -1,0 +1,16 @@
+"""The parts of a run's folder."""
+
+METRICS = "metrics.jsonl"
+TIMINGS = "timings.jsonl"
+ROLLOUTS = "rollouts.jsonl"
+LOGS = (TIMINGS, ROLLOUTS, METRICS)
+CONFIG = "config.yaml"
+CONFIGS = "config*.yaml"  # the user's own may have taken the first name
+CHECKPOINTS = "checkpoints"
+EXPORT = "hf"
+TENSORBOARD = "tensorboard"
+RECORD = ".megatron-kl.json"
+LOCK = ".lock"
+# A folder in the making. It lies beside its final place, so that both are on one file system.
+PARTIAL = ".megatron-kl.partial"
+MAKE_ROOM = " If the disk is full, make room and pass --resume."

@@ -1,0 +1,143 @@
+"""Which files of a run's folder we wrote. Checkpoints say so themselves, and a record in the folder lists the rest."""
+
+import contextlib
+import fnmatch
+import json
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from megatron_kl._support import require
+from megatron_kl.app import files
+from megatron_kl.app.run_folder import logs
+from megatron_kl.app.run_folder.names import (
+    CONFIG,
+    CONFIGS,
+    EXPORT,
+    LOGS,
+    METRICS,
+    RECORD,
+    ROLLOUTS,
+    TENSORBOARD,
+    TIMINGS,
+)
+
+WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+_USUAL_SIDE_FILES = {
+    "config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "tokenizer.model",
+    "special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt", "chat_template.jinja",
+}  # fmt: skip
+_METRIC = b"kl/ref_step"
+# What tells a file from one that took its place later. A file that grows has none.
+Stamp = dict[str, Any] | None
+
+
+def _stamp(path: Path) -> Stamp:
+    return {"sha256": files.checksum(path), "modified": path.stat().st_mtime_ns}
+
+
+def _read(folder: Path) -> dict[str, Any] | None:
+    if not (folder / RECORD).exists():
+        return None
+    if not files.has_keys(folder / RECORD, "files", "launcher"):
+        raise ValueError(f"{folder / RECORD} is damaged: delete it, and the run's files are recognised without it")
+    return json.loads((folder / RECORD).read_bytes())
+
+
+def config_file(folder: Path) -> Path:
+    """The file with the resolved options of the run in `folder`."""
+    record = _read(folder) or {"files": {}}
+    return folder / next(iter(fnmatch.filter(record["files"], CONFIGS)), CONFIG)
+
+
+def _is_our_config(path: Path) -> bool:
+    """A person's has comments, another order or fewer keys."""
+    yaml = require("yaml", "train")
+    with contextlib.suppress(OSError, ValueError, yaml.YAMLError):
+        values = yaml.safe_load(path.read_bytes())
+        has_all = isinstance(values, dict) and values.keys() >= {"keep_checkpoints", "kl_fused_head", "wandb_project"}
+        return has_all and yaml.safe_dump(values).encode() == path.read_bytes()
+    return False
+
+
+def _is_our_export(folder: Path) -> bool:
+    """transformers ends its config.json with a newline, and the export doesn't."""
+    with contextlib.suppress(OSError, ValueError):
+        text = (folder / "config.json").read_text("utf-8")
+        return text == json.dumps(json.loads(text), indent=2)
+    return False
+
+
+def _recognise(folder: Path, side_files: Sequence[str]) -> dict[str, Stamp]:
+    """By their contents, for a folder without a record: version 0.1.0 kept none, and `cp run/*` leaves it behind."""
+    has_metrics = (folder / METRICS).is_file() and logs.is_log(folder / METRICS, marker=_METRIC)
+    found: dict[str, Stamp] = {METRICS: None} if has_metrics else {}
+    if _is_our_config(folder / CONFIG):
+        found[CONFIG] = _stamp(folder / CONFIG)
+        saves_rollouts = b"save_rollouts: true" in (folder / CONFIG).read_bytes()
+        if saves_rollouts and (folder / ROLLOUTS).is_file() and logs.is_log(folder / ROLLOUTS):
+            found[ROLLOUTS] = None
+    if not found:
+        return {}
+    if (folder / TIMINGS).is_file() and logs.is_log(folder / TIMINGS, marker=b'"seconds/'):
+        found[TIMINGS] = None
+    for path in (folder / TENSORBOARD).glob("events.out.tfevents.*"):
+        if _METRIC in path.read_bytes():
+            found[f"{TENSORBOARD}/{path.name}"] = None
+    if _is_our_export(folder / EXPORT):
+        for name in map(str, files.contents(folder / EXPORT)):
+            if WEIGHTS.fullmatch(name) or name in _USUAL_SIDE_FILES or name in side_files:
+                found[f"{EXPORT}/{name}"] = _stamp(folder / EXPORT / name)
+    return found
+
+
+class Ownership:
+    """A file is the user's from the moment that they change it, or give it to a run as an input.
+
+    Names are relative to the folder. `launcher` is the job that last started a run there.
+    """
+
+    def __init__(self, folder: Path, *, inputs: Sequence[Path], side_files: Sequence[str]) -> None:
+        self._folder = folder
+        record = _read(folder) or {"launcher": None, "files": _recognise(folder, side_files)}
+        self.launcher = record["launcher"]
+        self._stamps: dict[str, Stamp] = record["files"]
+        self._stamps = {name: self._stamps[name] for name in self.names() if not files.is_among(folder / name, inputs)}
+
+    def _is_unchanged(self, name: str) -> bool:
+        path = self._folder / name
+        stamp = self._stamps[name]
+        if not path.is_file():
+            return False
+        if stamp is None:
+            return name not in LOGS or logs.is_log(path)
+        return path.stat().st_mtime_ns == stamp["modified"] or files.checksum(path) == stamp["sha256"]
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._stamps
+
+    def names(self, pattern: str = "*") -> list[str]:
+        """The files that are ours at this moment."""
+        return [name for name in fnmatch.filter(self._stamps, pattern) if self._is_unchanged(name)]
+
+    def add(self, name: str, finished: Path | None = None) -> None:
+        """`finished` is where the file lies now, unless it is going to grow."""
+        self._stamps[name] = None if finished is None else _stamp(finished)
+
+    def remove(self, pattern: str) -> None:
+        for name in self.names(pattern):
+            path = self._folder / name
+            if path.is_symlink() and path.parent == self._folder:
+                os.truncate(path, 0)  # the link says where the next run's goes
+            else:
+                path.unlink()
+            for parent in Path(name).parents[:-1]:
+                files.remove_if_empty(self._folder / parent)
+        for name in fnmatch.filter(self._stamps, pattern):
+            del self._stamps[name]
+
+    def save(self) -> None:
+        with files.written_whole(self._folder / RECORD) as file:
+            json.dump({"launcher": self.launcher, "files": self._stamps}, file, indent=2)

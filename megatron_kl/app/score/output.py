@@ -1,0 +1,95 @@
+"""What `score` writes: a line for each rollout, and a summary beside them."""
+
+import contextlib
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, TextIO
+
+import numpy as np
+
+from megatron_kl.app import files
+from megatron_kl.app.options import ScoreOptions
+from megatron_kl.app.score.comparison import Scored
+from megatron_kl.app.score.summary import Summary
+from megatron_kl.data import foreign
+from megatron_kl.data.records import normal_key
+from megatron_kl.data.rollouts import Rollout
+from megatron_kl.settings import values_of
+
+_LONGEST_WAIT = 8  # tokens, after which bytes that make no character are shown as such
+
+
+def token_texts(tokenizer: Any, ids: Sequence[int]) -> list[str]:
+    """What each token adds to the text. A character that spans several tokens goes to the last of them."""
+    texts = []
+    before: list[int] = []  # some tokenizers drop a word's space at the start of a text
+    waiting: list[int] = []
+    for count, token in enumerate(ids, 1):
+        waiting.append(token)
+        text = tokenizer.decode(before + waiting)
+        if text.endswith("\N{REPLACEMENT CHARACTER}") and len(waiting) < _LONGEST_WAIT and count < len(ids):
+            texts.append("")
+            continue
+        start = tokenizer.decode(before)
+        texts.append(text.removeprefix(start) if text.startswith(start) else tokenizer.decode(waiting))
+        before = waiting
+        waiting = []
+    return texts
+
+
+def _holds_scores(path: Path) -> bool:
+    with path.open("rb") as file:
+        return all(b'"policy_logprobs": [' in line and b'"kl": [' in line for line in file)
+
+
+def _holds_a_summary(path: Path) -> bool:
+    return files.has_keys(path, "per_token", "rollouts_with_sampler_logprobs")
+
+
+class Output:
+    """Rank 0's. `about` goes on every line, and so does the text if there is a `tokenizer`."""
+
+    _file: TextIO
+
+    def __init__(self, options: ScoreOptions, summary: Summary, *, about: dict[str, Any], tokenizer: Any) -> None:
+        self._options = options
+        self._summary = summary
+        self._about = about
+        self._tokenizer = tokenizer
+        self._path = Path(str(options.output))
+
+    @contextlib.contextmanager
+    def writing(self, inputs: Sequence[Path]) -> Iterator[None]:
+        """Both files get their names when the block ends well, and earlier ones stay until then."""
+        files.check_output(self._path, is_ours=_holds_scores, inputs=inputs)
+        summary_path = self._path.with_name(f"{self._path.stem}.summary.json")
+        files.check_output(summary_path, is_ours=_holds_a_summary, inputs=inputs)
+        with files.written_whole(self._path) as self._file:
+            yield
+            self._file.flush()
+            settings = values_of(self._options, ScoreOptions)
+            with files.written_whole(summary_path) as file:
+                json.dump({**self._summary.result(), "settings": settings}, file, indent=2)
+
+    def add(self, rollout: Rollout, scores: Scored) -> None:
+        line = self._line(rollout, scores)
+        with files.naming(self._path):
+            self._file.write(line)
+        self._summary.add(rollout, scores)
+
+    def _line(self, rollout: Rollout, scores: Scored) -> str:
+        if not all(np.isfinite(values).all() for values in scores.values()):
+            raise ValueError(
+                f"{rollout.where}: a model's output isn't finite. Check its weights, or try --dtype bf16 or fp32."
+            )
+        added: dict[str, Any] = {**scores, **self._about}
+        if self._tokenizer is not None:
+            added["prompt_text"] = self._tokenizer.decode(rollout.prompt_ids)
+            added["response_tokens"] = token_texts(self._tokenizer, rollout.response_ids)
+        # An earlier teacher's top-k would pass for one of this temperature, so it moves aside as a replaced field does.
+        names = map(normal_key, rollout.fields)
+        stale = [name for name in names if name.startswith("ref_top_") and name not in added]
+        fields = foreign.with_fields(rollout.fields, {**added, **dict.fromkeys(stale)})
+        line = {name: value for name, value in fields.items() if name not in stale}
+        return json.dumps(line, ensure_ascii=False, default=str) + "\n"

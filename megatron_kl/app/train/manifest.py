@@ -1,0 +1,60 @@
+"""A checkpoint's manifest: its step, the run's settings, and the size and checksum of each of its files."""
+
+import hashlib
+import json
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from megatron_kl._support import check_format
+from megatron_kl.app.model.folder import ModelFiles
+from megatron_kl.app.run_folder.checkpoint_files import MANIFEST
+from megatron_kl.mcore.hf.weights import open_tensors, read_json
+
+FORMAT_VERSION = 2
+FORMAT_1_FINGERPRINT = "the fingerprint of --ref-model's weights"
+_FORMAT_1_ENTRIES = {"step": int, "data_position": int, "structure": dict, "options": dict, "files": dict}
+
+
+class DamagedError(ValueError):
+    """A checkpoint isn't as it was saved."""
+
+
+def _checksum(entries: Mapping[str, Any]) -> str:
+    """Later formats have to keep this rule, since it is checked before the version is."""
+    return hashlib.sha256(json.dumps(entries, sort_keys=True).encode()).hexdigest()
+
+
+def write(checkpoint: Path, entries: Mapping[str, Any]) -> None:
+    entries = {"format_version": FORMAT_VERSION, **entries}
+    (checkpoint / MANIFEST).write_text(json.dumps({**entries, "checksum": _checksum(entries)}, indent=2))
+
+
+def read(checkpoint: Path) -> dict[str, Any]:
+    """In today's format, whichever it was saved in."""
+    try:
+        entries = read_json(checkpoint / MANIFEST)
+    except (OSError, ValueError) as error:
+        raise DamagedError(str(error)) from None
+    if entries.get("format_version") == 1 and "checksum" not in entries:
+        return _from_format_1(entries)
+    if entries.pop("checksum", None) != _checksum(entries):
+        raise DamagedError(f"{MANIFEST} doesn't match its checksum")
+    check_format(f"checkpoint {checkpoint}", entries, FORMAT_VERSION)
+    return entries
+
+
+def _from_format_1(entries: Mapping[str, Any]) -> dict[str, Any]:
+    """It has no checksums, of itself, its files or the run's data."""
+    for name, kind in _FORMAT_1_ENTRIES.items():
+        if not isinstance(entries.get(name), kind):
+            raise DamagedError(f"{MANIFEST} has no valid {name}")
+    return {**entries, "checksums": {}, "data": {}}
+
+
+def format_1_fingerprint(reference: ModelFiles) -> str:
+    """All that format 1 recorded of --ref-model. It covers only the start of each tensor, and a resume says so."""
+    tensors = open_tensors(reference.folder, reference.architecture)
+    starts = [tensors[name][:64].flatten()[:64].tolist() for name in sorted(tensors)]
+    return f"{zlib.crc32(repr(starts).encode()):08x}"
