@@ -51,6 +51,11 @@ def _starts(examples: Sequence[Example], layout: Layout) -> list[int]:
     return [0, *itertools.accumulate(lengths if layout.packed else [max(lengths)] * len(lengths))]
 
 
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copy to `device` without waiting for it."""
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
 def collate(examples: Sequence[Example], fields: Sequence[str], layout: Layout, chunks: Chunks) -> dict[str, Any]:
     """The keywords for the model, on its device. No examples give filler: one sequence with nothing to score.
 
@@ -77,17 +82,16 @@ def collate(examples: Sequence[Example], fields: Sequence[str], layout: Layout, 
     local = {name: values[mine].unflatten(0, (rows, -1)) for name, values in flat.items()}
     if "keep_ids" in fields:
         local.update(_keep_sets(examples, starts, mine))
-    batch: dict[str, Any] = {name: values.to(chunks.device) for name, values in local.items()}
+    batch: dict[str, Any] = {name: upload(values, chunks.device) for name, values in local.items()}
     if layout.packed:
-        # Padding counts as the end of its sequence, where causal attention makes it harmless.
+        # Padding counts as the end of its sequence, where causal attention makes it harmless. So there are no
+        # padded offsets, which Transformer Engine would compare with these in every layer, on the host.
         longest = int(boundaries.diff().max())
-        offsets = boundaries.to(chunks.device)
+        offsets = upload(boundaries, chunks.device)
         batch["packed_seq_params"] = PackedSeqParams(
             qkv_format="thd",
             cu_seqlens_q=offsets,
             cu_seqlens_kv=offsets,
-            cu_seqlens_q_padded=offsets,
-            cu_seqlens_kv_padded=offsets,
             max_seqlen_q=longest,
             max_seqlen_kv=longest,
         )
