@@ -28,6 +28,12 @@ def clipped_policy_loss(
     return torch.maximum(-gain * ratio, -gain * ratio.clamp(1 - clip_low, 1 + clip_high))
 
 
+def is_clipped(logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, clip_low: float, clip_high: float) -> Tensor:
+    """Where the clip takes a token's gradient away: the ratio is past the bound that its advantage pushes it to."""
+    ratio = (logprobs.detach() - old_logprobs.detach()).exp()
+    return torch.where(advantages > 0, ratio > 1 + clip_high, (advantages < 0) & (ratio < 1 - clip_low))
+
+
 @dataclasses.dataclass(frozen=True)
 class ImportanceSampling:
     """Weights w = trainer's probability / sampler's, of each token or of its whole sequence.

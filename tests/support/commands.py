@@ -1,10 +1,13 @@
 """Run the commands on forked ranks, through the real argument parser."""
 
 import importlib
+import json
+import shutil
 import warnings
 
 import pytest
 import safetensors.torch
+import tokenizers
 import torch
 
 from megatron_kl.app import cli
@@ -20,10 +23,12 @@ def arguments(command, **options):
     words = [command]
     for name, value in options.items():
         flag = name.replace("_", "-")
-        if value is not None:
-            words += (
-                [f"--{flag}"] if value is True else [f"--no-{flag}"] if value is False else [f"--{flag}", str(value)]
-            )
+        if isinstance(value, list):
+            words += [f"--{flag}={each}" for each in value]
+        elif isinstance(value, bool):
+            words.append(f"--{flag}" if value else f"--no-{flag}")
+        elif value is not None:
+            words += [f"--{flag}", str(value)]
     return words
 
 
@@ -57,6 +62,19 @@ def refusal(ranks, command, **options):
     messages = on_ranks(ranks, _refusal, command, options, timeout=90)
     assert len(set(messages)) == 1, messages
     return messages[0]
+
+
+def trained_tokenizer(model, folder):
+    """A copy of a model of 300 tokens, with a byte-level BPE as GPT-2's and a chat template. Token 0 is <end>."""
+    shutil.copytree(model, folder)
+    tokenizer = tokenizers.ByteLevelBPETokenizer()
+    text = ["the answer is a number", "what comes after seven"] * 2
+    tokenizer.train_from_iterator(text, vocab_size=300, special_tokens=["<end>", "<turn>"], show_progress=False)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    template = "{% for message in messages %}{{ message.content }}<turn>{% endfor %}"
+    config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<end>", "chat_template": template}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    return folder
 
 
 def exported(output):

@@ -69,6 +69,10 @@ class Optimizer:
     def loss_scale(self) -> float:
         return float(self.megatron.get_loss_scale())
 
+    def set_lr(self, lr: float) -> None:
+        for group in self.megatron.param_groups:
+            group["lr"] = lr
+
     def zero_grad(self) -> None:
         for chunk in self.chunks.wrapped:
             chunk.zero_grad_buffer()
@@ -125,8 +129,8 @@ class Optimizer:
 
     @contextlib.contextmanager
     def _keeping_hyperparameters(self) -> Iterator[None]:
-        """A checkpoint would overrule this run's learning rate, weight decay and epsilon."""
-        keys = {"lr", "weight_decay", "eps"}
+        """A checkpoint would overrule this run's weight decay and epsilon."""
+        keys = {"weight_decay", "eps"}
         before = [{key: group[key] for key in keys & group.keys()} for group in self.megatron.param_groups]
         yield
         for group, values in zip(self.megatron.param_groups, before, strict=True):

@@ -7,15 +7,17 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from megatron.core import parallel_state
 from torch import Tensor
 
-from megatron_kl.app import job
-from megatron_kl.app.model.batches import VARIABLE_SHAPES, Example, collate, padded_length
+from megatron_kl.app.model.batches import VARIABLE_SHAPES
 from megatron_kl.app.model.build import build_model, reference_layout
 from megatron_kl.app.model.folder import ModelFiles
 from megatron_kl.app.options import TrainOptions
+from megatron_kl.app.train.feed import Feed
+from megatron_kl.app.train.learning_rate import learning_rate
 from megatron_kl.app.train.optimizer import Optimizer
+from megatron_kl.app.train.rollout_metrics import response_metrics, signal_metrics
+from megatron_kl.app.train.timings import Timings
 from megatron_kl.data.rollouts import Rollout
 from megatron_kl.mcore.regularizer import KLRegularizer
 from megatron_kl.mcore.regularizer.microbatch import MiniBatch
@@ -23,22 +25,10 @@ from megatron_kl.ops import groups
 from megatron_kl.rl.advantages import group_advantages
 from megatron_kl.rl.aggregation import weighted_sum
 from megatron_kl.rl.meters import Totals
-from megatron_kl.rl.policy_loss import clipped_policy_loss
+from megatron_kl.rl.policy_loss import clipped_policy_loss, is_clipped
 from megatron_kl.settings import RegularizerSettings, values_of
 
 _FULL_RECOMPUTATION = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
-
-
-def _example(rollout: Rollout) -> Example:
-    per_token = {"sampler_logprobs": rollout.logprobs, "ref_logprobs": rollout.ref_logprobs}
-    given = {name: values for name, values in per_token.items() if values is not None}
-    return Example(
-        prompt=rollout.prompt_ids,
-        response=rollout.response_ids,
-        per_token={"loss_mask": rollout.loss_mask, **given},
-        keep_sets=rollout.keep_sets,
-        ref_top=rollout.ref_top,
-    )
 
 
 def is_precomputed(fields: Sequence[str]) -> bool:
@@ -94,59 +84,64 @@ class Trainer:
             **_reference(options, model, reference),
             **values_of(options, RegularizerSettings),
         )
-        self._totals = Totals(["policy_loss", "entropy", "tokens"], self.chunks.world)
+        self._totals = Totals(["policy_loss", "entropy", "clipped", "tokens"], self.chunks.world)
+        self.timings = Timings()
         self._advantages = torch.zeros(0)
 
     def step(self, rollouts: Sequence[Rollout]) -> dict[str, Any]:
         """Train on a rollout batch, which every rank holds whole, and return its metrics."""
-        options = self._options
-        examples = [_example(rollout) for rollout in rollouts]
-        plan = job.plan([padded_length(example, options) for example in examples], options, options.optimizer_steps)
-        shares = [step[parallel_state.get_data_parallel_rank()] for step in plan.steps]
-        # Filler has the index just past the end, where rewards and advantages are 0.
-        indices = [
-            torch.tensor(micro or [len(examples)], device=self.chunks.device) for share in shares for micro in share
-        ]
-        batches = [
-            collate([examples[i] for i in micro], self._fields, options, self.chunks)
-            for share in shares
-            for micro in share
-        ]
+        step = self.kl.steps_done
+        lr = learning_rate(self._options, step)
+        with self.timings.phase("reference"):
+            minibatches = self._prepare(rollouts)
+        with self.timings.phase("train"):
+            norms = self._update(minibatches, lr)
+            kl_metrics = self.kl.step(updated=bool(norms))
+        for phase in ("reference", "train"):
+            self.timings.count(phase, sum(len(rollout.prompt_ids) + len(rollout.response_ids) for rollout in rollouts))
+        if skipped := len(minibatches) - len(norms):
+            warnings.warn(
+                f"step {step}: the gradient wasn't finite, so all ranks skipped {skipped} update(s).", stacklevel=1
+            )
+        totals = self._totals.reduce()
+        return {
+            "step": step,
+            **response_metrics(rollouts),
+            **signal_metrics(rollouts),
+            "loss": totals["policy_loss"] / len(minibatches) + (kl_metrics["kl/loss"] or 0),
+            "grad_norm": statistics.fmean(norms) if norms else None,
+            "lr": lr,
+            **{name: totals[name] / totals["tokens"] if totals["tokens"] else None for name in ("entropy", "clipped")},
+            "skipped": skipped,
+            **({"loss_scale": self.optimizer.loss_scale} if self.chunks.config.fp16 else {}),
+            **kl_metrics,
+        }
+
+    def _prepare(self, rollouts: Sequence[Rollout]) -> list[MiniBatch]:
+        """Everything before the first update: the reference's pass, and the advantages."""
+        feed = Feed(rollouts, self._fields, self._options, self.chunks, steps=self._options.optimizer_steps)
         minibatches = self.kl.prepare(
             forward_step_func=self._forward_step,
-            data_iterator=[zip(indices, batches, strict=True) for _ in self.chunks.wrapped],
-            num_microbatches=[len(share) for share in shares],
+            data_iterator=[zip(feed.rows, feed.batches, strict=True) for _ in self.chunks.wrapped],
+            num_microbatches=feed.counts,
             **VARIABLE_SHAPES,
         )
-        rewards = [rollout.reward for rollout in rollouts if rollout.reward is not None]
+        # One more for filler, whose advantage is 0.
         self._advantages = torch.zeros(len(rollouts) + 1, device=self.chunks.device)
-        if rewards:
-            self._advantages = self._compute_advantages(rollouts, minibatches, indices)
+        if rollouts[0].reward is not None:
+            self._advantages[:-1] = self._compute_advantages(rollouts, minibatches, feed.rows)
+        return minibatches
 
-        step = self.kl.steps_done
+    def _update(self, minibatches: list[MiniBatch], lr: float) -> list[float]:
+        """Returns the gradient's norm for each optimizer step that wasn't skipped."""
+        self.optimizer.set_lr(lr)
         norms = []
         for minibatch in minibatches:
             self.optimizer.zero_grad()
             self.kl.train(minibatch)
             if (norm := self.optimizer.step()) is not None:
                 norms.append(norm)
-        if skipped := len(minibatches) - len(norms):
-            warnings.warn(
-                f"step {step}: the gradient wasn't finite, so all ranks skipped {skipped} update(s).", stacklevel=1
-            )
-        kl_metrics = self.kl.step(updated=bool(norms))
-        totals = self._totals.reduce()
-        return {
-            "step": step,
-            "reward": statistics.fmean(rewards) if rewards else None,
-            "loss": totals["policy_loss"] / len(minibatches) + (kl_metrics["kl/loss"] or 0),
-            "grad_norm": statistics.fmean(norms) if norms else None,
-            "entropy": totals["entropy"] / totals["tokens"] if totals["tokens"] else None,
-            "response_length": statistics.fmean(len(rollout.response_ids) for rollout in rollouts),
-            "skipped": skipped,
-            **({"loss_scale": self.optimizer.loss_scale} if self.chunks.config.fp16 else {}),
-            **kl_metrics,
-        }
+        return norms
 
     def _compute_advantages(
         self, rollouts: Sequence[Rollout], minibatches: list[MiniBatch], indices: list[Tensor]
@@ -161,7 +156,7 @@ class Trainer:
         ids: dict[str | None, int] = {}
         group_ids = torch.tensor([ids.setdefault(rollout.group, len(ids)) for rollout in rollouts])
         advantages = group_advantages(rewards, group_ids, normalize=self._options.normalize_advantages)
-        return torch.nn.functional.pad(advantages, (0, 1)).to(self.chunks.device)
+        return advantages.to(self.chunks.device)
 
     def _forward_step(self, data: Iterator[tuple[Tensor, dict[str, Any]]], model: Any) -> tuple[Tensor, Any]:
         rows, batch = next(data)
@@ -169,13 +164,20 @@ class Trainer:
 
     def _loss(self, rows: Tensor, _: Tensor) -> tuple[Tensor, Tensor, dict[str, Any]]:
         micro = self.kl.current
+        assert micro.entropy is not None
         options = self._options
         advantages = micro.penalize_advantages(micro.sequences.spread(self._advantages[rows]))
         per_token = micro.importance_weights * clipped_policy_loss(
             micro.logprobs, micro.old_logprobs, advantages, options.clip_low, options.clip_high
         )
-        if self.chunks.counts_tokens and micro.entropy is not None:
+        if options.entropy_coef:
+            per_token = per_token - options.entropy_coef * micro.entropy
+        if self.chunks.counts_tokens:
+            clipped = is_clipped(micro.logprobs, micro.old_logprobs, advantages, options.clip_low, options.clip_high)
             self._totals.add(
-                policy_loss=weighted_sum(per_token, micro.weights), entropy=micro.entropy, tokens=micro.mask
+                policy_loss=weighted_sum(per_token, micro.weights),
+                entropy=micro.entropy,
+                clipped=clipped & micro.mask,
+                tokens=micro.mask,
             )
         return *micro.aggregate(per_token), {}
