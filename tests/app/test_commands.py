@@ -141,7 +141,7 @@ def test_options_without_effect_are_named(tmp_path):
 
 
 def _prompt_ids(**options):
-    from megatron_kl.app.train.prompt_source import tokenized_prompts
+    from megatron_kl.app.train.prompt_tokens import tokenized_prompts
 
     model = ModelFiles("builtin")
     model.tokenizer.chat_template = (

@@ -27,7 +27,7 @@ class JobOptions(Layout):
     micro_batch_size: int | None = option(None, "sequences in a micro-batch; by default 8")
     max_tokens: int | None = option(None, "with --packed, tokens in a micro-batch, in place of --micro-batch-size")
     vllm_logprobs: Literal["raw", "processed"] | None = option(None, "the logprobs_mode that made a vLLM file")
-    reward_key: str | None = option(None, "which entry of a slime dump's rewards to use")
+    reward_key: str | None = option(None, "the entry to train on, where a reward is a dictionary")
     timeout: float = option(600, "seconds that a rank waits for the others")
 
     def check(self) -> None:

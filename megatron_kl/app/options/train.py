@@ -179,7 +179,8 @@ class TrainOptions(RegularizerSettings, PromptOptions, JobOptions):
             ("kl_target", self.kl_ref_reset_interval == 1, "when the reference is reset to the policy at every step"),
             ("normalize_advantages", distils, "without rewards"),
             ("clip_low clip_high importance_sampling", distils and self.kl_placement == "loss", "without rewards"),
-            ("vllm_logprobs reward_key", self.prompts is not None, "with --prompts"),
+            ("vllm_logprobs", self.prompts is not None, "with --prompts"),
+            ("reward_key", self.prompts is not None and distils, "without rewards"),
             ("chat prompt_column answer_column", only_built_in, "with the built-in prompts"),
         ]
         sentences = []

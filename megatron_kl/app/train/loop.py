@@ -2,13 +2,11 @@
 
 import contextlib
 import dataclasses
-import random
 import signal
 import sys
 import threading
 from collections.abc import Iterator
 
-import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -23,6 +21,9 @@ from megatron_kl.app.train import resume
 from megatron_kl.app.train.ending import end_run
 from megatron_kl.app.train.file_source import FileSource
 from megatron_kl.app.train.prompt_source import PromptSource
+from megatron_kl.app.train.rollout_metrics import Watch
+from megatron_kl.app.train.saved_rollouts import saved_row
+from megatron_kl.app.train.seeding import seed_globally
 from megatron_kl.app.train.trainer import Trainer, is_precomputed
 from megatron_kl.mcore.hf.export import side_files
 from megatron_kl.mcore.regularizer import check_settings
@@ -79,13 +80,6 @@ def _noting_sigterm() -> Iterator[threading.Event]:
         signal.signal(signal.SIGTERM, before)
 
 
-def _seed(seed: int, step: int) -> None:
-    """For reward functions that draw random numbers: a resumed step then draws the same ones."""
-    random.seed(f"{seed} {step} {dist.get_rank()}")
-    np.random.seed(random.getrandbits(32))
-    torch.manual_seed(random.getrandbits(63))
-
-
 def train(options: TrainOptions) -> None:
     world = dist.group.WORLD
     first = dist.get_rank() == 0
@@ -108,6 +102,7 @@ def train(options: TrainOptions) -> None:
         trainer = Trainer(options, model, reference, source.fields, vocab_size=vocab_size)
         if isinstance(source, PromptSource):
             source.chunks = trainer.chunks
+            source.timings = trainer.timings
         if manifest:
             resume.restore(trainer, manifest["path"])
         with groups.failing_together(world):
@@ -116,16 +111,21 @@ def train(options: TrainOptions) -> None:
 
         asked_to_stop = stack.enter_context(_noting_sigterm())
         bar = stack.enter_context(tqdm(initial=start, total=options.steps, unit="step", disable=not first))
+        watch = Watch()
         for step in range(start, options.steps):
-            _seed(options.seed, step)
-            metrics = trainer.step(source.next_batch(step))
+            seed_globally(options.seed, step)
+            with trainer.timings.phase("step"):
+                rollouts = source.next_batch(step)
+                metrics = trainer.step(rollouts)
+            watch.see(metrics)
             asked_here = torch.tensor(int(asked_to_stop.is_set()), device=trainer.chunks.device)
             stop = groups.all_reduce(asked_here, world).item() > 0
             due = (step + 1) % (options.save_interval or options.steps) == 0 or step + 1 == options.steps
             save = stop or (due and options.save_interval != 0)
             with groups.failing_together(world):
                 if folder:
-                    folder.log(metrics)
+                    rows = list(map(saved_row, rollouts)) if options.save_rollouts else None
+                    folder.log(metrics, timings=trainer.timings.take(), rollouts=rows)
                     if save:
                         folder.flush()
             shown = ("kl/mean",) if source.distils else ("reward", "kl/mean", "kl/coef")

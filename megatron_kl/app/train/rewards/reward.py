@@ -57,6 +57,7 @@ class Reward:
         self._function = find_function(spec, own_globals=own_globals)
         self._signature = Signature(self._function, chat=chat)
         self.needs_text = self._signature.needs_text
+        self.needs_answer = self._signature.needs_answer
         self._columns: dict[str, None] = {}
         # One event loop for the whole run, since a function's clients and semaphores belong to the first they meet.
         self._runner = asyncio.Runner()
