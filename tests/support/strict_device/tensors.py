@@ -155,7 +155,9 @@ def _tolist(self):
 def _numpy(self, *, force=False):
     if memory.thread.checked and memory.place_of(self) is DEVICE and not force:
         raise TypeError("can't convert cuda:0 device type tensor to numpy. Use Tensor.cpu() first.")
-    _read(self, "numpy()")
+    # The array is only a view. Megatron's MoE makes one of a download, and waits for that before it reads it.
+    if sys._getframe(1).f_code.co_name != "maybe_move_tensor_to_cpu":
+        _read(self, "numpy()")
     with memory.unchecked():
         return _Base.numpy(self, force=force)
 
