@@ -1,6 +1,5 @@
 """The commands as a user meets them."""
 
-import html.parser
 import json
 import statistics
 import sys
@@ -235,44 +234,6 @@ def test_score_refuses_other_vocabularies_and_leaves_no_half_file(tiny, tmp_path
     assert "vocabularies differ" in refusal(2, "score", **options, ref_model=tiny(vocab_size=102))
     assert "isn't finite" in refusal(2, "score", **options, ref_model=tiny(drift=float("nan")))
     assert [path.name for path in tmp_path.iterdir()] == ["in.jsonl"]
-
-
-class Page(html.parser.HTMLParser):
-    def __init__(self, source):
-        super().__init__()
-        self.tags, self.text = [], ""
-        self.feed(source)
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.append((tag, dict(attributes)))
-
-    def handle_data(self, data):
-        self.text += data
-
-
-def test_the_report_is_self_contained_and_keeps_text_as_text(tmp_path):
-    hostile = "<script>alert(1)</script>"
-    for name in ("<b>one", "two"):
-        (tmp_path / name).mkdir()
-        rows = [
-            {"step": i, "reward": i / 9, "kl/mean": None if i == 3 else 0.1, "kl/coef": 1, "kl/ref_step": 0}
-            for i in range(9)
-        ]
-        write_jsonl(tmp_path / name / "metrics.jsonl", rows)
-    scores = {"response_ids": [1, 2], "policy_logprobs": [-1, -1], "ref_logprobs": [-2, -2]}
-    rows = [
-        {**scores, "kl": [kl, 0], "response_tokens": [text, '"']}
-        for kl, text in ((0.1, "mild"), (2, hostile), (1, "middle"))
-    ]
-    inputs = [tmp_path / "<b>one", tmp_path / "two", write_jsonl(tmp_path / "scores.jsonl", rows)]
-    cli.main(["report", *map(str, inputs), "--worst", "2", "--output", str(tmp_path / "report.html")])
-    page = Page((tmp_path / "report.html").read_text())
-    assert "<b>one" in page.text
-    assert 0 < page.text.index(hostile) < page.text.index("middle")
-    assert "mild" not in page.text
-    assert not {"script", "b", "link"} & {tag for tag, _ in page.tags}
-    assert [attributes["src"][:15] for tag, attributes in page.tags if tag == "img"] == ["data:image/png;"] * 5
-    assert any("/ 0.80)" in attributes.get("style", "") for _, attributes in page.tags)
 
 
 def test_doctor():

@@ -1,106 +1,139 @@
-"""A training run's metrics, and charts that overlay several runs."""
+"""What a training run's folder holds."""
 
-import base64
 import dataclasses
-import io
-import math
+import statistics
 import warnings
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from megatron_kl._support import require
-from megatron_kl.app.run_folder import CONFIG, METRICS
+from megatron_kl.app.options import TrainOptions
+from megatron_kl.app.report.samples import EarlyAndLate, Pair, read_sample
+from megatron_kl.app.report.wording import number, percent
+from megatron_kl.app.run_folder import METRICS, ROLLOUTS, TIMINGS, config_file
+from megatron_kl.app.run_folder.logs import is_log
 from megatron_kl.data import text
-from megatron_kl.data.records import Record, as_number
+from megatron_kl.data.records import Record, as_number, normal_key
+from megatron_kl.flags import read_config
+
+Series = dict[float, float]  # the value after so many steps
+Row = dict[str, float]
 
 
-class _Chart(NamedTuple):
+class Headline(NamedTuple):
     title: str
-    x: str
-    y: str
-    logarithmic: bool = False
+    metric: str
+    written: Callable[[float], str] = number
 
 
-_CHARTS = (
-    _Chart("Reward", x="step", y="reward"),
-    _Chart("KL, with its target dashed", x="step", y="kl/mean"),
-    _Chart("Coefficient", x="step", y="kl/coef", logarithmic=True),
-    _Chart("Entropy", x="step", y="entropy"),
-    _Chart("Sampler mismatch", x="step", y="mismatch/mean_abs_diff", logarithmic=True),
-    _Chart("Reference step", x="step", y="kl/ref_step"),
-    _Chart("KL to step 0", x="step", y="kl/initial"),
-    _Chart("Reward against KL", x="kl/mean", y="reward"),
+HEADLINES = (
+    Headline("Reward", "reward"),
+    Headline("Held-out reward", "eval/reward"),
+    Headline("KL", "kl/mean"),
+    Headline("Coefficient", "kl/coef"),
+    Headline("Entropy", "entropy"),
+    Headline("Length", "response_length"),
+    Headline("Cut off", "truncated", percent),
 )
-_COLOURS = ("#1f77b4", "#d95f02", "#2ca02c", "#9467bd", "#d62728", "#8c564b", "#e377c2", "#7f7f7f", "#17becf")
 
 
-@dataclasses.dataclass
-class Run:
+class Phase(NamedTuple):
     name: str
-    rows: list[dict[str, float | None]]
-    target: float | None
-    colour: str = ""
-
-    def column(self, name: str) -> list[float]:
-        return [math.nan if (value := row.get(name)) is None else value for row in self.rows]
-
-    def late_mean(self, name: str) -> str:
-        """Over the last tenth of the steps."""
-        values = [value for value in self.column(name)[-max(1, len(self.rows) // 10) :] if not math.isnan(value)]
-        return f"{sum(values) / len(values):.3g}" if values else "-"
+    seconds: float
+    tokens_per_second: float | None
 
 
-def read_run(path: Path) -> Run:
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Run:
+    """`rows` are the lines of the metrics, without their nulls. `settings` is empty where the folder has none."""
+
+    name: str
+    colour: str
+    rows: list[Row]
+    settings: dict[str, Any]
+    phases: list[Phase]
+    samples: list[Pair]
+
+    def series(self, metric: str) -> Series:
+        """A step's own metrics come from the weights before its update, and its evaluation from those after."""
+        if not metric.startswith("eval/"):
+            return {row["step"]: row[metric] for row in self.rows if metric in row}
+        initial = metric.replace("eval/", "eval/initial/", 1)
+        before = {row["step"]: row[initial] for row in self.rows if initial in row}
+        return before | {row["step"] + 1: row[metric] for row in self.rows if metric in row}
+
+    def change(self, headline: Headline) -> str:
+        """From the first tenth's mean to the last tenth's, or from the first evaluation to the last."""
+        values = list(self.series(headline.metric).values())
+        if not values:
+            return "-"
+        count = 1 if headline.metric.startswith("eval/") else max(1, len(values) // 10)
+        start = headline.written(statistics.mean(values[:count]))
+        end = headline.written(statistics.mean(values[-count:]))
+        return start if start == end else f"{start} \N{RIGHTWARDS ARROW} {end}"
+
+
+def _records(path: Path) -> Iterator[Record]:
+    for line_number, line in text.lines(path):
+        if not line.strip():
+            continue
+        where = f"{path}, line {line_number}"
+        try:
+            row = text.parse_json(line, path, line_number)
+        except ValueError:
+            if line.endswith("\n"):
+                raise
+            warnings.warn(f"{where}: left out, because the run is still writing it.", stacklevel=1)
+        else:
+            yield Record(where, row)
+
+
+def _rows(path: Path) -> list[Row]:
     rows = []
-    for number, line in text.lines(path):
-        if not line.endswith("\n") and not line.rstrip().endswith("}"):
-            warnings.warn(f"{path}, line {number}: left out, because the run is still writing it.", stacklevel=1)
-        elif line.strip():
-            record = Record(f"{path}, line {number}", text.parse_json(line, path, number))
-            rows.append(
-                {**{name: as_number(value) for name, value in record.fields.items()}, "step": record.number("step")}
-            )
-    target = None
-    config = path.with_name(CONFIG)
-    if config.is_file():
-        from megatron_kl.app.options import TrainOptions
-        from megatron_kl.flags import read_config
-
-        target = read_config(config, TrainOptions).get("kl_target")
-    return Run(str(path.parent if path.name == METRICS else path), rows, target)
+    for record in _records(path):
+        # A reward's entries keep the spelling that their author gave them.
+        named = {key if "reward/" in key else normal_key(key): value for key, value in record.raw.items()}
+        numbers = {name: found for name, value in named.items() if (found := as_number(value)) is not None}
+        rows.append({**numbers, "step": record.number("step")})
+    return rows
 
 
-def _draw(axis: Any, runs: list[Run], x: str, y: str) -> None:
-    for run in runs:
-        style = (
-            {"linestyle": "", "marker": ".", "alpha": 0.5} if x != "step" or len(run.rows) == 1 else {"linewidth": 1.2}
-        )
-        axis.plot(
-            run.column(x),
-            run.column(y),
-            color=run.colour,
-            drawstyle="steps-post" if y == "kl/ref_step" else "default",
-            **style,
-        )
-        if y == "kl/mean" and run.target is not None:
-            axis.axhline(run.target, color=run.colour, linestyle="--", linewidth=1)
-    axis.set(xlabel=x, ylabel=y)
-    axis.grid(alpha=0.3)
+def _phases(rows: list[Row]) -> list[Phase]:
+    """Totals over the run. A rate is that of all the phase's tokens over all its time."""
+    phases = []
+    for key in dict.fromkeys(key for row in rows for key in row if key.startswith("seconds/")):
+        name = key.removeprefix("seconds/")
+        timed = [row for row in rows if key in row]
+        seconds = sum(row[key] for row in timed)
+        tokens = sum(row[key] * row.get(f"tokens_per_second/{name}", 0) for row in timed)
+        if seconds > 0:
+            phases.append(Phase(name, seconds, tokens / seconds or None))
+    return phases
 
 
-def charts(runs: list[Run]) -> list[tuple[str, str]]:
-    """(title, PNG in base64) for each quantity that some run has. The page holds the legend, as text."""
-    for index, run in enumerate(runs):
-        run.colour = _COLOURS[index % len(_COLOURS)]
-    drawn = []
-    for title, x, y, logarithmic in _CHARTS:
-        values = [b for run in runs for a, b in zip(run.column(x), run.column(y), strict=True) if not math.isnan(a + b)]
-        if values:
-            figure = require("matplotlib.figure", "plot").Figure((4.6, 3), layout="constrained")
-            buffer = io.BytesIO()
-            axis = figure.subplots()
-            _draw(axis, runs, x, y)
-            axis.set_yscale("log" if logarithmic and min(values) > 0 else "linear")
-            figure.savefig(buffer, format="png", dpi=140)
-            drawn.append((title, base64.b64encode(buffer.getvalue()).decode()))
-    return drawn
+def _samples(path: Path) -> list[Pair]:
+    chosen = EarlyAndLate()
+    for record in _records(path):
+        chosen.add(read_sample(record))
+    return chosen.pairs()
+
+
+def read_run(path: Path, colour: str) -> Run:
+    """`path` is the file of metrics. The folder's other files are each optional."""
+    folder = path.parent
+    config = config_file(folder)
+    settings = read_config(config, TrainOptions) if config.is_file() else {}
+    in_folder = path.name == METRICS
+
+    def holds(name: str) -> bool:
+        """A file of that name may also be the user's, such as the rollouts that the run trained on."""
+        return in_folder and (folder / name).is_file() and is_log(folder / name)
+
+    return Run(
+        name=str(folder if in_folder else path),
+        colour=colour,
+        rows=_rows(path),
+        settings=settings,
+        phases=_phases(_rows(folder / TIMINGS)) if holds(TIMINGS) else [],
+        samples=_samples(folder / ROLLOUTS) if holds(ROLLOUTS) else [],
+    )

@@ -13,7 +13,7 @@ _COMMAND = re.compile(r"\\(?:text\w*|mbox|mathrm|begin|end)\s*\{[^{}]*\}|\\[A-Za
 _PROSE = re.compile(r"[^\W\d_]{2}|\n")
 _SPACED_NUMBER = re.compile(r"-?\d{1,3}(?:(?:\s|\\,)\d{3})+")
 _WORDS = re.compile(r"(?:\\text\{)?\s*([^\W\d_]{2}(?:[^\W\d_]| )*)\}?\.?")
-_PERCENTAGE = re.compile(r"(?<![\d.])((?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?|\.\d+) ?\\?%")
+_PERCENTAGE = re.compile(r"(?<![\d.])((?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?|\.\d+) ?\\?%(?! ?\d)")
 _DECIMALS = 6  # math-verify's own
 
 

@@ -141,7 +141,8 @@ class Reward:
         read = [
             None if each is None else self._read(each, sample) for each, sample in zip(results, samples, strict=True)
         ]
-        rewards = fill_unscored([each and each.reward for each in read], [sample.group for sample in samples])
+        given = [None if each is None else each.reward for each in read]
+        rewards = fill_unscored(given, [sample.group for sample in samples])
         return [
             Judgement(reward, {**logged, **(each.metrics if each else {}), "unscored": float(each is None)})
             for reward, each, logged in zip(rewards, read, extras.logged, strict=True)
