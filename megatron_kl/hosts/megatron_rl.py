@@ -4,7 +4,7 @@
 """
 
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,6 +22,14 @@ _HOST = "Megatron RL"
 _MODULE = "megatron.rl.rl_utils"
 
 
+class _Measured(NamedTuple):
+    """A micro-batch's KL, for the controller."""
+
+    kl: Tensor
+    log_ratio: Tensor | None
+    sequences: Sequences
+
+
 class Run(RunState):
     """The state of a Megatron RL run, with a method for each function that is wrapped."""
 
@@ -36,7 +44,7 @@ class Run(RunState):
         self._trained = 0  # optimizer steps of this rollout batch so far
         self._updated = False
         self._dense_kl: Tensor | None = None  # of the latest micro-batch
-        self._measured: tuple[Tensor, Sequences] | None = None  # its KL for the controller
+        self._measured: _Measured | None = None
         self.chunks.check_forward_is_called()
         self._head = self.take_over_head()
         if self._term is not None and self._term.dense and groups.size(self.chunks.cp) > 1:
@@ -88,16 +96,17 @@ class Run(RunState):
         old_logprobs = arguments["old_logprobs"]
         ref_logprobs = arguments["ref_logprobs"]
         sequences = Sequences.of(logprobs, _boundaries(arguments))
+        log_ratio = old_logprobs - ref_logprobs
         if self._term is None:
-            self._measured = kl_estimate(old_logprobs, ref_logprobs, "k3").detach(), sequences
+            self._measured = _Measured(kl_estimate(old_logprobs, ref_logprobs, "k3"), log_ratio, sequences)
             return original(**{**arguments, "kl_beta": self.controller.value})
         if self._term.dense:
             assert self._dense_kl is not None
             kl = self._dense_kl
-            self._measured = kl.detach(), sequences
+            self._measured = _Measured(kl.detach(), None, sequences)
         else:
             kl = self._term.estimate(logprobs, ref_logprobs, old_logprobs=old_logprobs)
-            self._measured = self._term.estimate(old_logprobs, ref_logprobs).detach(), sequences
+            self._measured = _Measured(self._term.estimate(old_logprobs, ref_logprobs), log_ratio, sequences)
         # The host's own term is made 0, and not just weighted by 0, because it can overflow.
         loss, _host_kl, *rest = original(**{**arguments, "kl_beta": 0.0, "ref_logprobs": logprobs.detach()})
         return self.penalized(loss, kl), kl, *rest
@@ -124,12 +133,12 @@ class Run(RunState):
     def _observe_measured(self, loss_func: Any) -> None:
         if self._measured is None:
             return
-        kl, sequences = self._measured
+        kl, log_ratio, sequences = self._measured
         mask = getattr(loss_func, "args", [None])[0]
         if not isinstance(mask, Tensor) or mask.numel() != kl.numel():
             raise SeamError("the forward step must return partial(loss_func, loss_mask, ...), as train_rl.py's does")
         mask = mask.to(kl.device).view_as(kl) != 0
-        self.observe(kl, mask, seq_tokens=sequences.spread(sequences.sum(mask)))
+        self.observe(kl, mask, seq_tokens=sequences.spread(sequences.sum(mask)), log_ratio=log_ratio)
 
 
 def _boundaries(arguments: dict[str, Any]) -> Tensor | None:

@@ -11,7 +11,7 @@ from megatron_kl._support import check_format
 from megatron_kl.mcore import core
 from megatron_kl.mcore.model.chunks import Chunks
 from megatron_kl.mcore.swap import ModelReference
-from megatron_kl.rl.controllers import FixedKLController, make_controller
+from megatron_kl.rl.controllers import FixedKLController, PIKLController, make_controller
 from megatron_kl.rl.schedules import make_schedule
 from megatron_kl.settings import KLSettings
 
@@ -60,11 +60,21 @@ class KLState:
             self.rolling.advance()
 
     def observe(
-        self, kl: Tensor, mask: Tensor, *, seq_tokens: Tensor | None = None, split_over_cp: bool = False
+        self,
+        kl: Tensor,
+        mask: Tensor,
+        *,
+        seq_tokens: Tensor | None = None,
+        log_ratio: Tensor | None = None,
+        split_over_cp: bool = False,
     ) -> None:
         """Show the controller some tokens. Of the ranks that hold the same ones, only one counts them."""
         counts = self.chunks.counts_tokens if split_over_cp else self.chunks.counts_sequences
-        if counts:
+        if not counts:
+            return
+        if isinstance(self.controller, PIKLController):
+            self.controller.observe(kl, mask, seq_tokens=seq_tokens, log_ratio=log_ratio)
+        else:  # a user's own controller needn't know the keyword
             self.controller.observe(kl, mask, seq_tokens=seq_tokens)
 
     def finish(self, updated: bool = True) -> Mapping[str, float | None]:
@@ -79,7 +89,10 @@ class KLState:
             elif not updated:
                 self.rolling.mark_skipped()
         self.steps_done += 1
-        return {"kl/coef": coef, "kl/mean": mean, "kl/ref_step": reference.step}
+        metrics = {"kl/coef": coef, "kl/mean": mean, "kl/ref_step": reference.step}
+        if isinstance(self.controller, PIKLController):
+            metrics["kl/controller_input"] = self.controller.last_input
+        return metrics
 
     def _take_reference(self) -> _BatchReference:
         if self.rolling is None:

@@ -1,5 +1,6 @@
 """Controllers of the KL coefficient."""
 
+import dataclasses
 import math
 import sys
 from collections.abc import Mapping
@@ -11,13 +12,13 @@ from torch import Tensor
 from megatron_kl._support import check_choice, check_format, check_number, warn_once
 from megatron_kl.ops import groups
 from megatron_kl.ops.estimators import check_like
+from megatron_kl.rl.approach import Approach
+from megatron_kl.rl.batch_kl import UNITS, BatchKL, ObservedTokens
 from megatron_kl.settings import KLSettings
 
-UNITS = ("token", "sequence_mean", "sequence_sum")
 _DEFAULT_RANGE = 1000.0
 _FORMAT_VERSION = 1
 _MOST_CHANGE = 2.0
-_MOST_ERROR = 2.0  # of PI control, in log KL
 _PATIENCE = 100  # updates in a row on one side of the target before it counts as out of reach
 
 
@@ -26,6 +27,7 @@ class KLController:
 
     `unit` is "token" (the mean over all tokens), "sequence_mean" (the mean of each sequence's mean) or
     "sequence_sum". `group` spans the data-, context- and pipeline-parallel ranks, and may be replaced.
+    `last_input` is the KL that the latest `step` had for `update`, or None if it had none.
     """
 
     _negative_is_suspect = True  # it isn't for a truncated sum
@@ -35,58 +37,65 @@ class KLController:
         self.value = check_number("coef", coef, allow_zero=True)
         self.unit = unit
         self.group = group
-        self._sums: Tensor | None = None
+        self.last_input: float | None = None
+        self._observed = ObservedTokens()
 
-    def observe(self, kl: Tensor, mask: Tensor, *, seq_tokens: Tensor | None = None) -> None:
+    def observe(
+        self, kl: Tensor, mask: Tensor | None, *, seq_tokens: Tensor | None = None, log_ratio: Tensor | None = None
+    ) -> None:
         """Add per-token `kl` [..., s] to the batch, with no collective and no host sync.
 
-        Each row is one whole sequence, unless `seq_tokens` gives, for each token, the number of scored tokens
-        in its whole sequence. Packed or context-parallel input needs that.
+        Args:
+            kl: The estimator's values, whose mean `step` returns.
+            mask: Where it is 0, a token doesn't count. With None, every token does.
+            seq_tokens: For each token, the number of scored tokens in its whole sequence. Without it each row is one
+                whole sequence, so packed or context-parallel input needs it.
+            log_ratio: With a sampled estimator, logprobs - ref_logprobs. PI control estimates the true KL from it.
+                Give it in all of a batch's calls or in none.
         """
+        if not isinstance(kl, Tensor):
+            raise ValueError(f"kl must be a tensor, got {type(kl).__name__}")
         check_like("mask", mask, "kl", kl, floating=False)
         check_like("seq_tokens", seq_tokens, "kl", kl, floating=False)
-        live = mask != 0
-        kl = torch.where(live, kl.detach().double(), 0)
-        share = torch.where(live, 1 / (live.sum(-1, keepdim=True) if seq_tokens is None else seq_tokens).double(), 0)
-        sums = torch.stack([kl.sum(), (kl * share).sum(), (kl * kl).sum(), live.sum().double(), share.sum()])
-        self._sums = sums if self._sums is None else self._sums + sums
+        check_like("log_ratio", log_ratio, "kl", kl)
+        if mask is None:
+            mask = torch.ones_like(kl, dtype=torch.bool)
+        if seq_tokens is None:
+            seq_tokens = mask.bool().sum(-1, keepdim=True).expand_as(kl)
+        self._observed.add(kl=kl, mask=mask, seq_tokens=seq_tokens, log_ratio=log_ratio)
 
     def step(self, *, update: bool = True) -> float | None:
         """End the batch: all-reduce what was observed, update the coefficient, and return the mean KL.
 
         With no tokens or a non-finite KL it returns None, and the coefficient stays.
         """
-        sums = torch.zeros(5, dtype=torch.float64) if self._sums is None else self._sums
-        self._sums = None
-        sums = groups.all_reduce(sums.to(groups.device_for(self.group)), self.group)
-        total, of_means, squares, tokens, sequences = sums.tolist()
-        if tokens == 0 or not all(map(math.isfinite, (total, of_means, sequences))):
+        batch = self._observed.reduce(self.group)
+        self._observed = ObservedTokens()
+        self.last_input = None
+        if batch.tokens == 0 or not all(map(math.isfinite, (batch.observed.total, batch.sequences))):
             return None
-        if math.isclose(sequences, round(sequences), rel_tol=1e-9):
-            sequences = round(sequences)  # the shares' rounding depends on the layout
-        is_negative = total < -4 * math.sqrt(max(squares - total * total / tokens, 0)) and total < -1e-3 * tokens
-        if is_negative and self._negative_is_suspect:
+        per_token = batch.mean(batch.observed, "token")
+        if self._negative_is_suspect and per_token.is_below_zero(errors=4) and per_token.value < -1e-3:
             warn_once(
                 "The mean KL estimate is clearly negative, so these tokens weren't sampled from the scored policy. "
                 "Check the sampling settings (greedy, top-k, top-p, temperature), pass the keep sets, or use k3 or "
                 "the exact KL."
             )
-        if self.unit == "token":
-            mean = total / tokens
-        elif self.unit == "sequence_mean":
-            mean = of_means / sequences
-        else:
-            mean = total / sequences
-        if update:
-            self.update(mean, sequences)
-        return mean
+        self.last_input = self._input_from(batch)
+        if update and self.last_input is not None:
+            self.update(self.last_input, batch.sequences)
+        return batch.mean(batch.observed, self.unit).value
+
+    def _input_from(self, batch: BatchKL) -> float | None:
+        """The KL for `update` to answer. None leaves the coefficient as it is."""
+        return batch.mean(batch.observed, self.unit).value
 
     def update(self, current_kl: float | Tensor, n_steps: float | Tensor) -> None:
         """Answer a mean KL that was measured on `n_steps` sequences."""
 
     def clear(self) -> None:
         """Forget what this rank has observed since the last `step`."""
-        self._sums = None
+        self._observed = ObservedTokens()
 
     def state_dict(self) -> dict[str, Any]:
         """The state between two batches: plain numbers, equal on all ranks."""
@@ -195,6 +204,12 @@ class PIKLController(_TargetController):
 
     The proportional term answers at once, which damps the overshoot that comes from the KL lagging the
     coefficient. Against wind-up, `base` stands still while it would only push the coefficient past a bound.
+
+    Once the error has reached its clip, and until the KL is back at the target, the rule answers the error that is
+    expected 12 batches on, with three times `ki`.
+
+    It steers by the true KL. Where `observe` gets `log_ratio`, or values of both signs, which can only be k1, `kl` is
+    an estimate from those with far less noise than their mean. A KL that is negative or not finite moves nothing.
     """
 
     @groups.warns_if_omitted("group")
@@ -214,24 +229,45 @@ class PIKLController(_TargetController):
         self.kp = check_number("kp", kp, allow_zero=True)
         self.ki = check_number("ki", ki)
         self._base = self.value
+        self._approach = Approach()
+
+    def _input_from(self, batch: BatchKL) -> float | None:
+        observed = batch.mean(batch.observed, self.unit)
+        is_sampled = batch.has_log_ratios or (batch.observed_is_signed and self._negative_is_suspect)
+        if not is_sampled:
+            return observed.value if observed.value >= 0 else None
+        # Noise takes the mean of k1 below 0 in many batches. Further below, the tokens aren't the policy's.
+        if observed.is_below_zero(errors=2):
+            return None
+        true_kl = batch.true_kl(self.unit)
+        return true_kl if math.isfinite(true_kl) else None
+
+    def update(self, current_kl: float | Tensor, n_steps: float | Tensor) -> None:
+        """Answer a mean KL as it is given. One below 0 is impossible, and moves nothing."""
+        if float(current_kl) >= 0:
+            super().update(current_kl, n_steps)
 
     def _wanted(self, ratio: float, sequences: float) -> float:
-        error = math.log(min(max(ratio, math.exp(-_MOST_ERROR)), math.exp(_MOST_ERROR)))
+        error = self._approach.expected_error(math.log(max(ratio, sys.float_info.min)))
         proportional = math.exp(self.kp * error)
         wanted = self._base * proportional
         has_room = wanted < self.max_coef if error > 0 else wanted > self.min_coef
         if has_room:
-            self._base = self._bounded(self._base * math.exp(self.ki * error))
-        return self._base * proportional
+            self._base = self._bounded(self._base * math.exp(self.ki * self._approach.integral_boost * error))
+        wanted = self._base * proportional
+        if not self.value / _MOST_CHANGE <= wanted <= self.value * _MOST_CHANGE:
+            self._approach.ease_off()
+        return wanted
 
     def state_dict(self) -> dict[str, Any]:
-        """It includes `base`."""
-        return {**super().state_dict(), "base": self._base}
+        """It includes `base` and `approach`."""
+        return {**super().state_dict(), "base": self._base, "approach": dataclasses.asdict(self._approach)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """A state of another kind of controller has no `base`, so that starts from its coefficient."""
+        """Without a `base` it starts from the saved coefficient, and without an `approach` as if it had settled."""
         super().load_state_dict(state)
         self._base = self._bounded(check_number("the saved base", state.get("base", self.value)))
+        self._approach = Approach.restored(state.get("approach", {}))
 
 
 def make_controller(settings: KLSettings, group: groups.Group) -> KLController:
@@ -242,7 +278,7 @@ def make_controller(settings: KLSettings, group: groups.Group) -> KLController:
         if settings.kl_target is not None:
             warn_once(
                 "With kl_rest truncate the sum isn't a divergence. It can be negative while the policy is far from the "
-                "reference, and the coefficient then falls as it does below kl_target. Use kl_rest tail with a target."
+                "reference, and the coefficient then doesn't rise. Use kl_rest tail with a target."
             )
     return controller
 

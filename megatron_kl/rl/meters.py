@@ -1,6 +1,6 @@
-"""Sums that stay on the device during a batch, and are reduced over the ranks once at its end."""
+"""Values that stay on the device during a batch, and are summed and reduced over the ranks once at its end."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 import torch.distributed as dist
@@ -10,23 +10,31 @@ from megatron_kl.ops import groups
 from megatron_kl.ops.estimators import kl_estimate
 
 
+def joined(tensors: Iterable[Tensor]) -> Tensor:
+    """All their elements, in one dimension."""
+    return torch.cat([tensor.reshape(-1) for tensor in tensors])
+
+
 class Totals:
     """Named fp64 sums. The names are fixed, so that a rank which added nothing makes the same collective."""
 
     def __init__(self, names: Sequence[str], group: groups.Group) -> None:
-        self._names = list(names)
         self._group = group
-        self._sums = torch.zeros(len(names), dtype=torch.float64, device=groups.device_for(group))
+        self._values: dict[str, list[Tensor]] = {name: [] for name in names}
 
     def add(self, **values: Tensor) -> None:
+        """This launches nothing. It keeps the tensors, which must stay as they are until `reduce`."""
         for name, value in values.items():
-            self._sums[self._names.index(name)] += value.detach().double().sum().to(self._sums.device)
+            self._values[name].append(value.detach())
 
     def reduce(self) -> dict[str, float]:
         """The sums over all ranks. It starts again from 0."""
-        totals = dict(zip(self._names, groups.all_reduce(self._sums, self._group).tolist(), strict=True))
-        self._sums.zero_()
-        return totals
+        sums = torch.zeros(len(self._values), dtype=torch.float64, device=groups.device_for(self._group))
+        for index, values in enumerate(self._values.values()):
+            if values:
+                sums[index].copy_(joined(values).sum(dtype=torch.float64))
+            values.clear()
+        return dict(zip(self._values, groups.all_reduce(sums, self._group).tolist(), strict=True))
 
 
 class Mismatch:
@@ -37,7 +45,7 @@ class Mismatch:
         self._totals = Totals(["tokens", "difference", "kl", "clipped", "weight", "squared_weight"], group)
         self._largest = torch.zeros((), device=groups.device_for(group))
 
-    def observe(self, trainer: Tensor, sampler: Tensor, mask: Tensor, weights: Tensor, clipped: Tensor) -> None:
+    def observe(self, *, trainer: Tensor, sampler: Tensor, mask: Tensor, weights: Tensor, clipped: Tensor) -> None:
         difference = torch.where(mask, trainer - sampler, 0).abs()
         self._largest = torch.maximum(self._largest, difference.max().to(self._largest))
         self._totals.add(

@@ -101,7 +101,7 @@ def test_the_pi_rule():
         assert math.log(controller.value) == pytest.approx(2 * 0.2 + 0.1 * 0.2 * updates)
     controller.update(0.1, 8)
     assert math.log(controller.value) == pytest.approx(0.04)
-    controller.update(-1, 8)
+    controller.update(0, 8)
     assert controller.value == pytest.approx(math.exp(0.04) / 2)
 
 

@@ -220,13 +220,14 @@ class _Hooks(MegatronHooks[RunState]):
         # Without an old policy's pass there is one optimizer step, or else the sampler's logprobs are the old ones.
         sampler = batch.get("rollout_log_probs") if self._args.use_rollout_logprobs else None
         start = torch.cat(batch.get("log_probs") or sampler or self._logprobs)
-        kl = sys.modules[_LOSS].compute_approx_kl(start, torch.cat(batch["ref_log_probs"]), self._args.kl_loss_type)
+        reference = torch.cat(batch["ref_log_probs"])
+        kl = sys.modules[_LOSS].compute_approx_kl(start, reference, self._args.kl_loss_type)
         this_ranks_part = sys.modules[_CP].slice_log_prob_with_cp
         samples = zip(batch["loss_masks"], batch["total_lengths"], batch["response_lengths"], strict=True)
         seq_tokens = torch.cat(
             [this_ranks_part(mask * mask.sum(), total, response) for mask, total, response in samples]
         )
-        self.state.observe(kl, seq_tokens != 0, seq_tokens=seq_tokens, split_over_cp=True)
+        self.state.observe(kl, seq_tokens != 0, seq_tokens=seq_tokens, log_ratio=start - reference, split_over_cp=True)
 
     def train_one_step(self, original: Original, **arguments: Any) -> Any:
         state = self._state_of(arguments["model"])

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import json
 import os
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,13 @@ from megatron_kl.hosts.common.run_state import RunState, check_coefficient, host
 from megatron_kl.hosts.common.seams import Original, Seam
 from megatron_kl.hosts.verl import distillation
 from megatron_kl.hosts.verl.checks import check_job
-from megatron_kl.rl.controllers import AdaptiveKLController, FixedKLController, KLController, make_controller
+from megatron_kl.rl.controllers import (
+    AdaptiveKLController,
+    FixedKLController,
+    KLController,
+    PIKLController,
+    make_controller,
+)
 from megatron_kl.rl.kl_term import KLTerm
 
 _CONTROLLER_FILE = "megatron_kl_controller.json"
@@ -62,7 +69,7 @@ class DriverHooks(Hooks[RunState]):
             raise ValueError(
                 "with use_kl_in_reward, verl hands the controller the mean of per-sequence means, not sums"
             )
-        controller = make_controller(dataclasses.replace(settings, kl_coef=coef), group=None)
+        controller = make_controller(dataclasses.replace(settings, kl_coef=coef, kl_unit="sequence_mean"), group=None)
         update = controller.update
 
         def update_if_informative(current_kl: float | Tensor, n_steps: float | Tensor) -> None:
@@ -73,9 +80,18 @@ class DriverHooks(Hooks[RunState]):
         controller.update = update_if_informative  # type: ignore[method-assign]
         return controller
 
-    def apply_kl_penalty(self, original: Original, **arguments: Any) -> Any:
+    def apply_kl_penalty(self, original: Original, data: Any, kl_ctrl: Any, kl_penalty: str = "kl") -> Any:
         with patched(self, _reward_term=host_term(self.settings, placement="reward")):
-            return original(**arguments)
+            if not isinstance(kl_ctrl, PIKLController):
+                return original(data, kl_ctrl, kl_penalty)
+            # verl would hand PI control the estimator's mean. It gets the tokens, and verl only its coefficient.
+            result = original(data, FixedKLController(kl_ctrl.value, group=None), kl_penalty)
+            logprobs = data.batch["old_log_probs"]
+            ref_logprobs = data.batch["ref_log_prob"]
+            kl = sys.modules[_ALGOS].kl_penalty(logprobs, ref_logprobs, kl_penalty)
+        kl_ctrl.observe(kl, data.batch["response_mask"], log_ratio=logprobs.float() - ref_logprobs)
+        kl_ctrl.step()
+        return result
 
     def kl_penalty(self, original: Original, logprob: Tensor, ref_logprob: Tensor, kl_penalty: str) -> Tensor:
         """verl calls this for other things than the reference too, such as a teacher. Those keep its formula."""
@@ -139,7 +155,7 @@ SEAMS = [
     Seam("verl.trainer.constants_ppo", "get_ppo_ray_runtime_env", "", DriverHooks.get_runtime_env),
     Seam(_ALGOS, "get_kl_controller", "kl_ctrl", DriverHooks.get_kl_controller),
     Seam(_ALGOS, "kl_penalty", "logprob ref_logprob kl_penalty", DriverHooks.kl_penalty),
-    Seam(_TRAINER, "apply_kl_penalty", "data kl_ctrl", DriverHooks.apply_kl_penalty),
+    Seam(_TRAINER, "apply_kl_penalty", "data kl_ctrl kl_penalty", DriverHooks.apply_kl_penalty),
     Seam(_TRAINER, "RayPPOTrainer._save_checkpoint", "self", DriverHooks.save_trainer),
     Seam(_TRAINER, "RayPPOTrainer._load_checkpoint", "self", DriverHooks.load_trainer),
     Seam(_SEPARATE_TRAINER, "SeparateRayPPOTrainer._fit_compute_advantage", "batch", DriverHooks.compute_advantage),

@@ -139,7 +139,7 @@ def _observe(state: RunState, data: Any, *, term: KLTerm | None, host_estimator:
         kl = sys.modules[_LOSSES].kl_penalty(batch["old_log_probs"], batch["ref_log_prob"], host_estimator)
     else:
         kl = term.estimate(batch["old_log_probs"], batch["ref_log_prob"])
-    state.observe(kl, batch["response_mask"])
+    state.observe(kl, batch["response_mask"], log_ratio=batch["old_log_probs"].float() - batch["ref_log_prob"])
 
 
 def _loss_with_term(loss_function: Original, term: KLTerm, *, data: Any, **arguments: Any) -> Any:

@@ -259,7 +259,8 @@ class KLRegularizer:
 
         The metrics are equal on all ranks, and None where nothing was measured:
 
-            kl/mean      the controller's input: the mean KL on the weights that the batch started with
+            kl/mean      the estimator's mean on the weights that the batch started with
+            kl/controller_input  under PI control, the estimate of the true KL that it steers by
             kl/coef      the coefficient that the batch used
             kl/loss      what the KL added to the loss, as a mean over the batch's optimizer steps
             kl/ref_step  the step whose weights were the reference
@@ -269,8 +270,8 @@ class KLRegularizer:
         batch = self._batch
         if batch is None or batch.trained == 0:
             raise RuntimeError("KLRegularizer.step() follows forward_backward(), or prepare() and train()")
-        metrics = self._state.finish(updated=updated)
         measured = batch.measurements.finish(optimizer_steps=batch.trained, mismatch=batch.survey.has_sampler_logprobs)
+        metrics = self._state.finish(updated=updated)
         self._batch = None
         return {**metrics, **measured}
 
