@@ -9,7 +9,7 @@ from decimal import Decimal
 _ANSWER_KEYS = ("text", "value", "aliases", "target")
 _GROUPED = r"[1-9]\d{0,2}(?:,\d{3})+"
 _NUMBER = re.compile(rf"-?(?:(?:{_GROUPED}|\d+)(?:\.\d+)?|\.\d+)(?:[eE][-+]?\d{{1,2}})?", re.ASCII)
-_DRESSING = re.compile(r"\\?[$€£¥]|\\!")
+_DRESSING = re.compile(r"\\?[$€£¥]|\\! *")
 
 
 def final_result(text: str) -> str:

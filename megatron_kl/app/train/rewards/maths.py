@@ -37,7 +37,8 @@ def _as_latex(text: str) -> str:
     """math-verify takes a formula for one only inside delimiters, and of a bare 2\\sqrt{3} it would read the 2."""
     if number := _number(text):
         return rf"\boxed{{{number}}}"
-    if _DELIMITED.search(text):
+    is_unpaired = len(re.findall(r"(?<!\\)\$", text)) % 2 == 1
+    if r"\boxed" in text or (_DELIMITED.search(text) and not is_unpaired):
         return text
     return rf"\boxed{{{undressed(text).removesuffix('.')}}}"
 
