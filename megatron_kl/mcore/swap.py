@@ -62,12 +62,18 @@ class ModelReference(RollingReference):
             external=checkpoint is not None,
         )
         if checkpoint is not None:
-            self._read(Path(checkpoint), self.snapshots()["0"], vocab_size=vocab_size)
+            self._read(Path(checkpoint).expanduser(), self.snapshots()["0"], vocab_size=vocab_size)
 
     @contextlib.contextmanager
     def swapped(self) -> Iterator[None]:
         self._chunks.finish_param_gather()
         with super().swapped():
+            yield
+
+    @contextlib.contextmanager
+    def borrowed(self) -> Iterator[None]:
+        self._chunks.finish_param_gather()
+        with super().borrowed():
             yield
 
     def _read(self, folder: Path, snapshot: Snapshot, *, vocab_size: int | None) -> None:

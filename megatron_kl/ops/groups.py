@@ -26,7 +26,13 @@ def rank(group: Group) -> int:
 
 def device_for(group: Group) -> torch.device:
     """Where a tensor has to be for a collective over `group`: NCCL takes no CPU tensors."""
-    if group is not None and "nccl" in dist.get_backend(group):
+    if group is None:
+        return torch.device("cpu")
+    served: str = dist.get_backend(group)
+    if served == dist.Backend.UNDEFINED:  # torch chose, and on a GPU node it chose "cuda:nccl" alone
+        served = dist.get_backend_config(group)
+    is_for_gpus_alone = "cuda:" in served and "cpu:" not in served
+    if "nccl" in served or is_for_gpus_alone:
         return torch.device("cuda", torch.cuda.current_device())
     return torch.device("cpu")
 

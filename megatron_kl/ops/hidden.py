@@ -12,6 +12,7 @@ from megatron_kl.ops import groups, operators, records
 from megatron_kl.ops.entries import Entries
 from megatron_kl.ops.estimators import check_like
 from megatron_kl.ops.kernels.contract import Targets
+from megatron_kl.ops.kernels.per_token import require
 from megatron_kl.ops.operators import Found
 from megatron_kl.ops.picks import make_picks
 from megatron_kl.ops.projection import Projection, backpropagate, head_grads, head_mixture, head_stats
@@ -32,6 +33,7 @@ class _Plan(NamedTuple):
     dtype: torch.dtype
     chunk_size: int
     entries_apart: bool
+    may_sync: bool
     keep: bool
     group: groups.Group
     sequence_parallel: bool
@@ -60,6 +62,7 @@ class _ScoreHidden(torch.autograd.Function):
             dtype=plan.dtype,
             chunk_size=plan.chunk_size,
             entries_apart=plan.entries_apart,
+            may_sync=plan.may_sync,
         )
         local = head_stats(targets=targets, entries=entries, head=head, keep=plan.keep)
         message = operators.Message(
@@ -172,6 +175,8 @@ def score_hidden(
     top_k: int | None = None,
     keep_ids: Tensor | None = None,
     keep_offsets: Tensor | None = None,
+    num_scored: int | None = None,
+    num_with_set: int | None = None,
 ) -> Scores:
     """`score_logits(hidden @ weight.T, labels)`, without paying for masked rows.
 
@@ -191,10 +196,13 @@ def score_hidden(
         sequence_parallel: Whether `hidden` is split over `tp_group` along its first dimension.
         recompute: Hold one chunk of logits and compute them again in backward: 4 GEMMs in place of 3.
             A pass without gradients always holds one chunk.
-        drop_masked: Leave masked rows out of the GEMMs, at the price of one host sync.
+        drop_masked: Leave masked rows out of the GEMMs, at the price of one host sync unless you pass `num_scored`.
         fp32_logits: Keep the GEMM's fp32 result, rather than round it to the weight's dtype.
         chunk_size: Rows in a chunk: by default 2048 on a GPU and 256 on a CPU.
         weight_grad: An fp32 tensor like `weight`. Backward adds the weight's gradient to it, and hands autograd none.
+        num_scored: How many tokens aren't masked, if the host knows. It then never waits for a GPU. A wrong count
+            is an error.
+        num_with_set: With `num_scored` and keep sets, how many of those tokens have a set that isn't empty.
     """
     reference_wants_gradient = wants_gradient(ref_logprobs, ref_hidden, ref_weight, ref_top_logprobs)
     hidden = _autocast(hidden)
@@ -247,14 +255,21 @@ def score_hidden(
     )
     if chunk_size is None:
         chunk_size = _CPU_CHUNK if hidden.is_cpu else _GPU_CHUNK
+    if num_scored is not None and (num_with_set is None) != (keep_ids is None):
+        raise ValueError("with num_scored, keep sets and num_with_set go together")
+    if num_with_set is not None and num_scored is None:
+        raise ValueError("num_with_set needs num_scored")
     task = make_task(targets, picks, may_skip_rows=drop_masked)
     targets = task.dense
     entries = task.entries
     live = targets.live()
     rows = None
     if drop_masked:
-        rows = live.nonzero()[:, 0]
-        targets = records.take(targets, rows)
+        count = num_scored
+        if count is not None and num_with_set is not None and task.keep_sets_alone:
+            count -= num_with_set
+        rows = _live_rows(live, count=count)
+        targets = records.take(targets._replace(mask=None), rows)
         if entries.rows is not None and not task.keep_sets_alone:
             # A masked row's entries are blank, so it does no harm that they join a neighbour.
             entries = entries._replace(rows=(live.cumsum(0) - 1).clamp(min=0)[entries.rows])
@@ -265,6 +280,7 @@ def score_hidden(
         dtype=torch.float32 if fp32_logits else weight.dtype,
         chunk_size=check_integer("chunk_size", chunk_size),
         entries_apart=task.keep_sets_alone,
+        may_sync=drop_masked and (num_scored is None or hidden.is_cpu),
         keep=not recompute and torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad),
         group=tp_group,
         sequence_parallel=sequence_parallel,
@@ -272,20 +288,29 @@ def score_hidden(
     )
     found = Found(*_ScoreHidden.apply(hidden.reshape(-1, hidden.shape[-1]), weight, targets, entries, plan))
     if rows is not None:
-        found = _with_masked_rows(found, rows=rows, live=live)
+        found = _with_masked_rows(found, rows=rows, live=live, asked=task.asked)
     return make_scores(task, found, labels.shape, rest=rest)
 
 
-def _with_masked_rows(found: Found, *, rows: Tensor, live: Tensor) -> Found:
-    """From results for the `rows` that are `live` to results for all."""
+def _live_rows(live: Tensor, *, count: int | None) -> Tensor:
+    """Their indices. Only without their `count` does the host have to wait for it."""
+    if count is None:
+        return live.nonzero()[:, 0]
+    found = live.sum()
+    require(found == count, values=found, message="num_scored or num_with_set doesn't fit the tokens that are scored")
+    return torch.nonzero_static(live, size=count, fill_value=0)[:, 0]
+
+
+def _with_masked_rows(found: Found, *, rows: Tensor, live: Tensor, asked: Targets) -> Found:
+    """From results for the `rows` that are `live` to results for all. What wasn't `asked` for is left as it is."""
 
     def spread(values: Tensor) -> Tensor:
-        return values.new_zeros((live.shape[0], *values.shape[1:])).index_copy(0, rows, values)
+        return values.new_zeros((live.shape[0], *values.shape[1:])).index_copy_(0, rows, values)
 
     return Found(
         logprobs=spread(found.logprobs),
-        entropy=spread(found.entropy),
-        kl=spread(found.kl),
+        entropy=spread(found.entropy) if asked.entropy else found.entropy,
+        kl=spread(found.kl) if asked.estimator else found.kl,
         normalizer=None if found.normalizer is None else spread(found.normalizer),
         picked=found.picked,
         live=live,

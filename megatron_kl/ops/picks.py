@@ -1,6 +1,8 @@
 """The tokens that a caller picks besides the label: checking them, and arranging them as entries of the logits."""
 
+import functools
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -8,10 +10,11 @@ from torch import Tensor
 
 from megatron_kl.ops import records
 from megatron_kl.ops.estimators import check_like
+from megatron_kl.ops.kernels import per_token
 from megatron_kl.ops.kernels.contract import NO_COLUMN, Targets
-from megatron_kl.ops.kernels.per_token import check_values, require
 
 _MOST_MASS = 1.02  # logprobs that were once rounded to bf16 can sum to nearly this
+_Require = Callable[..., None]  # takes the arguments of `per_token.require`
 
 
 class Picks(NamedTuple):
@@ -56,11 +59,11 @@ def _by_token(tensor: Tensor | None) -> Tensor | None:
 def make_picks(
     labels: Tensor,
     *,
-    ids: Tensor | None,
-    ref_top_ids: Tensor | None,
-    ref_top_logprobs: Tensor | None,
-    keep_ids: Tensor | None,
-    keep_offsets: Tensor | None,
+    ids: Tensor | None = None,
+    ref_top_ids: Tensor | None = None,
+    ref_top_logprobs: Tensor | None = None,
+    keep_ids: Tensor | None = None,
+    keep_offsets: Tensor | None = None,
 ) -> Picks | None:
     """Check the arguments from their shapes and dtypes alone. None if nothing is picked."""
     if (ref_top_ids is None) != (ref_top_logprobs is None):
@@ -105,7 +108,7 @@ class _Section(NamedTuple):
     ids: Tensor
 
 
-def _per_token_section(name: str, ids: Tensor | None, *, live: Tensor, vocab_size: int) -> _Section:
+def _per_token_section(name: str, ids: Tensor | None, *, live: Tensor, vocab_size: int, require: _Require) -> _Section:
     if ids is None:
         return _Section(rows=live.new_empty(0, dtype=torch.long), ids=live.new_empty(0, dtype=torch.long))
     ids = torch.where(live[:, None], ids.long(), -1)
@@ -115,9 +118,9 @@ def _per_token_section(name: str, ids: Tensor | None, *, live: Tensor, vocab_siz
     return _Section(rows=rows.flatten(), ids=ids.flatten())
 
 
-def _keep_section(picks: Picks, *, live: Tensor, vocab_size: int) -> _Section:
+def _keep_section(picks: Picks, *, live: Tensor, vocab_size: int, require: _Require) -> _Section:
     if picks.keep_ids is None or picks.keep_offsets is None:
-        return _per_token_section("keep_ids", None, live=live, vocab_size=vocab_size)
+        return _per_token_section("keep_ids", None, live=live, vocab_size=vocab_size, require=require)
     offsets = picks.keep_offsets.long().contiguous()
     count = len(picks.keep_ids)
     require(offsets[:1] == 0, values=offsets[:1], message="keep_offsets must start at 0")
@@ -140,7 +143,7 @@ def _counts(section: _Section, *, firsts: Tensor) -> Tensor:
     return (section.ids >= 0) & (firsts == torch.arange(len(firsts), device=firsts.device))
 
 
-def _check_reference(logprobs: Tensor, *, section: _Section, firsts: Tensor, counts: Tensor) -> None:
+def _check_reference(logprobs: Tensor, *, section: _Section, firsts: Tensor, counts: Tensor, require: _Require) -> None:
     flat = logprobs.flatten()
     mass = torch.where(counts, flat.float().exp(), 0).view(logprobs.shape).sum(1)
     message = "the probabilities of ref_top_logprobs must sum to at most 1 for each token (are they logits?)"
@@ -176,13 +179,18 @@ def arrange(*, targets: Targets, picks: Picks) -> Arranged:
 
     Bad values raise on a CPU and assert on a GPU. Every rank has the same picks, so all of them refuse.
     """
-    check_values(targets)
+    per_token.check_values(targets)
+    return _arrange(targets, picks, require=per_token.require)
+
+
+def _arrange(targets: Targets, picks: Picks, *, require: _Require) -> Arranged:
     live = targets.live()
     vocab_size = targets.vocab_size
-    labels = _per_token_section("labels", targets.labels[:, None], live=live, vocab_size=vocab_size)
-    ref_top = _per_token_section("ref_top_ids", picks.ref_top_ids, live=live, vocab_size=vocab_size)
-    keep = _keep_section(picks, live=live, vocab_size=vocab_size)
-    sections = [labels, _per_token_section("ids", picks.ids, live=live, vocab_size=vocab_size), ref_top, keep]
+    section_of = functools.partial(_per_token_section, live=live, vocab_size=vocab_size, require=require)
+    labels = section_of("labels", targets.labels[:, None])
+    ref_top = section_of("ref_top_ids", picks.ref_top_ids)
+    keep = _keep_section(picks, live=live, vocab_size=vocab_size, require=require)
+    sections = [labels, section_of("ids", picks.ids), ref_top, keep]
 
     rows = torch.cat([section.rows for section in sections])
     ids = torch.cat([section.ids for section in sections])
@@ -207,7 +215,7 @@ def arrange(*, targets: Targets, picks: Picks) -> Arranged:
     omitted.index_fill_(0, of_labels, True)
     omitted_columns = ids.new_empty(len(live), 0, dtype=torch.int32)
     if picks.ref_top_logprobs is not None:
-        _check_reference(picks.ref_top_logprobs, section=ref_top, firsts=firsts, counts=ref_top_counts)
+        _check_reference(picks.ref_top_logprobs, section=ref_top, firsts=firsts, counts=ref_top_counts, require=require)
         omitted_columns = _columns(labels.ids[:, None], ref_top.ids.view(picks.ref_top_logprobs.shape), targets.start)
 
     return Arranged(
@@ -231,26 +239,19 @@ def _columns(labels: Tensor, ids: Tensor, start: int) -> Tensor:
     return columns.masked_fill_(columns < 0, NO_COLUMN).sort(1).values
 
 
-def check_picks(
-    *,
-    labels: Tensor,
-    live: Tensor,
-    vocab_size: int,
-    ids: Tensor | None = None,
-    ref_top_ids: Tensor | None = None,
-    ref_top_logprobs: Tensor | None = None,
-    keep_ids: Tensor | None = None,
-    keep_offsets: Tensor | None = None,
-) -> None:
-    """Raise what the ops would, ahead of them and on any device. It copies the picks to the host."""
-    picks = make_picks(
-        labels,
-        ids=ids,
-        ref_top_ids=ref_top_ids,
-        ref_top_logprobs=ref_top_logprobs,
-        keep_ids=keep_ids,
-        keep_offsets=keep_offsets,
-    )
+def check_picks(*, labels: Tensor, live: Tensor, vocab_size: int, **given: Tensor | None) -> None:
+    """Raise what the ops would for the picks `given`, ahead of them and on any device. It copies them to the host."""
+    picks = make_picks(labels, **given)
     if picks is not None:
         targets = Targets(labels=labels.flatten().cpu(), mask=live.flatten().cpu(), vocab_size=vocab_size)
         arrange(targets=targets, picks=Picks(*[None if tensor is None else tensor.cpu() for tensor in picks]))
+
+
+def picks_are_valid(*, labels: Tensor, live: Tensor, vocab_size: int, **given: Tensor | None) -> Tensor:
+    """Whether `check_picks` would pass their values, as one boolean on the device and with no host sync."""
+    picks = make_picks(labels, **given)
+    verdicts = [live.new_ones((), dtype=torch.bool)]
+    if picks is not None:
+        targets = Targets(labels=labels.flatten(), mask=live.flatten(), vocab_size=vocab_size)
+        _arrange(targets, picks, require=lambda good, **_: verdicts.append(good.all()))
+    return torch.stack(verdicts).all()

@@ -27,6 +27,7 @@ class Projection(NamedTuple):
     # Whether the entries are in the rows that the targets leave out, and so are each a dot product.
     # They then count the rows of `hidden`, and otherwise those of the targets.
     entries_apart: bool = False
+    may_sync: bool = False  # whether the host may wait for the device, where that spares work
 
 
 class HeadStats(NamedTuple):
@@ -73,7 +74,7 @@ def _chunks(
         ref_dtype = torch.promote_types(head.ref_weight.dtype, head.dtype)
         ref_buffer = head.ref_weight.new_empty(size, len(head.ref_weight), dtype=ref_dtype)
     spans = [slice(begin, min(begin + size, count)) for begin in range(0, count, size)]
-    parts = sparse.split(NO_ENTRIES if head.entries_apart else entries, spans, may_sync=head.rows is not None)
+    parts = sparse.split(NO_ENTRIES if head.entries_apart else entries, spans, may_sync=head.may_sync)
     for span, part in zip(spans, parts, strict=True):
         own = records.take(targets, span)
         hidden = _select(head.hidden, rows=head.rows, span=span, targets=own)
@@ -113,7 +114,12 @@ def head_stats(*, targets: Targets, entries: Entries, head: Projection, keep: bo
             result.candidates[chunk.span] = top_k.shard_candidates(chunk.targets, logits=chunk.logits)
     if head.entries_apart:
         picked = sparse_head.read(
-            entries, hidden=head.hidden, weight=head.weight, start=targets.start, dtype=head.dtype
+            entries,
+            hidden=head.hidden,
+            weight=head.weight,
+            start=targets.start,
+            dtype=head.dtype,
+            may_sync=head.may_sync,
         )
         return result._replace(picked=picked)
     return result
@@ -186,6 +192,7 @@ def backpropagate(
             start=targets.start,
             to_hidden=grad_hidden if for_hidden else None,
             to_weight=grad_weight if for_weight else None,
+            may_sync=head.may_sync,
         )
     if accumulator is not None:
         grad_weight = head.weight.new_empty(0)

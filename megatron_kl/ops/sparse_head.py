@@ -1,6 +1,6 @@
 """A few logits of the head, each as one dot product. Only their rows of the weight are touched, and no GEMM runs.
 
-Finding this shard's entries is a host sync.
+Finding this shard's entries is a host sync. Without `may_sync` all entries are computed, and the others count as 0.
 """
 
 from collections.abc import Iterator
@@ -15,35 +15,42 @@ _CPU_BLOCK = 1 << 18  # numbers that are gathered at once: on a CPU they stay in
 _DEVICE_BLOCK = 1 << 25
 
 
-class _Owned(NamedTuple):
+class _Worked(NamedTuple):
+    """The entries that are computed."""
+
     where: Tensor  # among all entries
+    owned: Tensor  # whether this shard has it
     rows: Tensor  # of the hidden states
     columns: Tensor  # of the logits, and so rows of the weight
 
 
-def _owned(entries: Entries, *, weight: Tensor, start: int) -> _Owned:
+def _worked(entries: Entries, *, weight: Tensor, start: int, may_sync: bool) -> _Worked:
     assert entries.rows is not None and entries.ids is not None
-    where = ((entries.ids >= start) & (entries.ids < start + len(weight))).nonzero()[:, 0]
-    return _Owned(where=where, rows=entries.rows[where], columns=entries.ids[where] - start)
+    columns = entries.ids - start
+    owned = (columns >= 0) & (columns < len(weight))
+    where = owned.nonzero()[:, 0] if may_sync else torch.arange(len(owned), device=owned.device)
+    return _Worked(
+        where=where, owned=owned[where], rows=entries.rows[where], columns=columns[where].clamp_(0, len(weight) - 1)
+    )
 
 
-def _blocks(owned: _Owned, weight: Tensor) -> Iterator[slice]:
+def _blocks(worked: _Worked, weight: Tensor) -> Iterator[slice]:
     size = max(1, (_CPU_BLOCK if weight.is_cpu else _DEVICE_BLOCK) // weight.shape[1])
-    return (slice(begin, begin + size) for begin in range(0, len(owned.where), size))
+    return (slice(begin, begin + size) for begin in range(0, len(worked.where), size))
 
 
 def _gathered(matrix: Tensor, rows: Tensor) -> Tensor:
     return matrix.index_select(0, rows).float()
 
 
-def read(entries: Entries, *, hidden: Tensor, weight: Tensor, start: int, dtype: torch.dtype) -> Tensor:
+def read(entries: Entries, *, hidden: Tensor, weight: Tensor, start: int, dtype: torch.dtype, may_sync: bool) -> Tensor:
     """hidden[row] . weight[id - start] for each entry, rounded to `dtype` as a GEMM would: fp32 [N]."""
     assert entries.ids is not None
-    owned = _owned(entries, weight=weight, start=start)
+    worked = _worked(entries, weight=weight, start=start, may_sync=may_sync)
     logits = hidden.new_zeros(entries.ids.shape, dtype=torch.float32)
-    for block in _blocks(owned, weight):
-        products = _gathered(hidden, owned.rows[block]).mul_(_gathered(weight, owned.columns[block]))
-        logits[owned.where[block]] = products.sum(1).to(dtype).float()
+    for block in _blocks(worked, weight):
+        products = _gathered(hidden, worked.rows[block]).mul_(_gathered(weight, worked.columns[block]))
+        logits[worked.where[block]] = torch.where(worked.owned[block], products.sum(1).to(dtype).float(), 0)
     return logits
 
 
@@ -56,16 +63,23 @@ def add_gradients(
     start: int,
     to_hidden: Tensor | None,
     to_weight: Tensor | None,
+    may_sync: bool,
 ) -> None:
     """Add what follows from the gradient `of_entries` [N] of `read`. Each row is summed in fp32."""
-    owned = _owned(entries, weight=weight, start=start)
-    factors = of_entries[owned.where, None]
-    jobs = [(to_hidden, owned.rows, weight, owned.columns), (to_weight, owned.columns, hidden, owned.rows)]
+    worked = _worked(entries, weight=weight, start=start, may_sync=may_sync)
+    factors = of_entries[worked.where, None]
+    jobs = [(to_hidden, worked.rows, weight, worked.columns), (to_weight, worked.columns, hidden, worked.rows)]
     for out, out_rows, source, source_rows in jobs:
         if out is None:
             continue
-        touched, positions = out_rows.unique(return_inverse=True)
-        sums = _gathered(out, touched)
-        for block in _blocks(owned, weight):
-            sums.index_add_(0, positions[block], _gathered(source, source_rows[block]).mul_(factors[block]))
-        out.index_copy_(0, touched, sums.to(out.dtype))
+        touched, positions = out_rows.unique(return_inverse=True) if may_sync else (None, out_rows)
+        sums = out.float() if touched is None else _gathered(out, touched)
+        for block in _blocks(worked, weight):
+            terms = _gathered(source, source_rows[block]).mul_(factors[block])
+            if not may_sync:  # not a factor of 0, because a masked row may hold NaN
+                terms.masked_fill_(~worked.owned[block, None], 0)
+            sums.index_add_(0, positions[block], terms)
+        if touched is None:
+            out.copy_(sums)
+        else:
+            out.index_copy_(0, touched, sums.to(out.dtype))

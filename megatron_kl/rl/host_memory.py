@@ -63,7 +63,10 @@ def allocate(size: int, folder: Path | None, *, pinned: bool) -> Tensor:
         with tempfile.TemporaryFile(dir=folder) as file:
             file.truncate(size)
             if hasattr(os, "posix_fallocate"):
-                os.posix_fallocate(file.fileno(), 0, size)  # a full disk fails here, not as a SIGBUS later
+                try:
+                    os.posix_fallocate(file.fileno(), 0, size)  # a full disk fails here, not as a SIGBUS later
+                except OSError as error:
+                    raise OSError(error.errno, error.strerror, str(folder)) from None
             return torch.frombuffer(mmap.mmap(file.fileno(), size), dtype=torch.uint8)
     pages = mmap.mmap(-1, size)  # shared, because a fork copies private pages that are pinned
     buffer = torch.frombuffer(pages, dtype=torch.uint8).zero_()

@@ -12,12 +12,17 @@ import torch
 from megatron_kl._support import check_format
 from megatron_kl.ops import groups
 from megatron_kl.rl import host_memory
+from megatron_kl.rl.roll_call import RollCall
 from megatron_kl.rl.schedules import ReferenceSchedule
 from megatron_kl.rl.snapshots import Replicated, Snapshot, SplitWeights
 
 logger = logging.getLogger(__name__)
 _FORMAT_VERSION = 1
-_RESTORE_TIMEOUT = 20.0
+_RESTORE_TIMEOUT = 2.0
+_LOST = (
+    "The policy's weights couldn't be restored, because only some ranks met an exception in the reference's pass. "
+    "The model still holds the reference's, so go on from a checkpoint."
+)
 
 
 class RollingReference:
@@ -62,12 +67,19 @@ class RollingReference:
         self._weights = SplitWeights(weights)
         self._keep_initial = keep_initial
         self._external = external
+        self._group = group
+        self._folder = None if folder is None else Path(folder).expanduser()
+        communicates = any(groups.gather_objects(self._weights.communicates, group))
+        self._roll_call = RollCall(group if communicates else None)
 
         # Slots are labelled with the step that they hold. An external reference is step -1.
-        self._slots, self._backup, self._average = self._allocate(None if folder is None else Path(folder), group)
+        self._slots, self._backup, self._average = self._allocate(self._folder, group)
         self._labels: list[int | None] = [-1 if external and i == 0 else None for i in range(len(self._slots))]
         self._last_change = self._change_before = -1  # the latest step whose optimizer moved the policy
         self._swapped = self._averaged = False
+        self._spare: Snapshot | None = None
+        self._policy = self._backup  # where the policy waits while the reference is in the model
+        self._displaced = False  # whether the model holds anything but the policy
 
     def _allocate(self, folder: Path | None, group: groups.Group) -> tuple[list[Snapshot], Snapshot, Snapshot | None]:
         weights = self._weights
@@ -103,25 +115,61 @@ class RollingReference:
 
     @contextlib.contextmanager
     def swapped(self) -> Iterator[None]:
-        """Hold the reference's weights in the model. The policy comes back bit for bit, also after an exception."""
+        """Hold the reference's weights in the model. The policy comes back bit for bit.
+
+        It does so after an exception too, if all other ranks leave the block within two seconds.
+        """
+        self._check_not_lost()
         if self._swapped:
             raise RuntimeError("the reference was already swapped in during this step: advance to the next one first")
-        self._weights.capture(self._backup)
-        if self._average is not None and not self._averaged:
-            self._fold_policy_into(self._average)
-        self._displaced = False
+        share = self._unfolded_share()
+        if self._average is not None and share is not None:
+            self._weights.fold_into(self._average, share=share)
+            self._averaged = True
+        with self._policy_kept_in(self._backup):
+            yield
+        self._swapped = True
+
+    @contextlib.contextmanager
+    def borrowed(self) -> Iterator[None]:
+        """As `swapped`, for an evaluation: at any time and any number of times, and no state changes.
+
+        After the step's own swap, the policy needs one more copy, which is allocated at the first such call.
+        """
+        self._check_not_lost()
+        with self._policy_kept_in(self._spare_copy() if self._swapped else self._backup):
+            yield
+
+    def _spare_copy(self) -> Snapshot:
+        if self._spare is None:
+            host_memory.check_room(self._weights.snapshot_bytes(), self._folder, self._group)
+            with groups.failing_together(self._group):
+                self._spare = self._weights.allocate(self._folder)
+        return self._spare
+
+    @contextlib.contextmanager
+    def _policy_kept_in(self, copy: Snapshot) -> Iterator[None]:
+        self._weights.capture(copy)
+        self._policy = copy
         try:
-            self._show(self._current())
+            self._show(self._current(), share=self._unfolded_share())
             yield
         except BaseException as error:
-            try:
-                # The other ranks may be stuck in a collective that this one has left.
-                self._show(self._backup, _RESTORE_TIMEOUT)
-            except RuntimeError:
-                error.add_note("The policy's weights couldn't be restored, because other ranks didn't join in.")
+            if not self._restore(patience=_RESTORE_TIMEOUT):
+                error.add_note(_LOST)
             raise
-        self._show(self._backup)
-        self._swapped = True
+        if not self._restore():
+            raise RuntimeError(_LOST)
+
+    def _restore(self, *, patience: float | None = None) -> bool:
+        if self._displaced and not self._roll_call.answer(patience=patience):
+            return False
+        self._show(self._policy)
+        return True
+
+    def _check_not_lost(self) -> None:
+        if self._displaced:
+            raise RuntimeError(_LOST)
 
     def show_initial(self) -> None:
         """Inside `swapped`, hold step 0's weights instead."""
@@ -135,19 +183,19 @@ class RollingReference:
     def _find(self, step: int | None) -> Snapshot:
         return self._backup if step == self.step else self._slots[self._labels.index(step)]
 
-    def _show(self, snapshot: Snapshot, timeout: float | None = None) -> None:
-        if snapshot is not self._backup or self._displaced:
+    def _show(self, snapshot: Snapshot, *, share: float | None = None) -> None:
+        if snapshot is not self._policy or self._displaced:
             self._displaced = True
-            self._weights.install(snapshot, timeout)
-            self._displaced = snapshot is not self._backup
+            self._weights.install(snapshot, share=share)
+            self._displaced = snapshot is not self._policy
 
-    def _fold_policy_into(self, average: Snapshot) -> None:
-        for name, policy in self._backup.items():
-            if self.step == 0 or not policy.is_floating_point():
-                average[name].copy_(policy)
-            elif self._last_change == self.step - 1:
-                average[name].lerp_(policy.to(average[name].dtype), 1 - (self.schedule.ema_decay or 0))
-        self._averaged = True
+    def _unfolded_share(self) -> float | None:
+        """The policy's share in this step's EMA, if there is one and it isn't folded in yet."""
+        if self.schedule.ema_decay is None or self._averaged:
+            return None
+        if self.step == 0:
+            return 1.0
+        return 1 - self.schedule.ema_decay if self._last_change == self.step - 1 else 0.0
 
     def advance(self, updated: bool = True) -> None:
         """End the step. `updated` is False if all its optimizer steps were skipped, which leaves an EMA alone."""
@@ -186,6 +234,7 @@ class RollingReference:
 
     def state_dict(self, *, snapshots: bool = True) -> dict[str, Any]:
         """The state between two steps. With `snapshots`, it holds this rank's tensors, and loads only on this rank."""
+        self._check_not_lost()
         if self._swapped:
             raise RuntimeError("the reference can only be saved between two steps: advance to the next one first")
         return {
@@ -194,6 +243,7 @@ class RollingReference:
             "step": self.step,
             "labels": list(self._labels),
             "last_change": self._last_change,
+            "averaged": self._averaged,  # a step that was started and given up has folded already
             **({"snapshots": self.snapshots()} if snapshots else {}),
         }
 
@@ -213,4 +263,5 @@ class RollingReference:
         self.step = state["step"]
         self._labels = list(state["labels"])
         self._last_change = state["last_change"]
-        self._swapped = self._averaged = False
+        self._averaged = state.get("averaged", False)
+        self._swapped = self._displaced = False

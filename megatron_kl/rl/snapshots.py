@@ -1,8 +1,7 @@
 """Host copies of a model's weights, split over the ranks that hold the same ones."""
 
-import datetime
-import time
-from collections.abc import Mapping
+import functools
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +14,7 @@ from megatron_kl.rl import host_memory
 
 Snapshot = dict[str, Tensor]
 _ALIGN = 64
+SPARE_BYTES = 64 << 20  # the most that a swap or an average takes on the device, besides the model
 
 
 class Replicated(NamedTuple):
@@ -24,11 +24,34 @@ class Replicated(NamedTuple):
     group: groups.Group
 
 
+class _Bucket(NamedTuple):
+    """Tensors of one owner that travel in one broadcast."""
+
+    tensors: list[Tensor]
+    group: groups.Group
+    owner: int
+
+
+def _broadcast(bucket: _Bucket) -> None:
+    # Taken afresh each time, because some hosts give a parameter new memory.
+    parts = [tensor.data.view(-1).view(torch.uint8) for tensor in bucket.tensors]
+    sizes = [len(part) for part in parts]
+    send = functools.partial(dist.broadcast, group_src=bucket.owner, group=bucket.group)
+    if len(parts) == 1:
+        send(parts[0])
+    elif groups.rank(bucket.group) == bucket.owner:
+        send(torch.cat(parts))
+    else:
+        message = parts[0].new_empty(sum(sizes))
+        send(message)
+        torch._foreach_copy_(parts, message.split(sizes))
+
+
 class SplitWeights:
     """Gives each tensor one owner in its group. A snapshot holds only the tensors that this rank owns.
 
-    Whole tensors are the unit, so that a snapshot goes into a sharded checkpoint as it is, and comes back into the
-    model by broadcasts in place, with no spare memory on the device.
+    Whole tensors are the unit, so that a snapshot goes into a sharded checkpoint as it is. A large tensor comes back
+    into the model by a broadcast in place, and small ones share a broadcast of at most `SPARE_BYTES`.
     """
 
     def __init__(self, weights: Mapping[str, Replicated]) -> None:
@@ -46,6 +69,26 @@ class SplitWeights:
             load[self._owners[name]] += tensor.nbytes
         self.owned = {name: w.tensor for name, w in self._weights.items() if self._owners[name] == groups.rank(w.group)}
         self._on_gpu = any(weight.tensor.is_cuda for weight in self._weights.values())
+        self._buckets = self._fill_buckets()
+        self.communicates = bool(self._buckets)
+
+    def _fill_buckets(self) -> list[_Bucket]:
+        """Largest first, so that each bucket but an owner's last is more than half full."""
+        buckets = []
+        newest: dict[tuple[groups.Group, int], _Bucket] = {}
+        room: dict[tuple[groups.Group, int], int] = {}
+        for name, owner in self._owners.items():
+            tensor, group = self._weights[name]
+            if groups.size(group) == 1 or tensor.numel() == 0:
+                continue
+            sender = (group, owner)
+            if tensor.nbytes > room.get(sender, 0):
+                newest[sender] = _Bucket(tensors=[], group=group, owner=owner)
+                room[sender] = SPARE_BYTES
+                buckets.append(newest[sender])
+            newest[sender].tensors.append(tensor)
+            room[sender] -= tensor.nbytes
+        return buckets
 
     def _layout(self, widen: bool) -> list[tuple[torch.dtype, int]]:
         """Each owned tensor's dtype and padded bytes. `widen` turns half precision into fp32."""
@@ -74,24 +117,43 @@ class SplitWeights:
             snapshot[name].copy_(tensor.data, non_blocking=True)
         self._wait()
 
-    def install(self, snapshot: Snapshot, timeout: float | None = None) -> None:
-        """Copy `snapshot` into the model: a collective over each group. `timeout` is in seconds."""
+    def fold_into(self, average: Snapshot, *, share: float) -> None:
+        """Give the model a `share` in `average`, as `_folded` does. The arithmetic is on the device."""
         for name, tensor in self.owned.items():
-            tensor.data.copy_(snapshot[name], non_blocking=True)
-        works = [
-            dist.broadcast(tensor.data, group_src=self._owners[name], group=group, async_op=True)
-            for name, (tensor, group) in self._weights.items()
-            if groups.size(group) > 1
-        ]
-        deadline = None if timeout is None else time.monotonic() + timeout
-        for work in works:
-            if deadline is None:
-                work.wait()
-            else:
-                work.wait(datetime.timedelta(seconds=max(deadline - time.monotonic(), 0.1)))
+            for of_model, of_average in _pieces(tensor.data, average[name]):
+                of_average.copy_(_folded(of_average, of_model, share=share), non_blocking=True)
+        self._wait()
+
+    def install(self, snapshot: Snapshot, *, share: float | None = None) -> None:
+        """Copy `snapshot` into the model: a collective over each group.
+
+        With a `share`, copy what `fold_into` would make of it, and leave it as it is.
+        """
+        for name, tensor in self.owned.items():
+            if share is None and snapshot[name].dtype == tensor.dtype:
+                tensor.data.copy_(snapshot[name], non_blocking=True)
+                continue
+            for of_model, of_snapshot in _pieces(tensor.data, snapshot[name]):
+                of_model.copy_(_folded(of_snapshot, of_model, share=share or 0))
+        for bucket in self._buckets:
+            _broadcast(bucket)
         self._wait()
 
     def _wait(self) -> None:
         # The host is about to read or reuse memory that asynchronous copies still touch.
         if self._on_gpu:
             torch.cuda.current_stream().synchronize()
+
+
+def _pieces(tensor: Tensor, on_host: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """Matching runs of both, so short that two in the host's dtype fit into `SPARE_BYTES`."""
+    length = SPARE_BYTES // (2 * on_host.element_size())
+    return zip(tensor.view(-1).split(length), on_host.view(-1).split(length), strict=True)
+
+
+def _folded(average: Tensor, model: Tensor, *, share: float) -> Tensor:
+    """average + share * (model - average), on the model's device. Integers aren't averaged: they are the model's."""
+    if share == 1 or not model.is_floating_point():
+        return model.to(average.dtype)
+    folded = average.to(model.device, non_blocking=True, copy=True)
+    return folded.lerp_(model.to(average.dtype), share) if share else folded

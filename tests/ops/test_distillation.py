@@ -10,7 +10,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from megatron_kl import _support, score_hidden, score_logits
-from megatron_kl.ops.picks import check_picks
+from megatron_kl.ops.picks import check_picks, picks_are_valid
 from tests.support.distillation import FIELDS, Ask, Problem, divergence, flat_sets, top_k_divergence
 from tests.support.ranks import on_ranks
 from tests.support.scoring import BACKENDS, DEVICE, check_grad, collectives, groups_of
@@ -79,6 +79,12 @@ def check_hidden(problem, width, *, backend, group=None, sequence_parallel=False
     got_hidden, got_weight = torch.autograd.grad(problem.loss(vars(scores)), leaves)
     check_grad(got_hidden, shard_of(wanted_hidden, 0, along_sequence))
     check_grad(got_weight, shard_of(wanted_weight, 0, group))
+
+
+def counts_of(problem):
+    live = problem.live.flatten().tolist()
+    with_set = sum(bool(kept) for kept, is_live in zip(problem.sets, live, strict=True) if is_live)
+    return {"num_scored": sum(live), "num_with_set": with_set if problem.ask.keep else None}
 
 
 P = [0.1, 0.2, 0.3, 0.4]
@@ -158,6 +164,17 @@ def test_from_logits(name, backend):
 )
 def test_from_hidden_states(name, modes):
     check_hidden(Problem(ASKS[name], (4, 3), 21), 24, backend="auto", **modes)
+
+
+@pytest.mark.parametrize("name", ["jsd", "keep sets", "keep sets and all"])
+def test_counts_that_the_host_knows(name):
+    problem = Problem(ASKS[name], (4, 3), 21)
+    counts = counts_of(problem)
+    check_hidden(problem, 24, backend="auto", **counts)
+    if DEVICE == "cpu":  # a GPU asserts, and can't go on
+        for error in (-1, 1):
+            with pytest.raises(ValueError, match="doesn't fit the tokens"):
+                check_hidden(problem, 24, backend="auto", **{**counts, "num_scored": counts["num_scored"] + error})
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -399,6 +416,8 @@ BAD_VALUES = [
     (_keep([1, 1, 2], [1, 2, 3]), "must start at 0"),
     (_keep([1, 2, 3], [0, 1, 2]), "must end at the 3 keep_ids: got 2"),
     (_keep([1, 2], [0, 3, 2]), "must never decrease"),
+]
+BAD_SHAPES = [
     (_keep([1, 2], [0, 2]), "2 labels need 3 offsets"),
     (_keep([[1], [2]], [0, 1, 2]), "keep_ids must be flat"),
     ({"keep_ids": torch.tensor([1, 2])}, "go together"),
@@ -421,7 +440,7 @@ BAD_OPTIONS = [
 ]
 
 
-@pytest.mark.parametrize(("options", "message"), BAD_VALUES + BAD_OPTIONS)
+@pytest.mark.parametrize(("options", "message"), BAD_VALUES + BAD_SHAPES + BAD_OPTIONS)
 def test_bad_input_is_refused(options, message):
     with pytest.raises(ValueError, match=message):
         score_logits(torch.zeros(2, 8), torch.tensor([1, 2]), **{"vocab_size": 5, **options})
@@ -429,10 +448,20 @@ def test_bad_input_is_refused(options, message):
 
 def test_bad_values_can_be_found_ahead_of_the_ops_on_any_device():
     labels = torch.tensor([1, 2], device=DEVICE)
-    for options, message in BAD_VALUES:
+
+    def arguments(options):
         picks = {name: x.to(DEVICE) for name, x in options.items() if name != "estimator"}
+        return {"labels": labels, "live": labels > 0, "vocab_size": 5, **picks}
+
+    for options, message in BAD_VALUES + BAD_SHAPES:
         with pytest.raises(ValueError, match=message):
-            check_picks(labels=labels, live=labels > 0, vocab_size=5, **picks)
+            check_picks(**arguments(options))
+    for options, _ in BAD_VALUES:
+        assert not picks_are_valid(**arguments(options))
+    problem = Problem(ASKS["tail jsd and all"], (4, 3), 21)
+    names = ("ids", "ref_top_ids", "ref_top_logprobs", "keep_ids", "keep_offsets")
+    picks = {name: problem.options[name] for name in names}
+    assert picks_are_valid(labels=problem.labels, live=problem.live, vocab_size=21, **picks)
 
 
 @pytest.mark.parametrize("compiled", [False, True])

@@ -1,5 +1,4 @@
 import copy
-import time
 
 import pytest
 import torch
@@ -7,8 +6,10 @@ import torch.distributed as dist
 
 from megatron_kl import ReferenceSchedule, RollingReference, reference_step
 from megatron_kl.rl import reference as reference_module
+from megatron_kl.rl import snapshots
+from megatron_kl.rl.snapshots import Replicated
 from tests.support.ranks import on_ranks
-from tests.support.scoring import DEVICE
+from tests.support.scoring import DEVICE, collectives
 
 pytestmark = pytest.mark.gpu
 
@@ -128,23 +129,109 @@ def test_snapshots_are_split_over_the_ranks_and_the_policy_survives_an_exception
     assert "4 copies" in costs[0]
 
 
-def _one_rank_fails():
-    reference_module._RESTORE_TIMEOUT = 0.5
-    reference, other = RollingReference(make_model("cpu"), group=dist.group.WORLD), dist.new_group()
+def _buckets():
+    snapshots.SPARE_BYTES = 1024
+    counts = []
+    for sizes in ([8] * 600, [80] * 60, [4800]):
+        values = torch.randn(sum(sizes), generator=torch.Generator().manual_seed(0))
+        odd_ones = [torch.tensor(True), torch.ones(0), torch.ones(3, dtype=torch.bfloat16), torch.tensor(7)]
+        tensors = [part.clone() for part in values.split(sizes)] + odd_ones
+        start = [tensor.clone() for tensor in tensors]
+        weights = {str(index): Replicated(tensor, dist.group.WORLD) for index, tensor in enumerate(tensors)}
+        reference = RollingReference(weights, ReferenceSchedule(ema_decay=0.75), group=dist.group.WORLD)
+        with reference.swapped():
+            pass
+        reference.advance()
+        floats = [index for index, tensor in enumerate(tensors) if tensor.is_floating_point()]
+        for index in floats:
+            tensors[index] *= 5
+        tensors[-1] += 1
+        with collectives() as made, reference.swapped():
+            torch.testing.assert_close([tensors[i] for i in floats], [2 * start[i] for i in floats])
+            assert (tensors[-4].item(), tensors[-1].item()) == (True, 8)
+        assert all(torch.equal(tensors[index], 5 * start[index]) for index in floats)
+        counts.append(len(made))
+    return counts
+
+
+def test_the_broadcasts_of_a_swap_grow_with_the_bytes_and_not_with_the_tensors():
+    many, few, one = on_ranks(2, _buckets)[0]
+    assert many == few == 2 * 20  # there and back, and 19200 bytes in buckets of 1024
+    assert one == 2 * 2
+
+
+def _one_rank_fails(others_are_stuck):
+    reference_module._RESTORE_TIMEOUT = 0.5 if others_are_stuck else 30
+    model = make_model("cpu")
+    reference = RollingReference(model, group=dist.group.WORLD)
+    set_all(model, 0)
     with reference.swapped():
         reference_step(0)
     reference.advance()
+    set_all(model, 1)
+    total = torch.ones(1)
     try:
         with reference.swapped():
             if dist.get_rank() == 0:
                 raise KeyError("the real cause")
-            dist.barrier(other)  # stuck until rank 0 has given up
+            if others_are_stuck:
+                dist.all_reduce(total)  # the user's own, on the swap's group
     except KeyError as error:
-        dist.barrier(other)
-        time.sleep(0.5)
-        return error.__notes__
-    return None
+        if not others_are_stuck:
+            return held(model)
+        dist.all_reduce(total)
+        with pytest.raises(RuntimeError, match="go on from a checkpoint"):
+            reference.state_dict()
+        return error.__notes__[0], total.item()
+    except RuntimeError as error:
+        return str(error), total.item()
+    return held(model)
 
 
 def test_an_exception_on_one_rank_surfaces_though_the_others_are_stuck():
-    assert "couldn't be restored" in on_ranks(2, _one_rank_fails, timeout=30)[0][0]
+    for message, total in on_ranks(2, _one_rank_fails, True, timeout=60):
+        assert "couldn't be restored" in message
+        assert total == 2
+
+
+def test_the_policy_survives_an_exception_on_one_rank_if_the_others_finish():
+    assert on_ranks(2, _one_rank_fails, False, timeout=60) == [1, 1]
+
+
+@pytest.mark.parametrize("schedule", [{}, {"step_lag": 2}, {"reset_interval": 2}, {"ema_decay": 0.5}])
+def test_borrowing_shows_the_steps_reference_and_changes_nothing(schedule):
+    model = torch.nn.Linear(4, 4).to(DEVICE)
+    reference = RollingReference(model, ReferenceSchedule(**schedule), keep_initial=True)
+    expected = {"step_lag": [1, 1, 1, 2], "reset_interval": [1, 1, 3, 3], "ema_decay": [1, 1.5, 2.25, 3.125]}
+    set_all(model, 1)
+    for step, value in enumerate(expected.get(next(iter(schedule), None), [1] * 4)):
+        before = copy.deepcopy(reference.snapshots())
+        with reference.borrowed():
+            assert held(model) == value
+        torch.testing.assert_close(reference.snapshots(), before, rtol=0, atol=0)
+        with reference.swapped():
+            assert held(model) == value
+        set_all(model, step + 2)
+        with reference.borrowed():
+            assert held(model) == value
+            reference.show_initial()
+            assert held(model) == 1
+        assert held(model) == step + 2
+        reference.advance()
+
+
+def test_an_ema_is_folded_once_though_its_step_is_given_up_and_resumed():
+    model = torch.nn.Linear(1, 1).to(DEVICE)
+    reference = RollingReference(model, ReferenceSchedule(ema_decay=0.5))
+    set_all(model, 0)
+    with reference.swapped():
+        pass
+    reference.advance()
+    set_all(model, 4)
+    with reference.swapped():
+        pass
+    reference.restart_step()
+    resumed = RollingReference(model, ReferenceSchedule(ema_decay=0.5))
+    resumed.load_state_dict(reference.state_dict())
+    with resumed.swapped():
+        assert held(model) == 2

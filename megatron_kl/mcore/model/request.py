@@ -54,3 +54,5 @@ class Request:
     top_k: int | None = None
     keep_ids: Tensor | None = None
     keep_offsets: Tensor | None = None
+    num_scored: int | None = None  # with these counts, the fused head needs no host sync
+    num_with_set: int | None = None

@@ -69,17 +69,20 @@ def _swapped_sets(request: Request) -> tuple[Tensor | None, Tensor | None]:
 
 
 class _StandInGradient(torch.autograd.Function):
-    """DDP's overlapped reduction insists on a gradient from autograd, though ours is already in main_grad."""
+    """DDP's overlapped reduction insists on a gradient from autograd, though ours is already in main_grad.
+
+    It gets a sparse tensor with no entries, which takes no memory, and whose addition to main_grad is no work.
+    """
 
     @staticmethod
     def forward(ctx: Any, weight: Tensor) -> Tensor:
         ctx.set_materialize_grads(False)
-        ctx.zero = weight.new_zeros(()).expand_as(weight)
+        ctx.weight = weight.detach()  # for its shape, dtype and device alone, so not through hooks that offload
         return weight.view_as(weight)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> Tensor:
-        return ctx.zero
+        return torch.zeros_like(ctx.weight, layout=torch.sparse_coo)
 
 
 class Scorer:
@@ -183,6 +186,8 @@ class Scorer:
             recompute=self._settings.kl_recompute_logits,
             fp32_logits=self._settings.kl_fp32_logits or given.fp32_logits,
             weight_grad=main_grad,
+            num_scored=request.num_scored,
+            num_with_set=request.num_with_set,
             **self._keywords(request, scale=given.scale, is_split=True),
         )
 

@@ -85,7 +85,7 @@ class Targets(NamedTuple):
     def live(self) -> Tensor:
         """The effective mask."""
         scored = self.labels != IGNORE_LABEL
-        return scored if self.mask is None else scored & (self.mask != 0)
+        return scored if self.mask is None else scored.logical_and_(self.mask)
 
     def columns(self, width: int) -> int:
         """How many of the shard's `width` columns are real tokens, not padding."""
