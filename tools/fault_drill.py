@@ -19,6 +19,8 @@ from pathlib import Path
 
 import psutil
 
+from megatron_kl.app.run_folder.names import PARTIAL
+
 TASK = """--model builtin --prompts builtin --reward count-up --max-new-tokens 4 --batch-size 8 --lr 3e-3 --pp 2
     --kl-coef 0.3 --kl-target 0.02 --kl-penalty-step-lag 4 --timeout 120""".split()  # noqa: SIM905
 
@@ -87,7 +89,7 @@ def assert_as_uninterrupted(output: Path, *options: object) -> None:
 def kill(output: Path, count: int = 20) -> None:
     rng = random.Random(0)
     steps = 8 * count + 8
-    partial = output / "checkpoints" / "partial"
+    partial = output / "checkpoints" / PARTIAL
     inside = 0
     with launched(
         output, "--steps", steps, "--save-interval", 3, launcher=("--nproc-per-node", 2, "--max-restarts", count)

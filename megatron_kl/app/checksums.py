@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
+from torch import Tensor
+
 from megatron_kl.app import files
 from megatron_kl.app.model.folder import ModelFiles
 from megatron_kl.mcore.hf.weights import open_tensors
@@ -41,6 +43,11 @@ def of_files(paths: Sequence[Path], group: groups.Group) -> list[str]:
     return [_joined(parts) for parts in by_file]
 
 
+def of_tensor(tensor: Tensor) -> str:
+    """The SHA-256 of a CPU tensor's values as fp32."""
+    return hashlib.sha256(tensor.float().contiguous().numpy().data).hexdigest()
+
+
 def of_weights(model: ModelFiles, group: groups.Group) -> str:
     """Of every value as fp32, however the tensors are split into files. A collective."""
     with groups.failing_together(group):
@@ -53,6 +60,6 @@ def of_weights(model: ModelFiles, group: groups.Group) -> str:
 
     def digest(block: tuple[str, slice]) -> str:
         name, place = block
-        return hashlib.sha256(tensors[name][place].float().contiguous().numpy()).hexdigest()
+        return of_tensor(tensors[name][place])
 
     return _joined(_shared_out(digest, blocks, group))

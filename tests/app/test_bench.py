@@ -27,7 +27,7 @@ def results(tmp_path, monkeypatch):
     # These take most of a tiny table's time.
     monkeypatch.setattr(machine, "buffer_bytes", lambda device: 1 << 16)
     monkeypatch.setattr("gc.collect", lambda: None)
-    monkeypatch.setattr(plots, "save", lambda *_: None)
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)
 
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
 
@@ -218,6 +218,9 @@ def test_each_error_is_that_of_its_own_output():
     wrong = formulas.Outputs(logprobs=right.logprobs + 1, entropy=right.entropy - 2, kl=right.kl + 3)
     errors = accuracy.errors(problem, wrong, grad=torch.zeros_like(problem.operands[0]))
     assert errors == pytest.approx({"logprob_error": 1, "entropy_error": 2, "kl_error": 3, "grad_error": 1}, rel=1e-5)
+    at_the_end = torch.arange(len(right.logprobs)) == problem.live_rows - 1
+    errors = accuracy.errors(problem, formulas.Outputs(logprobs=right.logprobs + at_the_end), grad=None)
+    assert errors == pytest.approx({"logprob_error": 1}, rel=1e-5)
 
     best, ids = problem.operands[0].log_softmax(1).topk(3)
     for top_ids, top_logprobs, is_right in [(ids, best, True), (ids, best + 1, False), (ids.flip(1), best, False)]:

@@ -1,7 +1,9 @@
 """Imported once by the server that ranks are forked from, so that a launch costs no imports. Always CPU mode."""
 
 import contextlib
+import functools
 import gc
+import multiprocessing
 import os
 
 os.environ.update(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
@@ -22,6 +24,11 @@ interpreter.patch_once_for_each_launch()
 
 with contextlib.suppress(ImportError):
     import megatron.core.dist_checkpointing.strategies.torch  # noqa: F401
+    from megatron.core.dist_checkpointing.strategies import filesystem_async
+
+    # Megatron 0.16 spawns this queue's process at a rank's first save, and it then imports torch anew.
+    forked_queue = functools.cache(lambda: multiprocessing.get_context("fork").Manager().Queue())
+    filesystem_async._get_write_results_queue = forked_queue
 with contextlib.suppress(ImportError):
     import verl.workers.engine_workers  # noqa: F401
 gc.freeze()

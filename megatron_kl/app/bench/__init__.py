@@ -1,14 +1,22 @@
 """`megatron-kl bench`: the ops beside the installed peers, on the same inputs in one run."""
 
 import dataclasses
-import json
-from pathlib import Path
 
 import torch.distributed as dist
 
 from megatron_kl._support import require
 from megatron_kl.app import job
-from megatron_kl.app.bench import display, distillation_peers, hidden_peers, logits_peers, machine, measure, ours, plots
+from megatron_kl.app.bench import (
+    display,
+    distillation_peers,
+    hidden_peers,
+    logits_peers,
+    machine,
+    measure,
+    ours,
+    output,
+    plots,
+)
 from megatron_kl.app.bench.contenders import Contender
 from megatron_kl.app.bench.problem import Case, Problem, cases
 from megatron_kl.app.options import BenchOptions
@@ -34,7 +42,7 @@ def main(options: BenchOptions) -> None:
     options.check()
     if options.output:
         require("matplotlib", "plot")
-        Path(options.output).parent.mkdir(parents=True, exist_ok=True)
+        output.check(options.output)
     with job.process_group(timeout=600):
         device = groups.device_for(dist.group.WORLD)
         if options.cuda_graph and device.type != "cuda":
@@ -59,5 +67,4 @@ def main(options: BenchOptions) -> None:
                 "versions": _versions(contenders),
                 "tables": list(tables.values()),
             }
-            Path(f"{options.output}.json").write_text(json.dumps(results, indent=2))
-            plots.save(tables, caption, Path(f"{options.output}.png"))
+            output.write(options.output, results, plots.draw(tables, caption))

@@ -1,4 +1,4 @@
-"""A contender's errors against float64, on a problem's first rows."""
+"""A contender's errors against float64, on rows from all over a problem."""
 
 import torch
 import torch.distributed as dist
@@ -19,26 +19,32 @@ def errors(problem: Problem, outputs: Outputs, grad: Tensor | None, *, plain: bo
 
     `plain` outputs are the logprobs over the whole vocabulary, whatever the problem asks for.
     """
-    rows = min(_CHECKED_ROWS, problem.live_rows)
+    rows = _checked_rows(problem)
     logits = _whole_logits(problem, problem.operands, rows).requires_grad_()
-    right = formulas.by_definition(logits, problem.labels[:rows], ref_logits=None, entropy=True)
+    right = formulas.by_definition(logits, problem.labels[rows], ref_logits=None, entropy=True)
     if not plain:
-        right = _as_asked(problem, logits, right)
+        right = _as_asked(problem, logits, right, rows)
     found = {}
     loss = logits.new_zeros(())
     compared = zip(ERRORS[:3], outputs.differentiable, right.differentiable, problem.upstream, strict=True)
     for name, output, wanted, upstream in compared:
         if output is None or wanted is None:
             continue
-        found[name] = (output[:rows] - wanted).abs().max().item()
-        loss = loss + (upstream[:rows] * wanted).sum()
+        found[name] = (output[rows] - wanted).abs().max().item()
+        loss = loss + (upstream[rows] * wanted).sum()
     if outputs.top_ids is not None and outputs.top_logprobs is not None:
-        found["top_error"] = _top_error(logits, ids=outputs.top_ids[:rows], logprobs=outputs.top_logprobs[:rows])
+        found["top_error"] = _top_error(logits, ids=outputs.top_ids[rows], logprobs=outputs.top_logprobs[rows])
     if grad is not None:
         right_grad = _first_inputs_grad(problem, torch.autograd.grad(loss, logits)[0])
         largest = right_grad.abs().max().item() or 1.0  # keep sets can leave a shard with no gradient
-        found["grad_error"] = (grad[:rows] - right_grad).abs().max().item() / largest
+        found["grad_error"] = (grad[rows] - right_grad).abs().max().item() / largest
     return found
+
+
+def _checked_rows(problem: Problem) -> list[int]:
+    """Evenly spaced from the first live row to the last, where an offset that overflows would show."""
+    last = problem.live_rows - 1
+    return sorted({last * index // (_CHECKED_ROWS - 1) for index in range(_CHECKED_ROWS)})
 
 
 def _top_error(logits: Tensor, *, ids: Tensor, logprobs: Tensor) -> float:
@@ -48,28 +54,28 @@ def _top_error(logits: Tensor, *, ids: Tensor, logprobs: Tensor) -> float:
     return torch.stack([logprobs - best, log_p.gather(1, ids) - best]).abs().max().item()
 
 
-def _whole_logits(problem: Problem, operands: list[Tensor], rows: int) -> Tensor:
-    shard = operands[0][:rows].double()
+def _whole_logits(problem: Problem, operands: list[Tensor], rows: list[int]) -> Tensor:
+    shard = operands[0][rows].double()
     if problem.case.op == "hidden":
         shard = torch.cat([shard @ part.double().T for part in operands[1].split(_HEAD_CHUNK)], dim=1)
     return groups.all_gather(shard.T, problem.group).T.detach()
 
 
-def _as_asked(problem: Problem, logits: Tensor, plain: Outputs) -> Outputs:
+def _as_asked(problem: Problem, logits: Tensor, plain: Outputs, rows: list[int]) -> Outputs:
     """The plain outputs with the problem's keep sets and divergence."""
     case = problem.case
-    rows = len(logits)
     if problem.keep is not None:
-        sets = problem.keep.lists()[:rows]
-        plain = plain._replace(logprobs=formulas.keep_set_logprobs(logits, problem.labels[:rows], sets))
+        every_set = problem.keep.lists()
+        sets = [every_set[row] for row in rows]
+        plain = plain._replace(logprobs=formulas.keep_set_logprobs(logits, problem.labels[rows], sets))
     if case.beta is None:
-        return formulas.with_kl(plain, case.estimator, problem.ref_logprobs[:rows])
+        return formulas.with_kl(plain, case.estimator, problem.ref_logprobs[rows])
     log_p = logits.log_softmax(1)
     if problem.ref_top is None:
         log_q = _whole_logits(problem, problem.ref_operands, rows).log_softmax(1)
         return plain._replace(kl=formulas.divergence(log_p, log_q, beta=case.beta))
-    ids = problem.ref_top.ids[:rows]
-    top_log_q = problem.ref_top.logprobs[:rows].double()
+    ids = problem.ref_top.ids[rows]
+    top_log_q = problem.ref_top.logprobs[rows].double()
     return plain._replace(kl=formulas.top_k_divergence(log_p, ids, top_log_q, beta=case.beta, rest=case.rest))
 
 

@@ -4,7 +4,6 @@ import dataclasses
 import itertools
 import textwrap
 from collections import defaultdict
-from pathlib import Path
 from typing import Any
 
 from megatron_kl._support import require
@@ -29,10 +28,6 @@ def draw(results: dict[Case, Table], caption: str) -> Any:
         _draw_sweeps(figure, results, swept)
     figure.suptitle(textwrap.fill(caption, width=140), fontsize=9)
     return figure
-
-
-def save(results: dict[Case, Table], caption: str, path: Path) -> None:
-    draw(results, caption).savefig(path, dpi=90)
 
 
 def _label(row: Row) -> str:

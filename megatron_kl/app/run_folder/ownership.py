@@ -113,7 +113,10 @@ class Ownership:
             return False
         if stamp is None:
             return name not in LOGS or logs.is_log(path)
-        return path.stat().st_mtime_ns == stamp["modified"] or files.checksum(path) == stamp["sha256"]
+        modified = path.stat().st_mtime_ns
+        if modified != stamp["modified"] and files.checksum(path) == stamp["sha256"]:
+            stamp["modified"] = modified  # it was copied or touched, and needn't be read again
+        return modified == stamp["modified"]
 
     def __contains__(self, name: str) -> bool:
         return name in self._stamps

@@ -104,7 +104,7 @@ def train(options: TrainOptions) -> None:
             source.chunks = trainer.chunks
             source.timings = trainer.timings
         if manifest:
-            resume.restore(trainer, manifest["path"])
+            resume.restore(trainer, manifest)
         with groups.failing_together(world):
             if folder:
                 folder.start(start)

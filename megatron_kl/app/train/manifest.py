@@ -2,18 +2,15 @@
 
 import hashlib
 import json
-import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from megatron_kl._support import check_format
-from megatron_kl.app.model.folder import ModelFiles
 from megatron_kl.app.run_folder.checkpoint_files import MANIFEST
-from megatron_kl.mcore.hf.weights import open_tensors, read_json
+from megatron_kl.mcore.hf.weights import read_json
 
 FORMAT_VERSION = 2
-FORMAT_1_FINGERPRINT = "the fingerprint of --ref-model's weights"
 _FORMAT_1_ENTRIES = {"step": int, "data_position": int, "structure": dict, "options": dict, "files": dict}
 
 
@@ -51,10 +48,3 @@ def _from_format_1(entries: Mapping[str, Any]) -> dict[str, Any]:
         if not isinstance(entries.get(name), kind):
             raise DamagedError(f"{MANIFEST} has no valid {name}")
     return {**entries, "checksums": {}, "data": {}}
-
-
-def format_1_fingerprint(reference: ModelFiles) -> str:
-    """All that format 1 recorded of --ref-model. It covers only the start of each tensor, and a resume says so."""
-    tensors = open_tensors(reference.folder, reference.architecture)
-    starts = [tensors[name][:64].flatten()[:64].tolist() for name in sorted(tensors)]
-    return f"{zlib.crc32(repr(starts).encode()):08x}"

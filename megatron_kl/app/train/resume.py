@@ -15,7 +15,6 @@ from megatron_kl.app.model.layout import Layout
 from megatron_kl.app.options import TrainOptions
 from megatron_kl.app.run_folder import CHECKPOINTS, RunFolder, checkpoint_files, saved_options
 from megatron_kl.app.train import checkpoints
-from megatron_kl.app.train.manifest import FORMAT_1_FINGERPRINT, format_1_fingerprint
 from megatron_kl.app.train.trainer import Trainer
 from megatron_kl.flags import flag
 from megatron_kl.mcore.hf.export import side_files
@@ -75,6 +74,12 @@ def _changed_data(before: dict[str, str], now: dict[str, str]) -> list[str]:
     return [name for name in compared if before.get(name) != now.get(name)]
 
 
+def _refusal(manifest: dict[str, Any], changes: str) -> ValueError:
+    return ValueError(
+        f"{manifest['path']} can't be resumed with these changes: {changes}. Keep its settings, or start anew."
+    )
+
+
 class Saver:
     """Making one is a collective, as are its methods."""
 
@@ -82,7 +87,6 @@ class Saver:
         self, options: TrainOptions, model: ModelFiles, reference: ModelFiles | None, *, precomputed: bool
     ) -> None:
         self._options = options
-        self._reference = reference
         self._folder = Path(str(options.output)) / CHECKPOINTS
         self._structure = _structure(options, model, reference, precomputed)
         self._data = _data(options, model)
@@ -107,13 +111,8 @@ class Saver:
         return manifest
 
     def _refuse_changes(self, manifest: dict[str, Any]) -> None:
-        now = dict(self._structure)
-        if self._reference is not None and FORMAT_1_FINGERPRINT in manifest["structure"]:
-            now[FORMAT_1_FINGERPRINT] = format_1_fingerprint(self._reference)
-        if fixed := describe_changes(manifest["structure"], now):
-            raise ValueError(
-                f"{manifest['path']} can't be resumed with these changes: {fixed}. Keep its settings, or start anew."
-            )
+        if fixed := describe_changes(manifest["structure"], self._structure):
+            raise _refusal(manifest, fixed)
 
     def _name_changes(self, manifest: dict[str, Any]) -> None:
         # An option that is newer than the checkpoint was, in effect, at its default.
@@ -127,8 +126,8 @@ class Saver:
             warnings.warn(f"Resuming with changed settings: {changed}. {kept}", stacklevel=1)
         if manifest["format_version"] == 1:
             warnings.warn(
-                f"{manifest['path']} is of format 1, which has no checksums. Damage to it, or an edit to the data or "
-                "the reference, can go unnoticed.",
+                f"{manifest['path']} is of format 1, which has no checksums. Damage to it, or an edit to the data, "
+                "can go unnoticed.",
                 stacklevel=1,
             )
         elif names := _changed_data(manifest["data"], self._data):
@@ -152,7 +151,20 @@ def _sharded(trainer: Trainer, *, loading: bool) -> dict[str, Any]:
     return {**trainer.optimizer.sharded_state_dict(loading=loading), "kl": trainer.kl.sharded_state_dict()}
 
 
-def restore(trainer: Trainer, path: Path) -> None:
-    state = checkpoints.load(path, _sharded(trainer, loading=True))
+def _reference_checksums(trainer: Trainer) -> dict[str, str]:
+    """Of this rank's share of a --ref-model that is swapped into the policy's tensors."""
+    snapshot = trainer.kl.sharded_state_dict()["snapshots"].get("0", {})
+    return {name: checksums.of_tensor(entry.data) for name, entry in snapshot.items()}
+
+
+def restore(trainer: Trainer, manifest: dict[str, Any]) -> None:
+    # Format 1 has no checksum of --ref-model, but it holds all of its weights, and they replace those just read.
+    compares = manifest["format_version"] == 1 and manifest["structure"].get("the reference") == "--ref-model"
+    given = _reference_checksums(trainer) if compares else {}
+    state = checkpoints.load(manifest["path"], _sharded(trainer, loading=True))
     trainer.optimizer.load_state_dict(state)
     trainer.kl.load_state_dict(state["kl"])
+    saved = _reference_checksums(trainer) if compares else {}
+    with groups.failing_together(dist.group.WORLD):
+        if given != saved:
+            raise _refusal(manifest, "--ref-model's weights differ from those that it holds")

@@ -105,5 +105,7 @@ def _finish_folder(source: Path, folder: Path, dtype: torch.dtype, index: dict[s
         dict.fromkeys({"dtype", "torch_dtype"} & config.keys() or ["dtype"], str(dtype).removeprefix("torch."))
     )
     (folder / "config.json").write_text(json.dumps(config, indent=2))
+    for path in folder.glob("*.safetensors"):
+        shutil.copymode(folder / "config.json", path)  # safetensors ignores the umask, and lets only the owner read
     if index is not None:
         (folder / INDEX).write_text(json.dumps({"metadata": {}, "weight_map": index}, indent=2))

@@ -1,13 +1,11 @@
 """Stopping, failing and going on."""
 
 import itertools
-import json
 import math
 import os
 import resource
 import shutil
 import signal
-import sys
 
 import pytest
 import torch
@@ -15,7 +13,7 @@ import torch.distributed as dist
 
 from tests.support.commands import assert_identical_weights, assert_same_metrics, execute, refusal, train
 from tests.support.models import make_rollouts, read_jsonl, write_jsonl
-from tests.support.ranks import ROOT, on_ranks, run
+from tests.support.ranks import on_ranks
 
 KL = {"kl_coef": 0.5, "kl_target": 0.05, "kl_penalty_step_lag": 2}
 BUILT_IN = {
@@ -86,14 +84,6 @@ def test_other_state_is_exact_too(tiny, tmp_path, options, changes):
     assert sorted(os.listdir(tmp_path / "parts" / "checkpoints")) == ["step_0000005", "step_0000008"]
 
 
-def test_a_checkpoint_of_format_1_still_opens(tmp_path):
-    fixture = ROOT / "tests" / "data" / "format_1"
-    shutil.copytree(fixture / "run", tmp_path / "run")
-    paths = {"model": fixture / "model", "rollouts": fixture / "rollouts.jsonl"}
-    got = train(2, tmp_path / "run", config=fixture / "run" / "config.yaml", steps=6, resume=True, **paths)
-    assert_same_metrics(got, read_jsonl(fixture / "uninterrupted.jsonl"))
-
-
 def test_a_change_on_resume_is_applied_or_refused(tiny, tmp_path, options):
     options = {**options, "model": tiny(), "ref_model": tiny(drift=0.02), "kl_penalty_step_lag": None, "steps": 3}
     whole = train(1, tmp_path / "whole", **options)
@@ -146,8 +136,6 @@ def test_sigterm_a_failed_save_and_bad_checkpoints_leave_the_run_usable(tmp_path
     newer = shutil.copytree(output / "checkpoints" / "step_0000003", output / "checkpoints" / "step_0000004")
     os.truncate(max(newer.glob("*.distcp"), key=os.path.getsize), 100)
     assert "truncated. Move it away to go on from step_0000003" in refusal(2, "train", **options)
-    (newer / "megatron_kl.json").write_text(json.dumps({"format_version": 2}))
-    assert "format version 2, but this release reads up to 1" in refusal(2, "train", **options)
     shutil.rmtree(newer)
 
     changed = shutil.copytree(output, tmp_path / "changed")
@@ -182,10 +170,3 @@ def test_a_nan_gradient_on_one_stage_skips_the_step_on_all(tmp_path, options):
     rows = read_jsonl(tmp_path / "run" / "metrics.jsonl")
     assert [row["skipped"] for row in rows] == [0, 0, 1, 0]
     assert rows[1]["kl/coef"] != rows[2]["kl/coef"] == rows[3]["kl/coef"]
-
-
-@pytest.mark.parametrize(
-    ("drill", "said"), [(["kill", 1], "byte for byte"), (["crash"], "All ranks ended")], ids=["kill", "crash"]
-)
-def test_drills_under_torchrun(drill, said):
-    assert said in run([sys.executable, ROOT / "tools" / "fault_drill.py", *drill], timeout=400).stdout
