@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import json
 import os
 import types
 import typing
@@ -141,6 +142,9 @@ def read_config(path: Path, kind: type) -> dict[str, Any]:
     items: list[tuple[str, str, str | list[str] | None]] = []
     for key, value in root.value:
         where = f"{path}, line {key.start_mark.line + 1}"
+        if isinstance(value, yaml.MappingNode) and str(key.value).endswith("kwargs"):  # its flag takes JSON
+            items.append((where, key.value, json.dumps(yaml.safe_load(yaml.serialize(value)), default=str)))
+            continue
         is_list = isinstance(value, yaml.SequenceNode)
         if not all(isinstance(node, yaml.ScalarNode) for node in [key, *(value.value if is_list else [value])]):
             raise ValueError(f"{where}: settings aren't nested. Write each as its flag is named, such as kl_coef: 0.1")

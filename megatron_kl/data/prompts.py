@@ -1,94 +1,132 @@
-"""Prompts as strings, chat messages or token ids, in the columns of verl, slime and TRL."""
+"""A file's prompts, as text, chat messages or token ids."""
 
-import ast
 import dataclasses
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from megatron_kl.data import tables, text
-from megatron_kl.data.records import Record, normal_key
-
-_PROMPT_COLUMNS = ("prompt", "prompt_ids", "messages", "input", "question", "problem")
-_ANSWER_COLUMNS = ("answer", "ground_truth", "label", "solution")
-Messages = list[dict[str, Any]]
+from megatron_kl._support import announce
+from megatron_kl.data import chats, columns, masks, tables
+from megatron_kl.data.chats import Messages
+from megatron_kl.data.records import Record, as_bit, normal_key
 
 
 @dataclasses.dataclass(frozen=True)
 class Prompt:
-    """`content` is text, messages, or None beside `ids`. `columns` is the rest of the row, with any `answer`."""
+    """`content` is text, messages, or None beside `ids`. `columns` is the rest of the row, with any `answer`.
+
+    Messages end with the assistant's turn only if the model is to continue it.
+    """
 
     where: str
     content: str | Messages | None
     ids: list[int] | None
     columns: dict[str, Any]
 
-
-def _prompt_column(record: Record) -> str:
-    named = [name for name in _PROMPT_COLUMNS if name in record.fields]
-    present = [name for name in named if name in record] or named[:1]  # a null one is then reported by its name
-    if not present:
-        raise record.error(
-            f"found no prompt among {', '.join(map(str, record.raw))}. Name its column with --prompt-column."
-        )
-    if len(present) > 1 and not present[0].startswith("prompt"):
-        raise record.error(f"both {present[0]} and {present[1]} could be the prompt. Choose with --prompt-column.")
-    return present[0]
+    @property
+    def ends_with_assistant(self) -> bool:
+        return isinstance(self.content, list) and self.content[-1]["role"] == "assistant"
 
 
-def _messages(record: Record, items: list[Any]) -> Messages:
-    messages = [Record(record.where, item) for item in items]
-    for message in messages:
-        if not isinstance(message.need("role"), str) or not isinstance(message.get("content") or "", str):
-            raise record.error("a message's role and content must be text")
-        if "tool_calls" not in message:
-            message.need("content")
-    # Parquet gives every message every key that any of them has.
-    present = [{key: value for key, value in message.fields.items() if value is not None} for message in messages]
-    return [{**message, "role": message["role"].strip().lower()} for message in present]
+def read_prompts(
+    path: Path,
+    *,
+    prompt_column: str | None = None,
+    answer_column: str | None = None,
+    needs_answer: bool = True,
+    continue_assistant: bool = False,
+) -> list[Prompt]:
+    """Every prompt in the file's order. Says how the file was read."""
+    table = tables.open_table(path, [prompt_column] if prompt_column else [*columns.PROMPT_COLUMNS, "custom_id"])
+    records = [_record(where, row) for where, row in table.rows]
+    if not records:
+        raise ValueError(f"{path} holds no prompts")
+    sources = (prompt_column,) if prompt_column else columns.prompt_columns(records)
+    answer = answer_column or columns.answer_column(records, needed=needs_answer)
+
+    prompts = []
+    dropped = 0
+    for record in records:
+        if answer_column and record.find(answer_column) is None:
+            record.need(answer_column)
+        prompt = _prompt(record, sources, answer)
+        continues = continue_assistant or as_bit(record.get("continue_final_message"))
+        if isinstance(prompt.content, list) and prompt.ends_with_assistant and not continues:
+            prompt = dataclasses.replace(prompt, content=chats.without_last_answer(record, prompt.content))
+            dropped += 1
+        prompts.append(prompt)
+
+    others = columns.other_columns(records, [*sources, answer or ""])
+    sentences = [
+        f"{path} is read as {table.container}, and holds {len(prompts)} prompt(s) as {_forms(prompts)}.",
+        f"The prompt is {' + '.join(sources)}, and {f'the answer is {answer}' if answer else 'there is no answer'}.",
+    ]
+    if answer and all(_spells_a_list(prompt) for prompt in prompts):
+        sentences.append("Each answer is text that spells a list, and stays text. JSON and Parquet can hold lists.")
+    if others:
+        sentences.append(f"The other columns are {', '.join(others)}.")
+    if dropped:
+        sentences.append(f"The assistant's last turn is dropped from {dropped}; --assistant-turn continue keeps it.")
+    if continued := sum(prompt.ends_with_assistant for prompt in prompts):
+        sentences.append(f"The model continues the assistant's last turn in {continued}.")
+    announce(" ".join(sentences))
+    return prompts
 
 
-def _content(record: Record, column: str, path: Path) -> str | Messages:
-    value = record.need(column)
-    if isinstance(value, str) and re.match(r'\s*\[\s*\{\s*"(role|content)"', value, re.IGNORECASE):
-        try:
-            value = text.parse_json(value, path, 1)
-        except ValueError:
-            raise record.error(f"{column} looks like chat messages, but isn't valid JSON") from None
-    elif isinstance(value, str) and re.match(r"\s*\[\s*\{\s*'(role|content)'", value, re.IGNORECASE):
-        try:
-            value = ast.literal_eval(value.strip())  # as pandas writes a list to CSV
-        except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
-            raise record.error(f"{column} looks like chat messages, but is neither JSON nor a Python list") from None
-    if re.search("[\ud800-\udfff]", json.dumps(value, ensure_ascii=False, default=str)):
-        raise record.error(f"{column} holds half of a surrogate pair, which no tokenizer takes")
+def _forms(prompts: Sequence[Prompt]) -> str:
+    names = {str: "text", list: "messages", type(None): "token ids"}
+    return " and ".join(dict.fromkeys(names[type(prompt.content)] for prompt in prompts))
+
+
+def _spells_a_list(prompt: Prompt) -> bool:
+    answer = prompt.columns.get("answer")
+    return isinstance(answer, str) and isinstance(Record(prompt.where, {"answer": answer}).decoded("answer"), list)
+
+
+def _record(where: str, row: Any) -> Record:
+    record = Record(where, {"prompt": row} if isinstance(row, str | list) else row)
+    if "custom_id" in record and isinstance(body := record.decoded("body"), dict):  # OpenAI's batch input
+        around = {name: value for name, value in record.fields.items() if name != "body"}
+        return Record(where, {**around, **Record(where, body).fields})
+    return record
+
+
+def _prompt(record: Record, sources: Sequence[str], answer: str | None) -> Prompt:
+    column, *details = sources
+    rest = {name: value for name, value in record.fields.items() if name != normal_key(column)}
+    if answer is not None:
+        rest.pop("answer", None)
+        if (found := record.find(answer)) is not None:
+            rest["answer"] = found
+    value = record.find(column)
+    if value is None:
+        record.need(column)
+    cell = Record(record.where, {column: value})
+    if normal_key(column).endswith("_ids") or (isinstance(value, list) and value and isinstance(value[0], int)):
+        return Prompt(record.where, None, masks.unpadded_prompt(record, cell.token_ids(column)), rest)
+    if chats.is_spelt_out(value) and not isinstance(value := cell.decoded(column), list):
+        raise record.error(f"{column} looks like chat messages, but is neither JSON nor a Python list")
+    for name in details:
+        value = _with_detail(record, value, name)
+    return Prompt(record.where, _content(record, column, value), None, rest)
+
+
+def _with_detail(record: Record, instruction: Any, name: str) -> Any:
+    detail = record.get(name)
+    if detail is None or not str(detail).strip():
+        return instruction
+    if not isinstance(instruction, str) or isinstance(detail, list | dict):
+        raise record.error(f"instruction and {name} must both be text, or choose one with --prompt-column")
+    return f"{instruction}\n\n{detail}"
+
+
+def _content(record: Record, column: str, value: Any) -> str | Messages:
     if not isinstance(value, str | list):
         raise record.error(f"{column} must be text or a list of messages, got {value!r:.60}")
     if not (value.strip() if isinstance(value, str) else value):
         raise record.error(f"{column} is empty")
-    return value if isinstance(value, str) else _messages(record, value)
-
-
-def _answer(record: Record) -> Any:
-    if isinstance(nested := record.get("reward_model"), dict) and "ground_truth" in Record(record.where, nested):
-        return Record(record.where, nested).get("ground_truth")
-    return next((record.get(name) for name in _ANSWER_COLUMNS if name in record), None)
-
-
-def read_prompts(path: Path, *, prompt_column: str | None = None, answer_column: str | None = None) -> Iterator[Prompt]:
-    empty = True
-    for where, row in tables.rows(path, [prompt_column] if prompt_column else _PROMPT_COLUMNS):
-        empty = False
-        record = Record(where, {"prompt": row} if isinstance(row, str | list) else row)
-        column = normal_key(prompt_column or _prompt_column(record))
-        columns = {name: value for name, value in record.fields.items() if name != column}
-        if (answer := record.need(answer_column) if answer_column else _answer(record)) is not None:
-            columns["answer"] = answer
-        if column == "prompt_ids":
-            yield Prompt(where, None, record.token_ids(column), columns)
-        else:
-            yield Prompt(where, _content(record, column, path), None, columns)
-    if empty:
-        raise ValueError(f"{path} holds no prompts")
+    if re.search("[\ud800-\udfff]", json.dumps(value, ensure_ascii=False, default=str)):
+        raise record.error(f"{column} holds half of a surrogate pair, which no tokenizer takes")
+    return value if isinstance(value, str) else chats.read_messages(record, value)

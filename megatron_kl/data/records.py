@@ -1,5 +1,8 @@
 """One row of a user's file, with lookups that forgive letter case and numbers written as strings."""
 
+import ast
+import contextlib
+import functools
 import json
 import math
 import re
@@ -10,6 +13,7 @@ Fields = dict[str, Any]
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
 
 
+@functools.lru_cache(maxsize=4096, typed=True)
 def normal_key(key: object) -> str:
     """Folds case, spaces and hyphens: "Prompt IDs", "prompt-ids" and "promptIds" all give "prompt_ids"."""
     return re.sub(r"[\s_-]+", "_", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", str(key).strip())).lower()
@@ -50,19 +54,32 @@ class Record:
             raise self.error(f"the field {name} is missing or null. The row has: {', '.join(map(str, self.raw))}")
         return self.get(name)
 
+    def find(self, path: str) -> Any:
+        """The field of that name, or else the nested one that a path such as reward_model.ground_truth leads to."""
+        outer, dot, inner = path.partition(".")
+        if path in self or not dot:
+            return self.get(path)
+        nested = self.decoded(outer)
+        return Record(self.where, nested).find(inner) if isinstance(nested, Mapping) else None
+
+    def decoded(self, name: str) -> Any:
+        """The value, or the list or object that it spells: in JSON, or in Python, as pandas writes one to CSV."""
+        value = self.get(name)
+        if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+            for parse in (json.loads, ast.literal_eval):
+                with contextlib.suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+                    return parse(value.strip())
+        return value
+
     def number(self, name: str) -> float:
         if (number := as_number(self.need(name))) is None:
             raise self.error(f"{name} must be a finite number such as 0.5, got {self.get(name)!r:.60}")
         return number
 
     def items(self, name: str) -> list[Any]:
-        """A list, also one that a table's cell holds as JSON text."""
-        value = self.need(name)
-        if isinstance(value, str) and re.fullmatch(r"\s*\[[^{}]*\]\s*", value):
-            try:
-                value = json.loads(value)
-            except (ValueError, RecursionError):
-                raise self.error(f"{name} isn't a valid JSON list") from None
+        """A list, also one that a table's cell holds as text."""
+        self.need(name)
+        value = self.decoded(name)
         if not isinstance(value, list):
             raise self.error(f"{name} must be a list, got {value!r:.60}")
         return value
@@ -90,11 +107,38 @@ def per_token(record: Record, name: str, length: int) -> list[Any]:
     return values
 
 
+def as_bit(value: object) -> int | None:
+    """0 or 1, however it is spelt, or None for anything else."""
+    if isinstance(value, str):
+        value = {"true": 1, "false": 0}.get(value.strip().lower(), value)
+    number = as_number(value)
+    return int(number) if number is not None and number in (0, 1) else None
+
+
+def read_mask(record: Record, name: str, length: int, *, of: str = "the response") -> list[int]:
+    """A 0 or 1 for each of the `length` tokens `of` something. A weight or a label is neither."""
+    values = record.items(name)
+    if len(values) != length:
+        raise record.error(f"{name} has length {len(values)}, but {of} has {length} tokens")
+    bits = list(map(as_bit, values))
+    if None in bits:
+        raise record.error(f"{name} holds {values[bits.index(None)]!r:.60}, where it needs 0 or 1")
+    return [bit or 0 for bit in bits]
+
+
 def loss_mask(record: Record, length: int) -> list[int]:
-    if "loss_mask" not in record:
-        return [1] * length
-    values = per_token(record, "loss_mask", length)
-    numbers = [as_number({"true": 1, "false": 0}.get(v.lower(), v) if isinstance(v, str) else v) for v in values]
-    if None in numbers:
-        raise record.error(f"loss_mask holds {values[numbers.index(None)]!r:.60}, where it needs 0 or 1")
-    return [int(number != 0) for number in numbers]
+    return read_mask(record, "loss_mask", length) if "loss_mask" in record else [1] * length
+
+
+def with_fields(raw: Fields, fields: Fields) -> Fields:
+    """`raw` plus `fields`. A different value of `raw`'s under the same name moves to input_<name>."""
+    kept = {}
+    taken = {*map(normal_key, raw), *fields}
+    for key, value in raw.items():
+        if (name := normal_key(key)) not in fields:
+            kept[key] = value
+        elif fields[name] != value:
+            while name in taken:
+                name = f"input_{name}"
+            kept[name] = value
+    return {**kept, **fields}

@@ -1,17 +1,22 @@
 """Rollouts in this package's format, which `foreign` turns other trainers' dumps into."""
 
+import contextlib
 import dataclasses
+import functools
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from megatron_kl._support import announce, warn_once
 from megatron_kl.data import foreign, tables
-from megatron_kl.data.records import Record, as_number, loss_mask, per_token
+from megatron_kl.data.records import Record, as_bit, as_number, loss_mask, per_token
 from megatron_kl.data.token_sets import PLACEHOLDER, ROUNDING, KeepSets, TopLogprobs, read_keep_sets, read_top_logprobs
 
-_COLUMNS = ("prompt_ids", "response_ids", "completion")
+_COLUMNS = ("prompt_ids", "response_ids", "completion", "output", "tokens", "custom_id")
+# Says whether a field, by its name, has any value other than 0 in the whole file.
+_Measured = Callable[[str], bool]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,7 +70,44 @@ def _temperature_fault(record: Record, temperature: float) -> str | None:
     return f"its logprobs were made at temperature {record.number(name):g}, but --temperature is {temperature:g}"
 
 
-def _rollout(record: Record, vocab_size: int | None, options: foreign.Options) -> Rollout:
+def _zeros(record: Record, logprobs: list[float] | None, mask: list[int], keep_sets: KeepSets | None) -> int:
+    """If all `logprobs` are 0, how many of them could be placeholders. A token with no alternative has a true 0."""
+    if logprobs is None or any(logprobs) or as_bit(record.get("logprobs_measured")):
+        return 0
+    sizes = [0] * len(mask) if keep_sets is None else keep_sets.sizes
+    return sum(1 for scored, size in zip(mask, sizes, strict=True) if scored and size != 1)
+
+
+def _sampler_logprobs(
+    record: Record, mask: list[int], keep_sets: KeepSets | None, *, temperature: float, measured: _Measured
+) -> tuple[list[float] | None, str | None]:
+    """The values, or why they are unusable."""
+    logprobs, fault = _logprobs(record, "logprobs", mask)
+    if logprobs is None:
+        return None, fault or record.get("logprobs_fault")
+    zeros = _zeros(record, logprobs, mask, keep_sets)
+    if zeros and not measured("logprobs"):
+        warn_once("The file's sampler logprobs are all 0, which is a placeholder, so they count as missing.")
+        return None, None
+    if zeros > 1:  # among real logprobs, one certain token is believable
+        return None, "its sampler logprobs are all 0, which is a placeholder"
+    if fault := _temperature_fault(record, temperature):
+        return None, fault
+    return logprobs, None
+
+
+def _ref_logprobs(
+    record: Record, mask: list[int], keep_sets: KeepSets | None, *, measured: _Measured
+) -> list[float] | None:
+    logprobs, fault = _logprobs(record, "ref_logprobs", mask)
+    if fault:
+        raise record.error(fault)
+    if _zeros(record, logprobs, mask, keep_sets) and not measured("ref_logprobs"):
+        raise record.error("the file's ref_logprobs are all 0, which is a placeholder: pass --no-precomputed-reference")
+    return logprobs
+
+
+def _rollout(record: Record, vocab_size: int | None, options: foreign.Options, measured: _Measured) -> Rollout:
     prompt = record.token_ids("prompt_ids")
     response = record.token_ids("response_ids")
     if not prompt:
@@ -74,14 +116,17 @@ def _rollout(record: Record, vocab_size: int | None, options: foreign.Options) -
         record.check_vocabulary("prompt_ids", prompt, vocab_size)
         record.check_vocabulary("response_ids", response, vocab_size)
     mask = loss_mask(record, len(response))
-    logprobs, fault = _logprobs(record, "logprobs", mask)
-    if logprobs is not None and (fault := _temperature_fault(record, options.temperature)):
-        logprobs = None
-    ref_logprobs, ref_fault = _logprobs(record, "ref_logprobs", mask)
-    if ref_fault:
-        raise record.error(ref_fault)
+    keep_sets = read_keep_sets(record, response, mask, vocab_size)
+    logprobs, fault = _sampler_logprobs(record, mask, keep_sets, temperature=options.temperature, measured=measured)
+    # A reference that the run may not use is left out if it can't be read.
+    ref_top = None
+    with contextlib.nullcontext() if options.uses_reference else contextlib.suppress(ValueError):
+        ref_top = read_top_logprobs(record, mask, vocab_size)
+    ref_logprobs = None
+    with contextlib.nullcontext() if options.uses_reference and ref_top is None else contextlib.suppress(ValueError):
+        ref_logprobs = _ref_logprobs(record, mask, keep_sets, measured=measured)
     reward, temperature = (record.number(name) if name in record else None for name in ("reward", "temperature"))
-    fault = fault or record.get("logprobs_fault")
+    truncated = as_bit(record.get("truncated"))
     stated = [record.number(name) for name in ("ref_top_temperature", "temperature") if name in record]
     return Rollout(
         where=record.where,
@@ -94,24 +139,41 @@ def _rollout(record: Record, vocab_size: int | None, options: foreign.Options) -
         logprobs_fault=fault,
         ref_logprobs=ref_logprobs,
         temperature=temperature,
-        keep_sets=read_keep_sets(record, response, mask, vocab_size),
-        ref_top=read_top_logprobs(record, mask, vocab_size),
+        keep_sets=keep_sets,
+        ref_top=ref_top,
         ref_top_temperature=stated[0] if stated else 1.0,
         ref_top_tokenizer=record.get("ref_top_tokenizer"),
-        truncated=truncated if isinstance(truncated := record.get("truncated"), bool) else None,
+        truncated=None if truncated is None else bool(truncated),
         fields=record.raw,
     )
 
 
-def read_rollouts(
-    path: Path, *, vocab_size: int | None = None, options: foreign.Options | None = None
-) -> Iterator[Rollout]:
-    """Yield every rollout in the file's order. JSON Lines, CSV and Parquet stream."""
-    empty = True
-    options = options or foreign.Options()
-    for where, row in tables.rows(path, _COLUMNS):
-        for record in foreign.translate(Record(where, row), options):
-            empty = False
-            yield _rollout(record, vocab_size, options)
-    if empty:
+def _records(path: Path, options: foreign.Options, *, quiet: bool) -> Iterator[Record]:
+    table = tables.open_table(path, _COLUMNS)
+    shape = None
+    for where, row in table.rows:
+        for item in row if isinstance(row, list) and row else [row]:  # SGLang answers a batch with a list
+            record = Record(where, item)
+            if shape is None:
+                shape = foreign.shape_of(record)
+                reward = f" The reward is {options.reward_key}." if options.reward_key else ""
+                if not quiet:
+                    announce(f"{path} is read as {table.container}, and holds {shape.name}.{reward}")
+            yield from foreign.translate(record, shape, options)
+    if shape is None:
         raise ValueError(f"{path} holds no rollouts")
+
+
+def read_rollouts(
+    path: Path, *, vocab_size: int | None = None, options: foreign.Options | None = None, quiet: bool = False
+) -> Iterator[Rollout]:
+    """Yield every rollout in the file's order, and unless `quiet`, say how the file is read."""
+    reading = options or foreign.Options()
+
+    @functools.cache
+    def measured(name: str) -> bool:
+        records = _records(path, reading, quiet=True)
+        return any(any(map(as_number, record.items(name))) for record in records if name in record)
+
+    for record in _records(path, reading, quiet=quiet):
+        yield _rollout(record, vocab_size, reading, measured)

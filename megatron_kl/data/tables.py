@@ -1,45 +1,99 @@
-"""Recognise a file's container from its content, and read its rows."""
+"""Decide a file's container, and read its rows."""
 
 import csv
 import itertools
 import re
-import warnings
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from megatron_kl._support import require
-from megatron_kl.data import text
+from megatron_kl.data import parquet, text
 from megatron_kl.data.records import normal_key
 
 Rows = Iterator[tuple[str, Any]]
+_JSON = "JSON"
+_CSV = "CSV"
+_PARQUET = "Parquet"
+_TORCH = "a torch dump"
+_PROMISES = {
+    **dict.fromkeys([".json", ".jsonl", ".ndjson"], _JSON),
+    **dict.fromkeys([".csv", ".tsv"], _CSV),
+    **dict.fromkeys([".parquet", ".pq"], _PARQUET),
+    **dict.fromkeys([".pt", ".pth", ".pkl", ".pickle"], _TORCH),
+}
+_SPREADSHEETS = (".xlsx", ".xls", ".ods")
+_OTHER_FORMATS = (
+    ".html", ".htm", ".xhtml", ".xml", ".yaml", ".yml", ".toml", ".ini", ".md", ".rst", ".tex", ".rtf", ".pdf", ".doc",
+    ".docx", ".py", ".ipynb", ".arrow", ".feather", ".npy", ".npz", ".safetensors", ".tar", ".bz2", ".xz", ".zst",
+)  # fmt: skip
+# How other formats open. A prompt may start with a tag too, such as <s>, but then it isn't a document's.
+_OTHER_OPENINGS = {
+    "HTML or XML": r"<(!doctype|!--|\?xml|(html|head|body)\b)|<[a-z][^<>]*>\s*\n\s*<[a-z]",
+    "YAML": r"(#.*\n)*(%YAML|---\s*\n|- [\w-]+:\s|[\w-]+: *\n( *- | +[\w-]+:\s))",
+    "a document": r"%PDF-|\{\\rtf|\\documentclass",
+    "a Git LFS pointer": r"version https://git-lfs",
+}
+_SAVE_AS = "Save its rows as JSON Lines, CSV or Parquet."
 _MOST_TITLE_LINES = 20
 _COLUMN_NAME = re.compile(r"([\w.()#%-]+( [\w.()#%-]+){0,2})?")
 
 
-def rows(path: Path, columns: Collection[str]) -> Rows:
-    """(where, row) from JSON, JSON Lines, Parquet, CSV, a torch dump or plain text, whose rows are strings.
+class Table(NamedTuple):
+    """`container` says in words how the file is read. `rows` yields (where, row); plain text's rows are strings."""
 
-    A table's header is the first line that has one of `columns`.
-    """
+    container: str
+    rows: Rows
+
+
+def open_table(path: Path, columns: Collection[str]) -> Table:
+    """The suffix decides the container, or else the content. A header is the first line with one of `columns`."""
     head = text.first_bytes(path)
-    kind = Path(path.name.lower().removesuffix(".gz")).suffix
-    if head.startswith(b"PAR1"):
-        return _parquet(path)
-    if head.startswith(b"PK\x03\x04") and kind in (".xlsx", ".ods"):
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    if suffix in _SPREADSHEETS:
         raise ValueError(f"{path} is a spreadsheet: save it as CSV")
+    if suffix in _OTHER_FORMATS:
+        raise ValueError(f"{path}: {suffix} files aren't read. {_SAVE_AS} Name it .txt if each line is a prompt.")
+    promised = _PROMISES.get(suffix)
+    if head.startswith(b"PAR1"):
+        _check_promise(path, promised, found=_PARQUET)
+        return Table(_PARQUET, parquet.rows(path))
     if head.startswith((b"PK\x03\x04", b"\x80")):
-        return _torch_dump(path)
-    start = list(itertools.islice((item for item in text.lines(path) if item[1].strip()), _MOST_TITLE_LINES))
-    opening = "".join(line[:200] for _, line in start[:3])
-    if kind in (".json", ".jsonl", ".ndjson") or re.match(r'\s*(\{\s*"|\[\s*[\[{"])', opening):
-        return text.json_values(path)
-    table = kind in (".csv", ".tsv")
-    if header := _find_header(path, start, {normal_key(column) for column in columns}, named_table=table):
-        return _table(path, *header)
-    if table and start:
+        _check_promise(path, promised, found=_TORCH)
+        return Table(_TORCH, _torch_dump(path))
+    return _open_text(path, columns, promised)
+
+
+def _check_promise(path: Path, promised: str | None, *, found: str) -> None:
+    if promised not in (None, found):
+        raise ValueError(f"{path} is named as {promised}, but holds {found}. Rename it, or fetch it again.")
+
+
+def _open_text(path: Path, columns: Collection[str], promised: str | None) -> Table:
+    filled = ((number, line) for number, line in text.lines(path) if line.strip())
+    start = [(number, line[:100_000]) for number, line in itertools.islice(filled, _MOST_TITLE_LINES)]
+    opening = "".join(line[:200].rstrip() + "\n" for _, line in start).lstrip()
+    if promised != _CSV:  # a table's title may be anything
+        _refuse_other_formats(path, opening)
+    if promised == _JSON or re.match(r'\{\s*"|\[\s*[\[{"]', opening):
+        _check_promise(path, promised, found=_JSON)
+        return Table(_JSON, text.json_values(path))
+    if promised != _CSV:
+        _check_promise(path, promised, found="text")
+    if header := _find_header(path, start, set(map(normal_key, columns)), named_table=promised == _CSV):
+        line, delimiter = header
+        title = f", under a title that ends before line {line}" if line > start[0][0] else ""
+        return Table(f"CSV with {delimiter!r} between cells{title}", _table(path, line, delimiter))
+    if promised == _CSV and start:
+        _refuse_other_formats(path, opening)
         raise ValueError(f"{path}, line {start[0][0]}: found no header with one of the columns {', '.join(columns)}")
-    return ((f"{path}, line {number}", line.removesuffix("\n")) for number, line in text.lines(path) if line.strip())
+    rows = ((f"{path}, line {number}", line.removesuffix("\n")) for number, line in text.lines(path) if line.strip())
+    return Table("plain text, a row on each line", rows)
+
+
+def _refuse_other_formats(path: Path, opening: str) -> None:
+    for name, pattern in _OTHER_OPENINGS.items():
+        if re.match(pattern, opening, re.IGNORECASE):
+            raise ValueError(f"{path} holds {name}, which isn't read. Fetch it again if a download failed. {_SAVE_AS}")
 
 
 def _find_header(
@@ -48,7 +102,7 @@ def _find_header(
     """The header's line and delimiter. Unless the file's name says that it is a table, a line may be prose."""
     for number, line in start:
         for delimiter in sorted(",;\t|", key=line.count, reverse=True):
-            cells = next(csv.reader([line[:100_000]], delimiter=delimiter, skipinitialspace=True))
+            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
             if not columns & set(map(normal_key, cells)):
                 continue
             if named_table:
@@ -65,10 +119,6 @@ def _find_header(
 
 def _table(path: Path, header_line: int, delimiter: str) -> Rows:
     csv.field_size_limit(max(csv.field_size_limit(), text.MAX_LINE))
-    if header_line > 1:
-        warnings.warn(
-            f"{path}: the header is on line {header_line}, so the lines above it count as a title.", stacklevel=1
-        )
     source = (line for number, line in text.lines(path) if number >= header_line)
     reader = csv.reader(source, delimiter=delimiter, strict=True, skipinitialspace=True)
     line = header_line
@@ -96,18 +146,6 @@ def _row(names: list[str], cells: list[str], where: str, delimiter: str) -> dict
     if [cell.strip() for cell in cells] == names:
         raise ValueError(f"{where}: the header appears again. Remove that line.")
     return {name: cell or None for name, cell in zip(names, cells, strict=False) if name}
-
-
-def _parquet(path: Path) -> Rows:
-    pyarrow = require("pyarrow", "parquet")
-    parquet = require("pyarrow.parquet", "parquet")
-    try:
-        with text.open_bytes(path) as file:
-            batches = parquet.ParquetFile(file).iter_batches(1024)
-            for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
-                yield f"{path}, row {number}", row
-    except (pyarrow.ArrowException, OSError) as error:
-        raise ValueError(f"{path} is a damaged Parquet file: {error}") from None
 
 
 def _torch_dump(path: Path) -> Rows:

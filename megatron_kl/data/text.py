@@ -1,6 +1,5 @@
 """Lines of text and JSON values, from files as people save them: gzipped, UTF-16, with any line ending."""
 
-import codecs
 import collections
 import gzip
 import io
@@ -15,8 +14,8 @@ from typing import IO, Any
 MAX_LINE = 64 << 20  # characters; a million tokens with their logprobs take about 30 million
 MAX_DEPTH = 100
 _STRING = re.compile(r'"[^"\\]*+(?:\\.[^"\\]*+)*+"?', re.DOTALL)
-_UNDECODED = re.compile("[\udc80-\udcff\x00]")
-_DAMAGED = (EOFError, gzip.BadGzipFile, zlib.error, UnicodeError)
+_DAMAGED = (EOFError, gzip.BadGzipFile, zlib.error)
+_NOT_TEXT = "this isn't UTF-8, UTF-16 or UTF-32 text. Save the file as UTF-8."
 
 
 def check_file(path: Path) -> None:
@@ -26,11 +25,14 @@ def check_file(path: Path) -> None:
         raise ValueError(f"{path} isn't a regular file. Several ranks read it, so a folder or a pipe won't do.")
 
 
+def _is_gzipped(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(2) == b"\x1f\x8b"
+
+
 def open_bytes(path: Path) -> IO[bytes]:
     check_file(path)
-    with path.open("rb") as file:
-        zipped = file.read(2) == b"\x1f\x8b"
-    return gzip.open(path) if zipped else path.open("rb")  # type: ignore[return-value]
+    return gzip.open(path) if _is_gzipped(path) else path.open("rb")  # type: ignore[return-value]
 
 
 def first_bytes(path: Path) -> bytes:
@@ -41,34 +43,23 @@ def first_bytes(path: Path) -> bytes:
         raise ValueError(f"{path} is a damaged gzip file: {error}") from None
 
 
-def _encoding(head: bytes) -> str:
-    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    # Without a mark, UTF-16 shows as zeros in every other byte.
-    odd = head[1::2].count(0)
-    even = head[::2].count(0)
-    if max(odd, even) > len(head) / 4:
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return "utf-8"
-
-
 def lines(path: Path) -> Iterator[tuple[int, str]]:
     """Numbered lines, each with "\\n" for its ending."""
-    encoding = _encoding(first_bytes(path))
     number = 0
-    errors = "surrogateescape" if encoding == "utf-8" else "strict"
-    with io.TextIOWrapper(open_bytes(path), encoding, errors) as file:
+    encoding = json.detect_encoding(first_bytes(path))
+    with io.TextIOWrapper(open_bytes(path), encoding) as file:
         try:
             while line := file.readline(MAX_LINE + 1):
                 number += 1
                 if len(line) > MAX_LINE:
                     raise ValueError(f"{path}, line {number}: longer than the limit of {MAX_LINE:,} characters")
-                if ("\x00" in line or not line.isascii()) and _UNDECODED.search(line):
-                    raise ValueError(f"{path}, line {number}: this isn't UTF-8 or UTF-16 text. Save the file as UTF-8.")
+                if "\x00" in line:
+                    raise ValueError(f"{path}, line {number}: {_NOT_TEXT}")
                 # Files that were joined together have a byte-order mark at each seam.
                 yield number, line.lstrip("\ufeff")
+        except UnicodeDecodeError as error:
+            number += 1 + error.object.count(b"\n", 0, error.start)  # the decoder reads ahead
+            raise ValueError(f"{path}, line {number}: {_NOT_TEXT}") from None
         except _DAMAGED as error:
             raise ValueError(f"{path}, after line {number}: the file is damaged or cut short ({error})") from None
 
@@ -97,6 +88,20 @@ def parse_json(text: str, path: Path, line: int) -> Any:
         raise ValueError(f"{path}, line {line}: {error}") from None
 
 
+def _remainder(path: Path, numbered: Iterator[tuple[int, str]]) -> str:
+    """A document is parsed whole, and a gzipped file's size doesn't show how much memory that takes."""
+    has_limit = _is_gzipped(path)
+    document = io.StringIO()
+    for _, line in numbered:
+        document.write(line)
+        if has_limit and document.tell() > MAX_LINE:
+            raise ValueError(
+                f"{path} unpacks to a JSON document over the limit of {MAX_LINE:,} characters. Save it as JSON Lines, "
+                "or unpack it if it fits in memory."
+            )
+    return document.getvalue()
+
+
 def json_values(path: Path) -> Iterator[tuple[str, Any]]:
     """(where, value) for each line of JSON Lines, which streams, or each item of one JSON document, which doesn't."""
     numbered = lines(path)
@@ -107,7 +112,7 @@ def json_values(path: Path) -> Iterator[tuple[str, Any]]:
     bare = _STRING.sub("", line)
     if bare.count("[") + bare.count("{") > bare.count("]") + bare.count("}") and not re.match(r"\s*\{\s*\S", line):
         rest = []
-        document = parse_json(line + "".join(text for _, text in numbered), path, number)
+        document = parse_json(line + _remainder(path, numbered), path, number)
     else:
         document = parse_json(line, path, number)
         rest = list(itertools.islice(filled, 1))

@@ -231,7 +231,7 @@ def ours(ids, logprobs):
 )
 def test_a_bad_teacher_or_keep_set_names_its_line(tmp_path, row, message):
     with pytest.raises(ValueError, match=f"in.jsonl, line 2: .*{message}"):
-        read(tmp_path, IDS, row)
+        read(tmp_path, IDS if "response_ids" in row else CHAT, row)
 
 
 def test_a_kind_of_top_logprobs_that_was_asked_for_must_be_there(tmp_path):

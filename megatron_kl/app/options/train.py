@@ -103,6 +103,7 @@ class TrainOptions(RegularizerSettings, PromptOptions, JobOptions):
                 raise ValueError("--eval-interval needs --eval-prompts")
         self._check_learning_rate()
         self._check_sampling()
+        self.template_arguments()
         if self.prompts is None:
             self._check_rollouts()
         else:
@@ -181,7 +182,7 @@ class TrainOptions(RegularizerSettings, PromptOptions, JobOptions):
             ("clip_low clip_high importance_sampling", distils and self.kl_placement == "loss", "without rewards"),
             ("vllm_logprobs", self.prompts is not None, "with --prompts"),
             ("reward_key", self.prompts is not None and distils, "without rewards"),
-            ("chat prompt_column answer_column", only_built_in, "with the built-in prompts"),
+            ("chat assistant_turn prompt_column answer_column", only_built_in, "with the built-in prompts"),
         ]
         sentences = []
         for names, applies, when in cases:

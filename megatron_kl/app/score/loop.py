@@ -46,10 +46,12 @@ def _check_divergence(options: ScoreOptions) -> str:
     return term.estimator
 
 
-def _rollouts(options: ScoreOptions, model: ModelFiles, vocab_size: int) -> Iterator[Rollout]:
+def _rollouts(options: ScoreOptions, model: ModelFiles, vocab_size: int, *, quiet: bool) -> Iterator[Rollout]:
     tokenize = functools.partial(model.tokenizer.encode, add_special_tokens=False) if options.retokenize else None
-    reading = foreign.Options(options.temperature, options.vllm_logprobs, options.reward_key, tokenize)
-    return read_rollouts(Path(str(options.rollouts)), vocab_size=vocab_size, options=reading)
+    reading = foreign.Options(
+        options.temperature, options.vllm_logprobs, options.reward_key, tokenize, uses_reference=False
+    )
+    return read_rollouts(Path(str(options.rollouts)), vocab_size=vocab_size, options=reading, quiet=quiet)
 
 
 def _check_and_count(rollouts: Iterator[Rollout], options: ScoreOptions) -> int:
@@ -117,11 +119,11 @@ def score(options: ScoreOptions) -> None:
             output = Output(options, summary, about=about, tokenizer=model.tokenizer if model.has_tokenizer else None)
             if first:
                 stack.enter_context(output.writing(inputs.all_files(options, model, other)))
-            total = _check_and_count(_rollouts(options, model, vocab_size), options) if first else None
+            total = _check_and_count(_rollouts(options, model, vocab_size, quiet=False), options) if first else None
         build.start_model_parallel(options, timeout=options.timeout)
         policy = Chunks(build.build_model(model.folder, options))
         reference = Chunks(build.build_model(other.folder, other_layout))
-        rollouts = _rollouts(options, model, vocab_size)
+        rollouts = _rollouts(options, model, vocab_size, quiet=True)
         bar = stack.enter_context(tqdm(total=total, unit="rollout", disable=not first))
         while window := list(itertools.islice(rollouts, options.batch_size)):
             results = _score_window(window, policy, reference, options, vocab_size)

@@ -12,8 +12,7 @@ from megatron_kl.app import files
 from megatron_kl.app.options import ScoreOptions
 from megatron_kl.app.score.comparison import Scored
 from megatron_kl.app.score.summary import Summary
-from megatron_kl.data import foreign
-from megatron_kl.data.records import normal_key
+from megatron_kl.data.records import normal_key, with_fields
 from megatron_kl.data.rollouts import Rollout
 from megatron_kl.settings import values_of
 
@@ -90,6 +89,6 @@ class Output:
         # An earlier teacher's top-k would pass for one of this temperature, so it moves aside as a replaced field does.
         names = map(normal_key, rollout.fields)
         stale = [name for name in names if name.startswith("ref_top_") and name not in added]
-        fields = foreign.with_fields(rollout.fields, {**added, **dict.fromkeys(stale)})
+        fields = with_fields(rollout.fields, {**added, **dict.fromkeys(stale)})
         line = {name: value for name, value in fields.items() if name not in stale}
         return json.dumps(line, ensure_ascii=False, default=str) + "\n"

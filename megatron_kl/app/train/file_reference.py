@@ -21,7 +21,7 @@ def other_reference(options: TrainOptions) -> str | None:
 
 def reference_field(rollouts: Sequence[Rollout], options: TrainOptions, model: ModelFiles) -> str | None:
     """Which of "ref_logprobs" and "ref_top_ids" the run uses, if any. Every rollout has then been checked for it."""
-    has_logprobs = any(rollout.ref_logprobs is not None for rollout in rollouts)
+    has_logprobs = options.uses_kl and any(rollout.ref_logprobs is not None for rollout in rollouts)
     has_top = any(rollout.ref_top is not None for rollout in rollouts)
     if not options.precomputed_reference or not (has_logprobs or has_top):
         return None

@@ -30,6 +30,7 @@ class FileSource:
             vllm_logprobs=options.vllm_logprobs,
             reward_key=options.reward_key,
             teacher=options.teacher_logprobs or ("auto" if needs_teacher else None),
+            uses_reference=needs_teacher and options.uses_kl,
         )
         rollouts = read_rollouts(Path(str(options.rollouts)), vocab_size=vocab_size, options=reading)
         self._rollouts = [dataclasses.replace(rollout, fields={}) for rollout in rollouts]
@@ -38,11 +39,7 @@ class FileSource:
             self._check_teacher()
         else:
             self._check_rewards()
-        if options.max_tokens:
-            for rollout in self._rollouts:
-                length = padded_length(Example(rollout.prompt_ids, rollout.response_ids, {}), options)
-                if length > options.max_tokens:
-                    raise ValueError(f"{rollout.where}: the rollout takes {length} tokens: raise --max-tokens")
+        self._check_lengths(model)
         reference = reference_field(self._rollouts, options, model)
         self.fields = ["loss_mask"]
         if self._has_logprobs():
@@ -51,6 +48,16 @@ class FileSource:
             self.fields.append("keep_ids")
         if reference is not None:
             self.fields.append(reference)
+
+    def _check_lengths(self, model: ModelFiles) -> None:
+        longest = max(self._rollouts, key=lambda rollout: len(rollout.prompt_ids) + len(rollout.response_ids))
+        padded = padded_length(Example(longest.prompt_ids, longest.response_ids, {}), self._options)
+        if self._options.max_tokens and padded > self._options.max_tokens:
+            raise ValueError(f"{longest.where}: the rollout takes {padded} tokens: raise --max-tokens")
+        length = len(longest.prompt_ids) + len(longest.response_ids)
+        context = model.architecture.max_length
+        if length > context:
+            warn_once(f"{longest.where}: the rollout has {length} tokens, more than the model's context of {context}.")
 
     def _check_teacher(self) -> None:
         has_top = any(rollout.ref_top is not None for rollout in self._rollouts)

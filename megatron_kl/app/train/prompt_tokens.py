@@ -1,32 +1,98 @@
 """The prompts of a file, as the tokens that the model's own tokenizer and template make of them."""
 
+import inspect
+import re
 import warnings
 from pathlib import Path
+from typing import Any
 
+from megatron_kl._support import warn_once
 from megatron_kl.app.model import builtin
 from megatron_kl.app.model.folder import ModelFiles
 from megatron_kl.app.options import TrainOptions
+from megatron_kl.data import chats
 from megatron_kl.data.prompts import Prompt, read_prompts
 from megatron_kl.data.records import Record
 
+# The other parameters of apply_chat_template steer the call itself, so a file or a flag may not set them.
+_TEMPLATE_PARAMETERS = ("tools", "documents")
 
-def _encode(prompt: Prompt, model: ModelFiles, chat: bool) -> list[int]:
-    if prompt.ids is not None:
-        return prompt.ids
+
+def _text_ids(text: str, tokenizer: Any) -> list[int]:
+    """With the tokens that the tokenizer puts around a text, unless the text has them already."""
+    encoded = tokenizer(text, return_special_tokens_mask=True)
+    ids = encoded["input_ids"]
+    added = encoded["special_tokens_mask"]
+    if all(added):
+        return ids
+    start = added.index(0)
+    end = len(ids) - added[::-1].index(0)
+    before, own, after = ids[:start], ids[start:end], ids[end:]
+    if own[: len(before)] == before:
+        before = []
+    if own[len(own) - len(after) :] == after:
+        after = []
+    return [*before, *own, *after]
+
+
+def _template_arguments(row: Record, tokenizer: Any, defaults: dict[str, Any]) -> dict[str, Any]:
+    arguments = {**defaults, **chats.template_arguments(row)}
+    if not arguments:
+        return arguments
+    parameters = inspect.signature(tokenizer.apply_chat_template).parameters
+    template = tokenizer.get_chat_template(tools=arguments.get("tools"))
+    for name in arguments:
+        if name in parameters and name not in _TEMPLATE_PARAMETERS:
+            raise row.error(f"chat_template_kwargs sets {name}, which isn't a variable of the template: remove it")
+        if not re.search(rf"\b{re.escape(name)}\b", template):
+            warn_once(f"The chat template never mentions {name}, so that has no effect on the prompts.")
+    return arguments
+
+
+def _chat_ids(prompt: Prompt, model: ModelFiles, defaults: dict[str, Any]) -> list[int]:
     tokenizer = model.tokenizer
-    content = prompt.content
-    if isinstance(content, str) and not chat:
-        return tokenizer.encode(content)
+    row = Record(prompt.where, prompt.columns)
     if not tokenizer.chat_template:
-        raise ValueError(f"{prompt.where}: chat messages need a chat template, and {model.name} has none")
-    messages = [{"role": "user", "content": content}] if isinstance(content, str) else content
+        raise row.error(f"chat messages need a chat template, and {model.name} has none")
+    arguments = _template_arguments(row, tokenizer, defaults)
+    content = prompt.content
     try:
-        text = tokenizer.apply_chat_template(
-            messages, tools=prompt.columns.get("tools") or None, add_generation_prompt=True, tokenize=False
+        ids = tokenizer.apply_chat_template(
+            [{"role": "user", "content": content}] if isinstance(content, str) else content,
+            add_generation_prompt=not prompt.ends_with_assistant,
+            continue_final_message=prompt.ends_with_assistant,
+            return_dict=False,
+            **arguments,
         )
     except Exception as error:  # a template is a program, and raises what it likes
-        raise ValueError(f"{prompt.where}: the chat template refused these messages: {error}") from None
-    return tokenizer.encode(text, add_special_tokens=False)
+        raise row.error(f"the chat template refused these messages: {error!s:.300}") from None
+    if isinstance(content, str):
+        opening = tokenizer.added_tokens_decoder.get(ids[0]) if ids else None
+        if opening is not None and opening.special and content.lstrip().startswith(opening.content):
+            raise row.error(f"the text starts with {opening.content}, which --chat would add again: leave --chat out")
+    return ids
+
+
+def _encode(prompt: Prompt, model: ModelFiles, options: TrainOptions) -> list[int]:
+    if isinstance(prompt.content, list) or (prompt.content is not None and options.chat):
+        return _chat_ids(prompt, model, options.template_arguments())
+    if options.chat_template_kwargs or prompt.columns.get("chat_template_kwargs") or prompt.columns.get("tools"):
+        warn_once("Tools and chat_template_kwargs have no effect on token ids, or on text without --chat.")
+    if prompt.content is None:
+        return prompt.ids or []
+    return _text_ids(prompt.content, model.tokenizer)
+
+
+def _prompts(path: str, options: TrainOptions, *, needs_answer: bool) -> list[Prompt]:
+    if path == builtin.NAME:
+        return builtin.prompts()
+    return read_prompts(
+        Path(path),
+        prompt_column=options.prompt_column,
+        answer_column=options.answer_column,
+        needs_answer=needs_answer,
+        continue_assistant=options.assistant_turn == "continue",
+    )
 
 
 def tokenized_prompts(
@@ -34,8 +100,6 @@ def tokenized_prompts(
 ) -> list[tuple[Prompt, list[int]]]:
     """Every prompt of `path`, by default --prompts, with its ids, after --long-prompts has dealt with long ones."""
     path = path or str(options.prompts)
-    columns = {"prompt_column": options.prompt_column, "answer_column": options.answer_column}
-    source = builtin.prompts() if path == builtin.NAME else read_prompts(Path(path), **columns)
     limit = options.max_prompt_tokens
     if limit is None:
         limit = model.architecture.max_length - options.max_new_tokens
@@ -43,8 +107,8 @@ def tokenized_prompts(
         raise ValueError("there is no room for a prompt: raise --max-prompt-tokens, or lower --max-new-tokens")
     kept = []
     long = 0
-    for prompt in source:
-        ids = Record(prompt.where, {}).check_vocabulary("the prompt", _encode(prompt, model, options.chat), vocab_size)
+    for prompt in _prompts(path, options, needs_answer=needs_answer):
+        ids = Record(prompt.where, {}).check_vocabulary("the prompt", _encode(prompt, model, options), vocab_size)
         if not ids:
             raise ValueError(f"{prompt.where}: the prompt has no tokens")
         if len(ids) > limit and options.long_prompts == "error":

@@ -20,6 +20,8 @@ def saved_row(rollout: Rollout) -> dict[str, Any]:
         "loss_mask": rollout.loss_mask,
         "logprobs": rollout.logprobs,
     }
+    if rollout.logprobs and not any(rollout.logprobs):
+        row["logprobs_measured"] = True  # the reader would take them for a placeholder
     if (sets := rollout.keep_sets) is not None:
         row["keep_ids"] = [ids.tolist() for ids in np.split(sets.ids, sets.sizes.cumsum()[:-1])]
     return {name: value for name, value in row.items() if value is not None}

@@ -1,0 +1,132 @@
+"""Columns and conversations, in rows that are shaped like those of public data sets."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from megatron_kl.data.prompts import read_prompts
+from tests.support.files import CONTAINERS, save
+
+SYSTEM = {"role": "system", "content": "Be brief."}
+USER = {"role": "user", "content": "2 + 2?"}
+ASSISTANT = {"role": "assistant", "content": "4"}
+RULE = {"style": "rule", "ground_truth": "4"}
+PARTS = [{"type": "text", "text": "2 + "}, {"type": "text", "text": "2?"}]
+TURNS = [{"from": "human", "value": "2 + 2?"}, {"from": "gpt", "value": "4"}]
+BATCH = {"custom_id": "1", "method": "POST", "url": "/v1/chat/completions"}
+# The row, its prompt and its answer.
+DATA_SETS = {
+    "gsm8k": ({"question": "q", "answer": "2 + 2\n#### 4"}, "q", "2 + 2\n#### 4"),
+    "math-500": ({"problem": "q", "solution": r"So \boxed{4}.", "answer": "4"}, "q", "4"),
+    "math": ({"problem": "q", "solution": r"So \boxed{4}."}, "q", r"So \boxed{4}."),
+    "olympiadbench": ({"question": "q", "solution": ["Try 5 first"], "final_answer": ["7"]}, "q", ["7"]),
+    "dapo": ({"prompt": [USER], "reward_model": RULE, "extra_info": {"index": "a"}}, [USER], "4"),
+    "verl": ({"prompt": [USER], "answer": "2 + 2\n#### 4", "reward_model": RULE}, [USER], "4"),
+    "equal-columns": ({"question": "q", "problem": "q", "answer": "7", "label": 7.0}, "q", "7"),
+    "alpaca": ({"instruction": "Sort these.", "input": "3 1 2", "output": "1 2 3"}, "Sort these.\n\n3 1 2", None),
+    "alpaca-no-input": ({"instruction": "Say hi.", "input": "", "output": "hi"}, "Say hi.", None),
+    "dolly": ({"instruction": "Who?", "context": "It was Ann.", "response": "Ann"}, "Who?\n\nIt was Ann.", None),
+    "ultrachat": ({"prompt": "2 + 2?", "prompt_id": "a", "messages": [USER, ASSISTANT]}, "2 + 2?", None),
+    "sft": ({"messages": [USER, ASSISTANT, USER, ASSISTANT, ASSISTANT]}, [USER, ASSISTANT, USER], None),
+    "sharegpt": ({"conversations": TURNS}, [USER], None),
+    "sharegpt-system": ({"conversations": TURNS, "system": "Be brief."}, [SYSTEM, USER], None),
+    "text-parts": ({"messages": [{"role": "user", "content": PARTS}]}, [USER], None),
+    "batch-chat": ({**BATCH, "body": {"model": "m", "messages": [USER]}, "answer": "4"}, [USER], "4"),
+    "batch-completions": ({**BATCH, "body": {"model": "m", "prompt": "q"}}, "q", None),
+    "batch-prefill": (
+        {**BATCH, "body": {"messages": [USER, ASSISTANT], "continue_final_message": True}},
+        [USER, ASSISTANT],
+        None,
+    ),
+}
+
+
+def read(tmp_path, *rows, container="jsonl", **options):
+    return [
+        (p.ids or p.content, p.columns.get("answer")) for p in read_prompts(save(tmp_path, rows, container), **options)
+    ]
+
+
+@pytest.mark.parametrize(("row", "prompt", "answer"), DATA_SETS.values(), ids=DATA_SETS)
+def test_a_data_sets_row_in_every_container(tmp_path, row, prompt, answer):
+    for container in CONTAINERS:
+        held = str(answer) if container == "csv" and isinstance(answer, list) else answer
+        assert read(tmp_path, row, container=container) == [(prompt, held)], container
+
+
+def test_answers_that_spell_lists_stay_text_with_a_notice(tmp_path, caplog):
+    rows = [{"prompt": "a", "answer": "['7']"}, {"prompt": "b", "answer": "[0, 1)"}]
+    assert read(tmp_path, *rows, container="csv") == [("a", "['7']"), ("b", "[0, 1)")]
+    read(tmp_path, rows[0], container="csv")
+    assert ["spells a list" in message for message in caplog.messages] == [False, True]
+
+
+def test_columns_are_chosen_for_the_whole_file(tmp_path):
+    alpaca = [{"instruction": "a", "input": ""}, {"instruction": "b", "input": "c"}, {"instruction": "d"}]
+    assert read(tmp_path, *alpaca) == [("a", None), ("b\n\nc", None), ("d", None)]
+    proof = {"question": "prove it", "solution": "Long.", "final_answer": None}
+    assert read(tmp_path, proof, {**proof, "final_answer": "7"}) == [("prove it", None), ("prove it", "7")]
+    with pytest.raises(ValueError, match="line 2: the field prompt is missing"):
+        read(tmp_path, {"prompt": "a", "question": "b"}, {"question": "c"})
+
+
+def test_answers_that_differ_are_asked_about_when_one_is_needed(tmp_path):
+    rows = [{"prompt": "a", "answer": "1", "label": "1"}, {"prompt": "b", "answer": "2", "label": "B"}]
+    with pytest.raises(ValueError, match=r"line 2: both answer and label .* '2' and 'B'. Choose with --answer-column"):
+        read(tmp_path, *rows)
+    assert read(tmp_path, *rows, answer_column="Label") == [("a", "1"), ("b", "B")]
+    assert read(tmp_path, *rows, needs_answer=False) == [("a", "1"), ("b", "2")]
+
+
+def test_a_named_column_may_be_nested_and_is_taken_alone(tmp_path):
+    row = {"instruction": "a", "input": "b", "extra_info": {"answer": "c"}, "chosen": [USER, ASSISTANT]}
+    assert read(tmp_path, row, prompt_column="instruction", answer_column="extra_info.answer") == [("a", "c")]
+    assert read(tmp_path, row, prompt_column="chosen") == [([USER], None)]
+    with pytest.raises(ValueError, match=r"the field extra_info.label is missing"):
+        read(tmp_path, row, answer_column="extra_info.label")
+
+
+def test_the_choices_are_announced_once(tmp_path, caplog):
+    row = {"messages": [USER, ASSISTANT], "solution": "Add.", "final_answer": "4"}
+    read(tmp_path, row, row, container="parquet")
+    (message,) = caplog.messages
+    assert "read as Parquet, and holds 2 prompt(s) as messages" in message
+    assert "The prompt is messages, and the answer is final_answer. The other columns are solution." in message
+    assert "last turn is dropped from 2" in message
+    assert read(tmp_path, row, continue_assistant=True) == [([USER, ASSISTANT], "4")]
+    assert "continues the assistant's last turn in 1" in caplog.messages[1]
+
+
+@pytest.mark.parametrize("mask", ["prompt_mask", "attention_mask"])
+def test_a_prompts_padding_is_removed(tmp_path, mask):
+    assert read(tmp_path, {"prompt_ids": [0, 0, 5, 9], mask: [0, 0, 1, 1]}) == [([5, 9], None)]
+    assert read(tmp_path, {"input_ids": [5, 0], mask: [1, 0]}, prompt_column="input_ids") == [([5], None)]
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"chosen": "Human: hi\n\nAssistant: ho", "rejected": "Human: hi"}, "found no prompt among chosen, rejected"),
+        ({"question": "a", "problem": "b"}, "both question and problem .* --prompt-column"),
+        ({"messages": [SYSTEM, ASSISTANT]}, "nothing is asked"),
+        ({"messages": [{"role": "user", "content": [*PARTS, {"type": "image_url"}]}]}, "a part that isn't text"),
+        ({"conversations": [{"from": "function_call", "value": "{}"}]}, "a turn is from 'function_call'"),
+        ({"messages": '[{"role": "user"'}, "neither JSON nor a Python list"),
+        ({"prompt_ids": [1, 2], "padding_mask": [1, 0]}, "padding_mask looks like a mask"),
+        ({"prompt_ids": [1, 2], "prompt_mask": [1]}, "prompt_mask has length 1, but the prompt has 2"),
+    ],
+)
+def test_a_row_that_is_unclear_is_refused(tmp_path, row, message):
+    with pytest.raises(ValueError, match=f"line 1: .*{message}"):
+        read(tmp_path, row)
+
+
+words = st.text("ab \"',;\n{[é你", min_size=1, max_size=8).filter(str.strip)
+
+
+@given(rows=st.lists(st.tuples(words, st.none() | st.just("") | words), min_size=1, max_size=4), data=st.data())
+def test_neither_container_nor_order_changes_an_instructions_prompt(tmp_path_factory, rows, data):
+    rows = data.draw(st.permutations(rows))
+    saved = [{"input": detail, "instruction": instruction} for instruction, detail in rows]
+    found = read(tmp_path_factory.mktemp("p"), *saved, container=data.draw(st.sampled_from(CONTAINERS)))
+    assert found == [("\n\n".join(filter(None, row)), None) for row in rows]
