@@ -11,7 +11,7 @@ import tokenizers
 import torch
 
 from megatron_kl.app import cli
-from tests.support.models import read_jsonl
+from tests.support.models import load, read_jsonl
 from tests.support.ranks import on_ranks
 
 # The tiny models' logprobs are near -4.6, where fp32's spacing is 2^-21, and each is off by about one such step. So a
@@ -99,3 +99,12 @@ def assert_same_metrics(
 
 def assert_identical_weights(first, second):
     torch.testing.assert_close(exported(first), exported(second), rtol=0, atol=0)
+
+
+def assert_same_weights(output, oracle):
+    """Each weight has moved by about 3e-3, so this shows every parameter's gradient, and the export."""
+    trained = dict(load(output / "hf").named_parameters())
+    errors = torch.cat([(trained[name] - value).abs().flatten() for name, value in oracle.policy.named_parameters()])
+    assert errors.quantile(0.999) < 2e-5
+    for name, value in oracle.policy.named_parameters():
+        assert (trained[name] - value).abs().mean() < 3e-5 or "k_proj.bias" in name, name

@@ -56,6 +56,48 @@ def _scored(row, values):
     return torch.as_tensor(values, dtype=torch.float64)[torch.tensor(row["loss_mask"]).bool()]
 
 
+def _clip(value, bound):
+    return min(max(value, -bound), bound)
+
+
+def _true_kl(observed, log_ratios, mode):
+    """PI control's input for a sampled estimator, as docs/controllers.md defines it."""
+
+    def mean_and_error(values):
+        leaves = [value.clone().requires_grad_() for value in values if len(value)]
+        mean = _aggregate(leaves, mode, None)
+        weights = torch.cat(torch.autograd.grad(mean, leaves))
+        return mean.item(), (torch.cat(values).std(correction=0) * weights.norm()).item()
+
+    mean, error = mean_and_error(observed)
+    if mean + 2 * error < 0:
+        return None
+    k1, error = mean_and_error(log_ratios)
+    k3, _ = mean_and_error([((-d).exp() - 1 + d).clamp(max=10) for d in log_ratios])
+    return max(k3, k1 - 4 * error)
+
+
+class _PI:
+    """The rule of docs/controllers.md, far from the coefficient's bounds."""
+
+    def __init__(self, coef):
+        self.base, self.haste, self.slope, self.errors = coef, 0, 0, []
+
+    def answer(self, coef, ratio):
+        error = math.log(ratio)
+        self.haste = 1 if abs(error) > 2 else self.haste
+        for last in self.errors[-1:]:
+            self.slope = 0.7 * self.slope + 0.3 * _clip(error - last, 0.5)
+            self.haste *= 0.8 if error * last < 0 else 1
+        self.errors.append(error)
+        error = _clip(error + 12 * self.haste * self.slope, 2)
+        self.base *= math.exp(0.05 * (1 + 2 * self.haste) * error)
+        wanted = self.base * math.exp(error)
+        allowed = min(max(wanted, coef / 2), 2 * coef)
+        self.haste *= 1 if allowed == wanted else 0.8
+        return allowed
+
+
 class Oracle:
     """Takes `train`'s options, and returns its metrics."""
 
@@ -63,6 +105,7 @@ class Oracle:
         self.rows, self.option, self.policy = rows, options.get, load(model)
         self.adam = torch.optim.AdamW(self.policy.parameters(), options["lr"], eps=options["adam_eps"], weight_decay=0)
         self.coef, self.history = options["kl_coef"], []
+        self.pi = _PI(self.coef)
         self.fixed = load(options["ref_model"]) if options.get("ref_model") else None
         self.top_k = "ref_top_ids" in rows[0]
         self.vocab_size = options.get("vocab_size") or min(m.config.vocab_size for m in (self.policy, self.fixed) if m)
@@ -112,7 +155,8 @@ class Oracle:
         if self.estimator in DENSE:
             return divergence(policy[0], reference[0], self.estimator, beta)
         d = policy[1] - reference[1]
-        value = {"k1": d, "k2": d * d / 2, "k3": (-d).exp() - 1 + d}[self.estimator.rstrip("+")]
+        values = {"k1": d, "k2": d * d / 2, "k3": (-d).exp() - 1 + d, "abs": d.abs()}
+        value = {**values, "low_var_kl": values["k3"].clamp(max=10)}[self.estimator.rstrip("+")]
         return value.detach() + d * d / 2 - (d * d / 2).detach() if self.estimator.endswith("+") else value
 
     def _step(self, step):
@@ -140,10 +184,19 @@ class Oracle:
         mean, coef = _aggregate(kls, unit, None).item(), self.coef
         is_external = self.fixed is not None or self.top_k
         if self.option("kl_target") and (is_external or (source if source is not None else 0) != step):
-            error = min(max(mean / self.option("kl_target") - 1, -0.2), 0.2)
-            self.coef *= 1 + error * sum(len(kl) > 0 for kl in kls) / self.option("kl_horizon")
+            self._adapt(kls, starts, refs, unit)
         metrics = {"loss": statistics.fmean(losses), "grad_norm": statistics.fmean(norms), "kl/mean": mean}
         return {"step": step, **metrics, "kl/coef": coef, "kl/ref_step": source}
+
+    def _adapt(self, kls, starts, refs, unit):
+        kl, target = _aggregate(kls, unit, None).item(), self.option("kl_target")
+        if horizon := self.option("kl_horizon"):
+            self.coef *= 1 + _clip(kl / target - 1, 0.2) * sum(len(values) > 0 for values in kls) / horizon
+            return
+        if self.estimator not in DENSE:
+            kl = _true_kl(kls, [start[1] - ref[1] for start, ref in zip(starts, refs, strict=True)], unit)
+        if kl is not None:
+            self.coef = self.pi.answer(self.coef, kl / target)
 
     def _penalised(self, rows, refs, kls):
         if "reward" not in rows[0]:
@@ -173,4 +226,5 @@ class Oracle:
             )
         if self.placement != "loss":
             return loss
-        return loss + self.coef * self._kl(now, ref) * (1 if self.estimator in DENSE else ratio.detach())
+        is_weighted = self.estimator not in DENSE and self.option("kl_off_policy_ratio", True)
+        return loss + self.coef * self._kl(now, ref) * (ratio.detach() if is_weighted else 1)

@@ -4,10 +4,9 @@ import itertools
 import math
 
 import pytest
-import torch
 
 from tests.support import commands
-from tests.support.commands import assert_same_metrics, train
+from tests.support.commands import assert_same_metrics, assert_same_weights, train
 from tests.support.models import load, make_rollouts, write_jsonl
 from tests.support.oracle import Oracle
 
@@ -32,12 +31,7 @@ def check(tmp_path, model, rows, layout, **options):
     got, output = run(tmp_path, model, rows, layout, **options)
     oracle = Oracle(model, rows, **options)
     assert_same_metrics(got, oracle.run(), estimator=oracle.estimator)
-    # Each weight has moved by about 3e-3, so this shows every parameter's gradient, and the export.
-    trained = dict(load(output / "hf").named_parameters())
-    errors = torch.cat([(trained[name] - value).abs().flatten() for name, value in oracle.policy.named_parameters()])
-    assert errors.quantile(0.999) < 2e-5
-    for name, value in oracle.policy.named_parameters():
-        assert (trained[name] - value).abs().mean() < 3e-5 or "k_proj.bias" in name, name
+    assert_same_weights(output, oracle)
     return got
 
 
