@@ -89,6 +89,7 @@ def test_the_wheel_is_pure_and_asks_only_for_torch(tmp_path):
     assert not re.search(r"^Requires-Dist: apex", metadata, re.M)
 
 
+@pytest.mark.slow
 def test_the_kernels_compile_to_wide_loads_without_spills():
     """.ci/run also compiles them for sm_80 and sm_100, and with a soft cap."""
     table = run([sys.executable, ROOT / "tools" / "inspect_kernels.py", 90]).stdout

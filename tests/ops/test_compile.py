@@ -42,7 +42,7 @@ def _both_ops(backend, estimator, compiler="aot_eager", group=None, **settings):
 @pytest.mark.parametrize(
     ("backend", "estimator", "compiler", "settings"),
     [
-        ("auto", "k3+", "inductor", {}),
+        pytest.param("auto", "k3+", "inductor", {}, marks=pytest.mark.slow),
         ("torch", "full", "aot_eager", {}),
         ("triton", "full", "aot_eager", {"recompute": True, "chunk_size": 3}),
         ("triton", "k3", "aot_eager", {"drop_masked": False}),

@@ -394,6 +394,7 @@ def test_mistakes_that_would_be_silent(tiny):
     on_ranks(1, _silent_mistakes, tiny())
 
 
+@pytest.mark.slow
 def test_the_example_loop_holds_its_target_in_at_most_ten_lines():
     assert (ROOT / "examples/minimal_loop.py").read_text().count("  # KL") <= 10
     lines = re.findall(r"lm loss (\S+), KL (\S+),", run(torchrun_command(2, "examples/minimal_loop.py")).stdout)
