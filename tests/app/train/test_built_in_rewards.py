@@ -6,8 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from megatron_kl.app.train.rewards import Reward, contains, exact, f1, math_verify
-from megatron_kl.data.prompts import Prompt
+from megatron_kl.app.train.rewards import Reward, Sample, contains, exact, f1, math_verify
+from megatron_kl.data.prompts import Prompt, read_prompts
+from tests.support.commands import refusal, trained_tokenizer
+from tests.support.files import CONTAINERS, save
 
 WORKED = "She sells 16 - 7 = <<16-7=9>>9 eggs.\nAt $2 each that is 9 * 2 = $<<9*2=18>>18.\n#### 18"
 # answer, right responses, wrong responses
@@ -141,3 +143,33 @@ def test_an_answer_that_cannot_be_read_is_found_by_the_check(spec, answer, cause
         pytest.importorskip("math_verify")
     with pytest.raises(ValueError, match=f"line 2: .*{cause}"):
         check(spec, "1", answer)
+
+
+@pytest.mark.parametrize(
+    ("specs", "columns", "right", "wrong"),
+    [
+        ("exact contains f1 math", {"solution": ["Try 5 first"], "final_answer": ["7"]}, "7", "5"),
+        ("exact contains f1 math", {"answer": WORKED}, "18", "9"),
+        ("exact math", {"answer": "025"}, "25", "2.5"),
+        ("math", {"solution": r"It was $\boxed{\$18.90}$, not 21.", "answer": r"\$18.90"}, "18.90", "21"),
+    ],
+    ids=["olympiadbench", "gsm8k", "aime", "math-500"],
+)
+@pytest.mark.parametrize("container", CONTAINERS)
+def test_a_files_row_is_judged_by_its_final_answer(tmp_path, container, specs, columns, right, wrong):
+    pytest.importorskip("math_verify")
+    (prompt,) = read_prompts(save(tmp_path, [{"question": "q", **columns}], container))
+    samples = [Sample(prompt=prompt, prompt_ids=[1], response_ids=[2], response=text) for text in (right, wrong)]
+    for spec in specs.split():
+        reward = Reward(spec)
+        reward.check([prompt])
+        assert [each.reward for each in reward.judge(samples)] == [1, 0], spec
+
+
+def test_train_finds_an_unreadable_answer_before_step_0(tiny, tmp_path):
+    pytest.importorskip("math_verify")
+    rows = [{"problem": "what comes after seven", "answer": answer} for answer in [r"\$18.90"] * 50 + [r"\frac{1}{"]]
+    model = trained_tokenizer(tiny(vocab_size=300), tmp_path / "model")
+    said = refusal(1, "train", model=model, prompts=save(tmp_path, rows), reward="math", output=tmp_path / "run")
+    assert "line 51: the reward math can't read the answer" in said
+    assert not (tmp_path / "run" / "metrics.jsonl").exists()
