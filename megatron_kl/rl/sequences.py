@@ -1,6 +1,7 @@
 """Which sequence each token belongs to, in padded or packed batches that context parallelism may have split."""
 
 import dataclasses
+import functools
 
 import torch
 from torch import Tensor
@@ -17,9 +18,9 @@ def zigzag_positions(boundaries: Tensor, length: int, cp_size: int, cp_rank: int
     boundaries = boundaries.long()
     local = torch.arange(length, device=boundaries.device)
     # Padding behind the last boundary counts towards the last sequence.
-    ids = torch.bucketize(local, boundaries[1:-1] // cp_size, right=True)
     if cp_size == 1:
-        return ids, local
+        return torch.bucketize(local, boundaries[1:-1], right=True), local
+    ids = torch.bucketize(local, boundaries[1:-1] // cp_size, right=True)
     begin = boundaries[ids]
     end = boundaries[ids + 1]
     offset = local - begin // cp_size
@@ -32,24 +33,55 @@ def zigzag_positions(boundaries: Tensor, length: int, cp_size: int, cp_rank: int
 class Sequences:
     """Per-sequence reductions of per-token values [b, s], without gradient. Each is one all-reduce over `cp_group`."""
 
-    ids: Tensor  # [b, s]: each token's sequence
-    index: Tensor  # [b, s]: its place in the flattened, unsplit batch
-    ends: Tensor  # [n]: where each sequence ends there
+    shape: torch.Size
+    device: torch.device
+    boundaries: Tensor | None  # [n + 1] in the flattened, unsplit batch. None means one sequence a row.
     cp_group: groups.Group
 
     @classmethod
     def of(cls, like: Tensor, boundaries: Tensor | None = None, cp_group: groups.Group = None) -> "Sequences":
         """For a batch shaped `like`: one sequence a row, or a pack with these `boundaries` (cu_seqlens)."""
-        cp_size = groups.size(cp_group)
-        (rows, length) = like.shape
-        if boundaries is None:
-            boundaries = torch.arange(rows + 1, device=like.device) * (length * cp_size)
-        boundaries = boundaries.to(like.device, torch.long)
-        ids, index = zigzag_positions(boundaries, like.numel(), cp_size, groups.rank(cp_group))
-        return cls(ids.view(like.shape), index.view(like.shape), boundaries[1:], cp_group)
+        if boundaries is not None:
+            boundaries = boundaries.to(like.device, non_blocking=not like.is_cpu)
+        return cls(like.shape, like.device, boundaries, cp_group)
+
+    # These are computed at their first use, because most loops need none of them.
+    @functools.cached_property
+    def _offsets(self) -> Tensor:
+        if self.boundaries is not None:
+            return self.boundaries.long()
+        rows, length = self.shape
+        return torch.arange(rows + 1, device=self.device) * (length * groups.size(self.cp_group))
+
+    @functools.cached_property
+    def _positions(self) -> tuple[Tensor, Tensor]:
+        group = self.cp_group
+        return zigzag_positions(self._offsets, self.shape.numel(), groups.size(group), groups.rank(group))
+
+    @property
+    def ids(self) -> Tensor:
+        """Each token's sequence, [b, s]."""
+        return self._positions[0].view(self.shape)
+
+    @property
+    def index(self) -> Tensor:
+        """Each token's place in the flattened, unsplit batch, [b, s]."""
+        return self._positions[1].view(self.shape)
+
+    @property
+    def ends(self) -> Tensor:
+        """Where each sequence ends there, [n]."""
+        return self._offsets[1:]
 
     def __len__(self) -> int:
-        return len(self.ends)
+        return self.shape[0] if self.boundaries is None else len(self.boundaries) - 1
+
+    def count_here(self, mask: Tensor) -> Tensor:
+        """How many tokens of each sequence this rank's boolean `mask` has, as fp32 [n]. It makes no collective."""
+        if self.boundaries is None:
+            return mask.sum(-1, dtype=torch.float32)
+        counts = torch.zeros(len(self), dtype=torch.float32, device=self.device)
+        return counts.index_add_(0, self.ids.flatten(), mask.flatten().float())
 
     def unsplit(self, values: Tensor) -> Tensor:
         """All context-parallel ranks' values, flattened, in their order before the split."""
@@ -74,4 +106,6 @@ class Sequences:
 
     def spread(self, per_sequence: Tensor) -> Tensor:
         """Give each token its sequence's value."""
+        if self.boundaries is None and per_sequence.shape == (len(self),):
+            return per_sequence[:, None].expand(self.shape).clone(memory_format=torch.contiguous_format)
         return per_sequence[self.ids]

@@ -73,7 +73,7 @@ class Loop:
             else:
                 padding = [LISTED[name]] * len(tokens[1][name])
                 batch[name] = torch.tensor([values or padding for values in lists]).view(*numbers.shape, -1)
-        return batch
+        return {name: value.to(numbers.device) if torch.is_tensor(value) else value for name, value in batch.items()}
 
     def stock(self, **arguments):
         from megatron.core.pipeline_parallel import get_forward_backward_func

@@ -78,8 +78,8 @@ def check_settings(settings: RegularizerSettings) -> str:
     return term.estimator
 
 
-def check_passed(passed: Collection[str], settings: RegularizerSettings, *, term: KLTerm, precomputed: bool) -> None:
-    """Refuse a forward step whose extra keywords, `passed`, aren't the ones that the settings use."""
+def check_passed_reference(passed: Collection[str], *, term: KLTerm, precomputed: bool) -> None:
+    """Refuse a forward step whose extra keywords, `passed`, aren't the reference that the settings use."""
     has_logprobs = "ref_logprobs" in passed
     has_top_k = "ref_top_ids" in passed
     if (has_logprobs or has_top_k) != precomputed:
@@ -101,6 +101,9 @@ def check_passed(passed: Collection[str], settings: RegularizerSettings, *, term
             f"kl_estimator {term.estimator} needs the reference's weights, or ref_top_ids= and ref_top_logprobs=, "
             "and not ref_logprobs="
         )
+
+
+def check_passed_sampler(passed: Collection[str], settings: RegularizerSettings) -> None:
     needs_sampler = settings.kl_source == "sampler" or settings.importance_sampling is not None
     if needs_sampler and "sampler_logprobs" not in passed:
         raise ValueError("kl_source sampler and importance_sampling need the sampler's logprobs, and there are none")

@@ -1,22 +1,15 @@
 """What the forward step passed to the model for one micro-batch, checked."""
 
 import dataclasses
+from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
-from megatron_kl._support import warn_once
 from megatron_kl.mcore.model.intercept import Arguments
 from megatron_kl.mcore.model.request import Request
+from megatron_kl.mcore.regularizer.tokens import LOGPROBS, PICKS, Tokens, check_and_count
 from megatron_kl.ops import groups
-from megatron_kl.ops.estimators import check_like
-from megatron_kl.ops.kernels.contract import IGNORE_LABEL
-from megatron_kl.ops.picks import check_picks
 from megatron_kl.rl.sequences import Sequences
-
-_PLACEHOLDER = -9999.0  # what OpenAI-style servers write for a logprob that they don't have
-_ROUNDING = 1e-4  # of a logprob that should be 0
-_PICKS = ("ref_top_ids", "ref_top_logprobs", "keep_ids", "keep_offsets")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -26,6 +19,9 @@ class Inputs:
     Attributes:
         labels: The tokens to score.
         mask: Which of them are scored.
+        num_scored: How many are, as a number on the host.
+        num_with_set: How many of those have a keep set that isn't empty. None without keep sets.
+        has_weighted_mask: Whether a `loss_mask` of this rank's rollout batch held anything but 0 and 1.
         sequences: Reductions over whole sequences, packed or not, across context-parallel ranks.
         sampler_logprobs: The sampler's logprobs, if the forward step passed any.
         precomputed_logprobs: The reference's logprobs, if the forward step passed any.
@@ -37,6 +33,9 @@ class Inputs:
 
     labels: Tensor
     mask: Tensor
+    num_scored: int
+    num_with_set: int | None
+    has_weighted_mask: bool
     sequences: Sequences
     sampler_logprobs: Tensor | None
     precomputed_logprobs: Tensor | None
@@ -54,75 +53,35 @@ def logprobs_request(inputs: Inputs, *, temperature: float) -> Request:
         temperature=temperature,
         keep_ids=inputs.keep_ids,
         keep_offsets=inputs.keep_offsets,
+        num_scored=inputs.num_scored,
+        num_with_set=inputs.num_with_set,
     )
 
 
-def read_inputs(call: Arguments, *, vocab_size: int, cp_group: groups.Group) -> Inputs:
-    """From the arguments of the model's call. It makes no collective, so one rank alone may raise."""
-    labels = call["labels"]
-    if labels.dim() != 2 or labels.is_floating_point():
-        raise ValueError(f"labels must be integers [b, s], got {labels.dtype} {tuple(labels.shape)}")
-    mask = _mask(labels, call.get("loss_mask"))
-    outside = labels[mask & ((labels < 0) | (labels >= vocab_size))]
-    if len(outside):
-        raise ValueError(f"label {outside[0].item()} is outside the vocabulary of {vocab_size} tokens")
-    picks = {name: call.get(name) for name in _PICKS}
-    check_picks(labels=labels, live=mask, vocab_size=vocab_size, **picks)
-    inputs = Inputs(
-        labels=labels,
-        mask=mask,
-        precomputed_logprobs=_logprobs(call, "ref_logprobs", mask=mask),
-        sampler_logprobs=_logprobs(call, "sampler_logprobs", mask=mask),
-        sequences=Sequences.of(labels, _boundaries(call), cp_group),
-        **picks,
-    )
-    _warn_if_without_teacher(inputs)
-    _warn_if_not_over_the_sets(inputs)
-    return inputs
-
-
-def _mask(labels: Tensor, loss_mask: Tensor | None) -> Tensor:
-    mask = labels != IGNORE_LABEL
-    if loss_mask is not None:
-        check_like("loss_mask", loss_mask, "labels", labels, floating=False)
-        return mask & (loss_mask != 0)
-    if mask.all():
-        warn_once("The model got no loss_mask= and no label of -100, so the KL covers every token, padding too.")
-    return mask
-
-
-def _logprobs(call: Arguments, name: str, *, mask: Tensor) -> Tensor | None:
-    values = call.get(name)
-    if values is None:
-        return None
-    check_like(name, values, "labels", call["labels"])
-    values = torch.where(mask, values.detach().float(), 0)
-    missing = values[~values.isfinite() | (values == _PLACEHOLDER)]
-    if len(missing):
-        raise ValueError(f"{name} holds {missing[0].item()} at a scored token: mask the token, or recompute it")
-    return values
-
-
-def _warn_if_without_teacher(inputs: Inputs) -> None:
-    if inputs.ref_top_ids is not None and (inputs.mask & (inputs.ref_top_ids < 0).all(-1)).any():
-        warn_once("ref_top_ids holds nothing but padding at a scored token, so the KL there is 0.")
-
-
-def _warn_if_not_over_the_sets(inputs: Inputs) -> None:
-    """Over a set of one id, every model's logprob is 0. Nothing else tells how given logprobs were normalised."""
-    if inputs.keep_offsets is None:
-        return
-    is_certain = inputs.mask & (inputs.keep_offsets.diff() == 1).view(inputs.mask.shape)
-    given = {
-        "sampler_logprobs": (inputs.sampler_logprobs, "The policy ratio is then too high"),
-        "ref_logprobs": (inputs.precomputed_logprobs, "The KL is then too high"),
-    }
-    for name, (logprobs, harm) in given.items():
-        if logprobs is not None and (logprobs[is_certain] < -_ROUNDING).any():
-            warn_once(
-                f"{name} isn't 0 where a keep set has one id, so it seems to be over the whole vocabulary. {harm}, "
-                "because the policy's logprobs are over the keep sets. Pass logprobs that are over those sets too."
-            )
+def read_inputs(calls: Sequence[Arguments], *, vocab_size: int, cp_group: groups.Group) -> list[Inputs]:
+    """From the arguments of the model's calls, with one host sync. It makes no collective, so one rank may raise."""
+    if not calls:
+        return []
+    tokens = Tokens(calls)
+    logprobs = {name: tokens.logprobs(name) for name in LOGPROBS}
+    counts = check_and_count(tokens, logprobs, vocab_size=vocab_size)
+    masks = tokens.split(tokens.mask)
+    sampler_logprobs = tokens.split_where_passed("sampler_logprobs", logprobs["sampler_logprobs"])
+    ref_logprobs = tokens.split_where_passed("ref_logprobs", logprobs["ref_logprobs"])
+    return [
+        Inputs(
+            labels=call["labels"],
+            mask=masks[index],
+            num_scored=counts.scored[index],
+            num_with_set=None if call["keep_ids"] is None else counts.with_set[index],
+            has_weighted_mask=counts.has_weighted_mask,
+            sequences=Sequences.of(call["labels"], _boundaries(call), cp_group),
+            sampler_logprobs=sampler_logprobs[index],
+            precomputed_logprobs=ref_logprobs[index],
+            **{name: call[name] for name in PICKS},
+        )
+        for index, call in enumerate(calls)
+    ]
 
 
 def _boundaries(call: Arguments) -> Tensor | None:

@@ -23,7 +23,7 @@ class LossScale:
     num_microbatches: int
     total_tokens: int
 
-    def factor(self, num_tokens: Tensor | None) -> Tensor | float:
+    def factor(self, num_tokens: Tensor | int | None) -> Tensor | float:
         """The inverse of that, given the token count that `loss_func` returns, if any."""
         replicas = groups.size(self.chunks.dp_cp)
         cp_size = groups.size(self.chunks.cp)
@@ -31,4 +31,26 @@ class LossScale:
             return self.num_microbatches / cp_size if num_tokens is None else max(self.total_tokens, 1)
         if num_tokens is None:
             return self.num_microbatches * replicas / cp_size
-        return num_tokens.clamp(min=1).float() * (self.num_microbatches * replicas)
+        divisor = num_tokens.clamp(min=1) if isinstance(num_tokens, Tensor) else max(num_tokens, 1)
+        return divisor * float(self.num_microbatches * replicas)
+
+    def needs_token_count(self) -> bool:
+        """Whether `(loss, report)` would leave an auxiliary loss's gradient too large, by the number of tokens.
+
+        With calculate_per_token_loss, routers and MTP heads sum over their tokens and count on a later division.
+        """
+        config = self.chunks.config
+        if not config.calculate_per_token_loss:
+            return False
+        coefficients = config.moe_aux_loss_coeff
+        balances = any(coefficients) if isinstance(coefficients, list) else bool(coefficients)
+        return bool(config.mtp_num_layers or (config.num_moe_experts and (balances or config.moe_z_loss_coeff)))
+
+    def as_sum(self, loss: Tensor) -> Tensor:
+        """What gives, in `(sum, tokens, report)`, the gradient that `loss` gives in `(loss, report)`."""
+        if self.chunks.config.finalize_model_grads_func is None:
+            raise ValueError(
+                "with calculate_per_token_loss, the model's auxiliary loss has to be divided by the number of tokens. "
+                "Set the config's finalize_model_grads_func, or return (sum, num_tokens, report) from loss_func."
+            )
+        return loss * (self.factor(1) / self.factor(None))

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from megatron_kl.mcore.model.request import HeadInput
@@ -11,7 +12,6 @@ from megatron_kl.mcore.regularizer.loss_scale import LossScale
 from megatron_kl.mcore.regularizer.replay import Replay
 from megatron_kl.ops.estimators import check_like
 from megatron_kl.ops.scores import Scores
-from megatron_kl.rl.aggregation import weighted_sum
 from megatron_kl.settings import values_of
 
 
@@ -88,8 +88,12 @@ class MicroBatch(Inputs):
 
     def aggregate(self, per_token: Tensor) -> tuple[Tensor, Tensor]:
         """The (loss, num_tokens) for `loss_func` to return, so that the step's loss is the global aggregate."""
-        num_tokens = self.mask.sum().int()
-        return weighted_sum(per_token, self.weights) * self.scale.factor(num_tokens), num_tokens
+        total = (torch.where(self.mask, per_token, 0) * self.weights).sum()
+        return total * self.scale.factor(self.num_scored), self.num_tokens()
+
+    def num_tokens(self) -> Tensor:
+        """The scored tokens, as Megatron's schedule takes their count."""
+        return torch.full((), self.num_scored, dtype=torch.int32, device=self.mask.device)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -114,12 +118,11 @@ class Current(MicroBatch):
         return cls(**known, logprobs=scores.logprobs, entropy=scores.entropy, kl=scores.kl, old_logprobs=old_logprobs)
 
     def spent(self) -> "Current":
-        """Without the graph and the reference's hidden states, which nothing needs after the loss."""
-        reference = self.reference._replace(teacher=None)
-        return dataclasses.replace(self, logprobs=self.logprobs.detach(), entropy=None, kl=None, reference=reference)
+        """Without the graph, which nothing needs after the loss."""
+        return dataclasses.replace(self, logprobs=self.logprobs.detach(), entropy=None, kl=None)
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class MiniBatch:
     """One optimizer step's share of a rollout batch.
 
@@ -133,3 +136,9 @@ class MiniBatch:
     microbatches: list[MicroBatch]
     num_tokens: int = 0
     num_sequences: int = 0
+
+    def release_teacher(self) -> None:
+        """Free the reference's hidden states and head, once no further pass will come."""
+        self.microbatches[:] = [
+            dataclasses.replace(micro, reference=micro.reference._replace(teacher=None)) for micro in self.microbatches
+        ]

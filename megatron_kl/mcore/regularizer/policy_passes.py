@@ -1,4 +1,4 @@
-"""The passes of one rollout batch that run on the policy's weights: one that only scores, and the one that trains."""
+"""The passes of one rollout batch that run on the policy's weights: one that only scores, and the one with the loss."""
 
 import dataclasses
 from typing import Any
@@ -12,9 +12,9 @@ from megatron_kl.mcore.regularizer.inputs import logprobs_request
 from megatron_kl.mcore.regularizer.measurements import Measurements
 from megatron_kl.mcore.regularizer.microbatch import Current, MicroBatch, MiniBatch
 from megatron_kl.mcore.regularizer.replay import LossFunc
+from megatron_kl.mcore.regularizer.tokens import flattened
 from megatron_kl.mcore.state import KLState
 from megatron_kl.ops import groups
-from megatron_kl.rl.aggregation import weighted_sum
 from megatron_kl.rl.kl_term import KLTerm
 from megatron_kl.settings import RegularizerSettings
 
@@ -45,55 +45,73 @@ class Policy:
         )
 
 
-def start_pass(policy: Policy, minibatch: MiniBatch, measurements: Measurements) -> None:
+def start_pass(policy: Policy, minibatch: MiniBatch, measurements: Measurements, *, reference_is_policy: bool) -> None:
     """Give each micro-batch its `start`. The model must still hold the weights that the rollout batch began with."""
 
     def score(index: int, given: HeadInput) -> MicroBatch:
         assert policy.head is not None
         micro = minibatch.microbatches[index]
         scores = policy.head.score(given, policy.request(micro))
-        return dataclasses.replace(micro, start=measurements.take(micro, scores.logprobs, dense_kl=scores.kl))
+        return _started(micro, measurements, logprobs=scores.logprobs, dense_kl=scores.kl)
 
-    rolling = policy.state.rolling
-    reference_is_policy = rolling is not None and rolling.source_step == policy.state.steps_done
     if policy.term.dense or not reference_is_policy:
         minibatch.microbatches[:] = minibatch.replay.score(policy.state.chunks, policy.head, score)
         return
     # The reference's pass has already scored these very weights, over the same keep sets.
     for index, micro in enumerate(minibatch.microbatches):
         assert micro.ref_logprobs is not None
-        start = measurements.take(micro, micro.ref_logprobs, dense_kl=None)
-        minibatch.microbatches[index] = dataclasses.replace(micro, start=start)
+        minibatch.microbatches[index] = _started(micro, measurements, logprobs=micro.ref_logprobs, dense_kl=None)
 
 
-class TrainingPass:
-    """Forward and backward for one optimizer step. For each micro-batch, `_score` runs and then `_loss`.
+def _started(micro: MicroBatch, measurements: Measurements, *, logprobs: Tensor, dense_kl: Tensor | None) -> MicroBatch:
+    """With its `start`. A micro-batch is measured once, whichever pass comes first."""
+    if micro.start is not None:
+        return micro
+    return dataclasses.replace(micro, start=measurements.take(micro, logprobs, dense_kl=dense_kl))
 
-    `on_starting_weights` says that no optimizer step of this rollout batch has come before.
+
+class LossPass:
+    """The pass in which the user's `loss_func` runs. For each micro-batch, `_score` runs and then `_loss`.
+
+    Args:
+        is_start: Whether it takes the place of the minibatch's start pass, and so is its own policy ratio's anchor.
+        forward_only: As the schedule takes it.
     """
 
     def __init__(
-        self, policy: Policy, minibatch: MiniBatch, measurements: Measurements, *, on_starting_weights: bool
+        self, policy: Policy, minibatch: MiniBatch, measurements: Measurements, *, is_start: bool, forward_only: bool
     ) -> None:
         self.current: Current | None = None
         self._policy = policy
         self._chunks = policy.state.chunks
         self._minibatch = minibatch
         self._measurements = measurements
-        self._on_starting_weights = on_starting_weights
-        self._in_loss = policy.term.placement == "loss" and policy.state.controller.value > 0
+        self._is_start = is_start
+        self._forward_only = forward_only
+        self._coef = policy.state.controller.value
+        self._in_loss = policy.term.placement == "loss" and self._coef > 0
         self._token_counts: list[Tensor] = []  # as the user's loss_func returned them
+        self._kl_shares: list[Tensor] = []  # each micro-batch's share of the aggregated KL
 
     def run(self) -> list[Any]:
         """Returns what Megatron's schedule returns."""
-        return self._minibatch.replay.run(self._chunks, self._policy.head, on_head=self._score, on_loss=self._loss)
+        results = self._minibatch.replay.run(
+            self._chunks,
+            self._policy.head,
+            on_head=self._score,
+            on_loss=self._call_loss if self._forward_only else self._loss,
+            forward_only=self._forward_only,
+        )
+        if self._kl_shares:
+            self._measurements.add_loss(self._coef * torch.stack(self._kl_shares).double())
+        return results
 
     def _score(self, index: int, given: HeadInput) -> Tensor:
         """Stands in for the output layer and the cross-entropy, and returns the latter."""
         policy = self._policy
         assert policy.head is not None
         micro = self._minibatch.microbatches[index]
-        old_logprobs = micro.start_logprobs
+        old_logprobs = None if self._is_start else micro.start_logprobs
         if micro.sampler_logprobs is not None and not policy.settings.recompute_old_logprobs:
             old_logprobs = micro.sampler_logprobs
 
@@ -107,49 +125,71 @@ class TrainingPass:
             )
         scores = policy.head.score(given, request)
 
-        if micro.start is None and self._on_starting_weights:
+        if self._is_start:
             dense_kl = scores.kl if policy.term.dense else None
-            micro = dataclasses.replace(micro, start=self._measurements.take(micro, scores.logprobs, dense_kl=dense_kl))
+            micro = _started(micro, self._measurements, logprobs=scores.logprobs, dense_kl=dense_kl)
         self._minibatch.microbatches[index] = Current.of(
             micro, scores, old_logprobs=scores.logprobs.detach() if old_logprobs is None else old_logprobs
         )
         return -scores.logprobs
 
-    def _loss(self, index: int, loss_func: LossFunc, output: Any) -> tuple[Any, ...]:
-        """Calls the user's `loss_func`, and adds the KL to what it returns."""
+    def _call_loss(self, index: int, loss_func: LossFunc, output: Any, **options: Any) -> Any:
+        """Calls the user's `loss_func`, with `current` in place."""
         current = self._minibatch.microbatches[index]
         assert isinstance(current, Current)
         self.current = current
         try:
-            loss, *rest = loss_func(output)
+            return loss_func(output, **options)
         finally:
             self.current = None
+            self._minibatch.microbatches[index] = current.spent()
+
+    def _loss(self, index: int, loss_func: LossFunc, output: Any) -> tuple[Any, ...]:
+        """Calls the user's `loss_func`, and adds the KL to what it returns."""
+        current = self._minibatch.microbatches[index]
+        assert isinstance(current, Current)
+        loss, *rest = self._call_loss(index, loss_func, output)
         if current.penalty is not None and not current.penalty.taken:
             method = "penalize_rewards" if current.penalty.per_sequence else "penalize_advantages"
             placement = self._policy.term.placement
             raise RuntimeError(f"the KL is placed in the {placement}, but the loop never called {method}()")
 
+        if len(rest) == 1 and current.scale.needs_token_count():
+            loss = current.scale.as_sum(loss)
+            rest = [current.num_tokens(), *rest]
         num_tokens = rest[0] if len(rest) == 2 else None
         if num_tokens is not None:
-            self._token_counts.append(num_tokens.long().sum())
+            self._token_counts.append(num_tokens)
         if self._in_loss and current.kl is not None:
-            term = self._policy.state.controller.value * weighted_sum(current.kl, current.weights)
-            self._measurements.add_loss(term)
-            loss = loss + term * current.scale.factor(num_tokens)
-        self._minibatch.microbatches[index] = current.spent()
+            share = (current.kl * current.weights).sum()  # the ops give 0 where masked
+            self._kl_shares.append(share.detach())
+            loss = loss + share * (self._coef * current.scale.factor(num_tokens))
         return loss, *rest
 
     def check_token_counts(self) -> None:
         """Where Megatron divides the gradient by the tokens that `loss_func` reports, those must be the scored ones."""
         if not (self._chunks.config.calculate_per_token_loss and self._in_loss):
             return
-        reported = torch.zeros(2, dtype=torch.long, device=self._chunks.device)
-        if self._chunks.counts_tokens:
-            reported[0] = sum(self._token_counts)
-            reported[1] = len(self._token_counts)
-        tokens, losses = groups.all_reduce(reported, self._chunks.world).tolist()
-        if losses and tokens != self._minibatch.num_tokens:
-            raise ValueError(
-                f"loss_func counted {tokens} tokens, but {self._minibatch.num_tokens} are scored, so the KL's gradient "
-                "would be misweighted. Pass the loss's own mask to the model as loss_mask=."
+        device = self._chunks.device
+        reported = torch.zeros(3, dtype=torch.float64, device=device)
+        if self._chunks.counts_tokens and self._token_counts:
+            counts = flattened([torch.as_tensor(count) for count in self._token_counts])
+            reported[0].copy_(counts.sum(dtype=torch.float64), non_blocking=True)
+            reported[1].fill_(len(self._token_counts))
+            reported[2].fill_(self._minibatch.microbatches[0].has_weighted_mask)
+        tokens, losses, weighted = groups.all_reduce(reported, self._chunks.world).tolist()
+        if not losses or tokens == self._minibatch.num_tokens:
+            return
+        advice = (
+            "A token is scored unless its label is -100 or the model's loss_mask= is 0 there. Return "
+            "kl.current.mask.sum() as num_tokens, or give the model the mask that your loss counts."
+        )
+        if weighted:
+            advice = (
+                "loss_mask holds weights, and a token counts once whatever its weight. Keep the weights in your "
+                "loss, and return (loss_mask != 0).sum() or kl.current.mask.sum() as num_tokens."
             )
+        raise ValueError(
+            f"loss_func counted {tokens:.0f} tokens, but {self._minibatch.num_tokens} are scored, so the KL's "
+            f"gradient would be misweighted. {advice}"
+        )

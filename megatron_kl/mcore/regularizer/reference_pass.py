@@ -93,12 +93,12 @@ class ReferencePass:
         with groups.failing_together(chunks.world):
             self._head = Head.of(self._chunks, settings, vocab_size=vocab_size)
 
-    def run(self, minibatches: list[MiniBatch], state: KLState) -> None:
-        """Give each micro-batch its `reference`."""
+    def run(self, minibatches: list[MiniBatch], state: KLState, *, held_out: bool) -> None:
+        """Give each micro-batch its `reference`. A `held_out` batch leaves `state` as it is."""
         if self._source.precomputed:
             return
         teacher = Teacher(borrowed=True, resplit=Resplit.between(teacher=self._chunks, policy=self._policy))
-        with self._as_reference(state):
+        with self._as_reference(state, held_out=held_out):
             for minibatch in minibatches:
                 _record(minibatch, self._score(minibatch, teacher))
             if state.rolling is None or not self._settings.kl_log_initial:
@@ -112,9 +112,9 @@ class ReferencePass:
                 pairs = zip(found, initial, strict=True)
                 _record(minibatch, [scores._replace(initial_logprobs=logprobs) for scores, logprobs in pairs])
 
-    def _as_reference(self, state: KLState) -> AbstractContextManager[object]:
+    def _as_reference(self, state: KLState, *, held_out: bool) -> AbstractContextManager[object]:
         if state.rolling is not None:
-            return state.reference_weights()
+            return state.rolling.borrowed() if held_out else state.reference_weights()
         if self._source.context is not None:
             return self._source.context()
         # The teacher gets the policy's batches, so its stages have to exchange shapes if the policy's do.

@@ -5,26 +5,33 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Never
 
-from megatron_kl._support import check_integer, suggestion
+from megatron_kl._support import check_integer, suggestion, warn_once
 from megatron_kl.mcore import core
 from megatron_kl.mcore.model.chunks import Chunks, Model
 from megatron_kl.mcore.model.head import Head
-from megatron_kl.mcore.regularizer.checks import check_model, check_passed, check_settings, term_of
-from megatron_kl.mcore.regularizer.measurements import Measurements
+from megatron_kl.mcore.regularizer.checks import (
+    check_model,
+    check_passed_reference,
+    check_passed_sampler,
+    check_settings,
+    term_of,
+)
 from megatron_kl.mcore.regularizer.microbatch import Current, MiniBatch
-from megatron_kl.mcore.regularizer.placement import place_penalties
-from megatron_kl.mcore.regularizer.policy_passes import Policy, TrainingPass, start_pass
+from megatron_kl.mcore.regularizer.policy_passes import LossPass, Policy
 from megatron_kl.mcore.regularizer.reference_pass import Context, ReferencePass, ReferenceSource
-from megatron_kl.mcore.regularizer.replay import Replay
+from megatron_kl.mcore.regularizer.replay import NothingToScoreError, Replay
+from megatron_kl.mcore.regularizer.rollout_batch import RolloutBatch
+from megatron_kl.mcore.regularizer.shared_errors import SharedErrors
 from megatron_kl.mcore.regularizer.survey import Survey, survey
 from megatron_kl.mcore.state import KLState
 from megatron_kl.mcore.swap import ModelReference
 from megatron_kl.ops import groups
-from megatron_kl.rl.controllers import KLController
+from megatron_kl.rl.controllers import KLController, make_controller
 from megatron_kl.settings import (
     Aggregation,
     BackendName,
     Correction,
+    KLSettings,
     Placement,
     RegularizerSettings,
     Rest,
@@ -34,15 +41,6 @@ from megatron_kl.settings import (
 )
 
 _DEFAULT = RegularizerSettings()
-
-
-@dataclasses.dataclass(kw_only=True)
-class _OpenBatch:
-    """A rollout batch between `prepare` and `step`."""
-
-    survey: Survey
-    measurements: Measurements
-    trained: int = 0  # optimizer steps so far
 
 
 class KLRegularizer:
@@ -148,8 +146,9 @@ class KLRegularizer:
             )
         self._state = KLState(self._chunks, self.settings, rolling=rolling, external=bool(self._source.chosen()))
         self._policy = Policy(state=self._state, head=head, settings=self.settings, term=term, entropy=entropy)
-        self._batch: _OpenBatch | None = None
-        self._training: TrainingPass | None = None
+        self._errors = SharedErrors(self._chunks.world)
+        self._batch: RolloutBatch | None = None
+        self._running: LossPass | None = None
 
     @property
     def controller(self) -> KLController:
@@ -172,21 +171,41 @@ class KLRegularizer:
     @property
     def current(self) -> Current:
         """Inside `loss_func`: the micro-batch, with its logprobs, old logprobs, penalties and weights."""
-        if self._training is None or self._training.current is None:
+        if self._running is None or self._running.current is None:
             raise RuntimeError("KLRegularizer.current exists only inside loss_func")
-        return self._training.current
+        return self._running.current
 
     def forward_backward(self, *, forward_only: bool = False, **arguments: Any) -> list[Any]:
         """Megatron's schedule, with its keywords and its result: `prepare` and `train` for one optimizer step.
 
-        With `forward_only` it is Megatron's own evaluation, with no KL.
+        With `forward_only`, the forward step and `current` get what they get in training, but no state changes and
+        no `step` follows.
         """
-        if forward_only:
-            schedule = core("pipeline_parallel.schedules").get_forward_backward_func()
-            return schedule(forward_only=True, **{"model": self._chunks.wrapped, **arguments})
         check_integer("num_microbatches", arguments.get("num_microbatches"))
+        if forward_only:
+            return self._forward_only(**arguments)
         (minibatch,) = self.prepare(**arguments)
-        return self.train(minibatch)
+        results = self.train(minibatch)
+        minibatch.release_teacher()
+        return results
+
+    def _forward_only(self, *, model: Model | None = None, **arguments: Any) -> list[Any]:
+        if not self._is_ours(model):
+            schedule = core("pipeline_parallel.schedules").get_forward_backward_func()
+            return schedule(forward_only=True, model=model, **arguments)
+        (replay,) = _replays(**arguments)
+        try:
+            surveyed = self._survey([replay])
+        except NothingToScoreError as error:
+            warn_once(f"This forward-only pass is Megatron's own, with no temperature and no KL. For those, {error}.")
+        else:
+            # Validation data may come without the precomputed reference that the training data has.
+            if surveyed.has_reference:
+                check_passed_reference(surveyed.passed, term=self._policy.term, precomputed=self._source.precomputed)
+            batch = self._with_reference(surveyed, meter=self._meter())
+            batch.prepare()
+            return self._run(batch.forward_only_pass())
+        return replay.run_unscored(self._chunks)
 
     def prepare(
         self,
@@ -203,54 +222,106 @@ class KLRegularizer:
         """
         if self._batch is not None:
             raise RuntimeError("the last rollout batch is still open: call KLRegularizer.step() after the optimizer's")
-        if model is not None and Chunks(model).models != self._chunks.models:
-            raise ValueError("model isn't the one that this KLRegularizer was made for")
+        self._check_is_ours(model)
         if self.controller.value > 0 and not self._uses_kl:
             raise ValueError("no reference was kept, because kl_coef started at 0: set kl_log_always to raise it later")
-        counts = num_microbatches if isinstance(num_microbatches, Sequence) else [num_microbatches]
-        counts = [check_integer("num_microbatches", count) for count in counts]
-        replays = [
-            Replay(forward_step_func, data_iterator, num_microbatches=count, schedule=schedule) for count in counts
-        ]
-        batch = survey(self._chunks, replays, self.settings, vocab_size=self._vocab_size)
-        term = self._policy.term
-        check_passed(batch.passed, self.settings, term=term, precomputed=self._source.precomputed)
-        if self._uses_kl:
-            self._reference_pass.run(batch.minibatches, self._state)
-
-        coef = self.controller.value
-        penalised = term.placement != "loss" and coef > 0
-        measurements = Measurements(self._state, self.settings, term)
-        for minibatch in self._needing_a_start_pass(batch, penalised=penalised):
-            start_pass(self._policy, minibatch, measurements)
-        if penalised:
-            place_penalties(batch.minibatches, self._chunks, self.settings, term=term, coef=coef)
-        self._batch = _OpenBatch(survey=batch, measurements=measurements)
-        return batch.minibatches
-
-    def _needing_a_start_pass(self, batch: Survey, *, penalised: bool) -> list[MiniBatch]:
-        if not self._uses_kl and batch.has_sampler_logprobs and not self.settings.recompute_old_logprobs:
-            return []
-        if penalised and self.settings.kl_source == "learner":
-            return batch.minibatches
-        # The first optimizer step runs on the starting weights anyway, and measures itself.
-        return batch.minibatches[1:]
+        surveyed = self._survey(_replays(forward_step_func, data_iterator, num_microbatches, **schedule))
+        check_passed_reference(surveyed.passed, term=self._policy.term, precomputed=self._source.precomputed)
+        check_passed_sampler(surveyed.passed, self.settings)
+        batch = self._with_reference(surveyed, meter=None)
+        batch.prepare()
+        self._batch = batch
+        return list(batch.minibatches)
 
     def train(self, minibatch: MiniBatch) -> list[Any]:
-        """Forward and backward for the next of `prepare`'s optimizer steps. Returns what the schedule returns."""
+        """Forward and backward for one of `prepare`'s minibatches. Returns what the schedule returns.
+
+        They may come in any order and any number of times, as in PPO's epochs, but alike on all ranks.
+        """
         batch = self._batch
-        waiting = [] if batch is None else batch.survey.minibatches[batch.trained :]
-        if batch is None or not waiting or minibatch is not waiting[0]:
-            raise RuntimeError("train() takes what prepare() returned, once each and in order")
-        training = TrainingPass(self._policy, minibatch, batch.measurements, on_starting_weights=batch.trained == 0)
-        self._training = training
-        try:
-            results = training.run()
-        finally:
-            self._training = None
+        if batch is None or minibatch not in batch.minibatches:
+            raise RuntimeError("train() takes one of the minibatches that prepare() returned, until step() ends them")
+        training = batch.training_pass(minibatch)
+        results = self._run(training)
         batch.trained += 1
         training.check_token_counts()
         return results
+
+    def evaluate(
+        self,
+        *,
+        forward_step_func: Callable[..., Any],
+        data_iterator: Any,
+        num_microbatches: int,
+        model: Model | None = None,
+        **schedule: Any,
+    ) -> dict[str, float | None]:
+        """Measure the KL on held-out batches, at any time. It takes the keywords of `forward_backward`.
+
+        It runs without dropout and never calls `loss_func`. The coefficient, the reference, the gradients and
+        torch's random streams stay as they were. The metrics are equal on all ranks:
+
+            kl/mean       the estimator's mean, in the controller's unit
+            kl/ref_step   the step whose weights were the reference
+            kl/tokens     how many tokens were scored
+            kl/sequences  how many sequences had one
+
+        `kl/initial` and `mismatch/*` are as `step` gives them.
+        """
+        self._check_is_ours(model)
+        check_integer("num_microbatches", num_microbatches)
+        if not self._uses_kl:
+            raise ValueError("no reference was kept, because kl_coef started at 0: set kl_log_always to evaluate")
+        meter = self._meter()
+        with self._chunks.scoring():
+            surveyed = self._survey(_replays(forward_step_func, data_iterator, num_microbatches, **schedule))
+            check_passed_reference(surveyed.passed, term=self._policy.term, precomputed=self._source.precomputed)
+            batch = self._with_reference(surveyed, meter=meter)
+            batch.measure()
+        measured = batch.finish()
+        del measured["kl/loss"]
+        (minibatch,) = batch.minibatches
+        return {
+            "kl/mean": meter.step(update=False),
+            "kl/ref_step": None if self._state.rolling is None else self._state.rolling.source_step,
+            "kl/tokens": minibatch.num_tokens,
+            "kl/sequences": minibatch.num_sequences,
+            **measured,
+        }
+
+    def _is_ours(self, model: Model | None) -> bool:
+        return model is None or Chunks(model).models == self._chunks.models
+
+    def _check_is_ours(self, model: Model | None) -> None:
+        if not self._is_ours(model):
+            raise ValueError("model isn't the one that this KLRegularizer was made for")
+
+    def _survey(self, replays: list[Replay]) -> Survey:
+        return survey(self._chunks, replays, self.settings, vocab_size=self._vocab_size, errors=self._errors)
+
+    def _meter(self) -> KLController:
+        """It measures as the controller does, and steers nothing."""
+        fixed = KLSettings(kl_coef=0, kl_unit=self.settings.kl_unit, kl_rest=self.settings.kl_rest)
+        return make_controller(fixed, self._chunks.world)
+
+    def _with_reference(self, surveyed: Survey, *, meter: KLController | None) -> RolloutBatch:
+        """Run the reference's pass. A batch with a `meter` is held out, and changes no state."""
+        has_reference = self._uses_kl and (surveyed.has_reference or not self._source.precomputed)
+        if has_reference:
+            self._reference_pass.run(surveyed.minibatches, self._state, held_out=meter is not None)
+        rolling = self._state.rolling
+        is_between_steps = self._batch is None
+        reference_is_policy = is_between_steps and rolling is not None and rolling.source_step == self.steps_done
+        return RolloutBatch(
+            self._policy, surveyed, has_reference=has_reference, reference_is_policy=reference_is_policy, meter=meter
+        )
+
+    def _run(self, loss_pass: LossPass) -> list[Any]:
+        self._running = loss_pass
+        try:
+            return loss_pass.run()
+        finally:
+            self._running = None
 
     def step(self, updated: bool = True) -> dict[str, float | None]:
         """End the rollout batch: update the coefficient on every rank, advance the reference, and return metrics.
@@ -270,7 +341,7 @@ class KLRegularizer:
         batch = self._batch
         if batch is None or batch.trained == 0:
             raise RuntimeError("KLRegularizer.step() follows forward_backward(), or prepare() and train()")
-        measured = batch.measurements.finish(optimizer_steps=batch.trained, mismatch=batch.survey.has_sampler_logprobs)
+        measured = batch.finish()
         metrics = self._state.finish(updated=updated)
         self._batch = None
         return {**metrics, **measured}
@@ -278,6 +349,8 @@ class KLRegularizer:
     def discard(self) -> None:
         """Forget a rollout batch that hasn't reached the optimizer, such as one that failed or is to be run again."""
         self._state.discard()
+        if self._batch is not None:
+            self._batch.release()
         self._batch = None
 
     def sharded_state_dict(
@@ -292,6 +365,17 @@ class KLRegularizer:
         """Take what `dist_checkpointing.load` made of `sharded_state_dict`. A fixed coefficient keeps its setting."""
         self._state.load_state_dict(loaded)
         self._batch = None
+
+
+def _replays(
+    forward_step_func: Callable[..., Any], data_iterator: Any, num_microbatches: int | Sequence[int], **schedule: Any
+) -> list[Replay]:
+    """One for each optimizer step."""
+    counts = num_microbatches if isinstance(num_microbatches, Sequence) else [num_microbatches]
+    if not counts:
+        raise ValueError("num_microbatches is an empty list: it needs an entry for each optimizer step")
+    counts = [check_integer("num_microbatches", count) for count in counts]
+    return [Replay(forward_step_func, data_iterator, num_microbatches=count, schedule=schedule) for count in counts]
 
 
 def _settings_from(arguments: Mapping[str, Any], misspelt: Mapping[str, Any]) -> RegularizerSettings:

@@ -2,48 +2,32 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+import inspect
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
-from megatron_kl._support import patched
+from megatron_kl._support import patched, suggestion
 from megatron_kl.mcore import core
 from megatron_kl.mcore.model.chunks import Chunks
 from megatron_kl.mcore.model.head import Head
 from megatron_kl.mcore.model.intercept import Arguments, Call, intercepted
 from megatron_kl.mcore.model.request import HeadInput
+from megatron_kl.mcore.regularizer.batch_copy import copy_batch
+from megatron_kl.mcore.regularizer.recording import Recording
 
 # Per-token data that a forward step may pass to the model. It is meant for us, and the model never sees it.
 EXTRA_ARGUMENTS = ("ref_logprobs", "sampler_logprobs", "ref_top_ids", "ref_top_logprobs", "keep_ids", "keep_offsets")
+_SURVEYED = ("labels", "loss_mask", "packed_seq_params", *EXTRA_ARGUMENTS)
+_OUR_KEYWORDS = ("forward_step_func", "data_iterator", "model", "num_microbatches", "forward_only")
 LossFunc = Callable[..., Any]
 T = TypeVar("T")
 
 
-class _Recording:
-    """An iterator that can start again. It hands out copies, because forward steps often edit their batch."""
-
-    def __init__(self, source: Iterator[Any]) -> None:
-        self._source: Iterator[Any] | None = source
-        self._items: list[Any] = []
-        self._position = 0
-
-    def __iter__(self) -> "_Recording":
-        return self
-
-    def __next__(self) -> Any:
-        if self._source is not None:
-            self._items.append(next(self._source))
-        if self._position == len(self._items):
-            raise RuntimeError("the forward step read more batches than it did the first time")
-        self._position += 1
-        return tree_map_only(Tensor, torch.clone, self._items[self._position - 1])
-
-    def rewind(self) -> None:
-        self._source = None
-        self._position = 0
+class NothingToScoreError(ValueError):
+    """The forward step doesn't ask the model for one cross-entropy."""
 
 
 class Replay:
@@ -54,7 +38,7 @@ class Replay:
     ) -> None:
         sources = data_iterator if isinstance(data_iterator, list) else [data_iterator]
         self.num_microbatches = num_microbatches
-        self._recordings = [None if source is None else _Recording(source) for source in sources]
+        self._recordings = [Recording(source) for source in sources]
         self._forward_step = forward_step
         self._schedule = schedule
         self._labels: list[Tensor] = []
@@ -62,6 +46,7 @@ class Replay:
 
     def survey(self, chunks: Chunks) -> list[Arguments]:
         """Read the batches, and return what the forward step passes to the last stage. The model doesn't run."""
+        _check_keywords(_schedule_of(chunks), self._schedule)
         if len(self._recordings) != len(chunks.wrapped):
             raise ValueError(f"{len(chunks.wrapped)} model chunks need a list of as many data iterators")
         calls: list[Arguments] = []
@@ -71,22 +56,35 @@ class Replay:
                 return torch.zeros(0, device=chunks.device)
             arguments = call.arguments()
             if arguments.get("labels") is None:
-                raise ValueError("the forward step must pass labels= to the model: they are the tokens to score")
-            calls.append(arguments)
+                raise NothingToScoreError("the forward step must pass labels= to the model: they are what is scored")
+            if arguments.get("output_processor") is not None:
+                raise NothingToScoreError("the forward step passes an output_processor, which would replace scoring")
+            # The forward step may go on to edit these, or fill the same buffers with the next micro-batch.
+            calls.append(copy_batch({name: arguments.get(name) for name in _SURVEYED}))
             return torch.zeros_like(arguments["labels"], dtype=torch.float32)
 
         with torch.no_grad(), intercepted(chunks, note):
-            try:
-                for _ in range(self.num_microbatches):
-                    for recording, chunk in zip(self._recordings, chunks.wrapped, strict=True):
-                        self._forward_step(recording, chunk)
-            except StopIteration:
-                raise ValueError(f"the data ran out before {self.num_microbatches} micro-batches") from None
+            self._read(chunks)
         if chunks.last is not None and len(calls) != self.num_microbatches:
-            raise ValueError("the forward step must call the model exactly once for each micro-batch")
-        self._labels = [call["labels"].clone() for call in calls]
+            raise NothingToScoreError("the forward step must call the model exactly once for each micro-batch")
+        self._labels = [call["labels"] for call in calls]
         self._policy_config = chunks.config
         return calls
+
+    def _read(self, chunks: Chunks) -> None:
+        """A refusal waits for the last micro-batch, because other stages may join this one's broadcasts of data."""
+        iterators = self._from_the_start(may_read_on=True)
+        refusal = None
+        for _ in range(self.num_microbatches):
+            for iterator, chunk in zip(iterators, chunks.wrapped, strict=True):
+                try:
+                    self._forward_step(iterator, chunk)
+                except NothingToScoreError as error:
+                    refusal = error
+                except StopIteration as error:
+                    raise ValueError(f"the data ran out before {self.num_microbatches} micro-batches") from error
+        if refusal is not None:
+            raise refusal
 
     def score(self, chunks: Chunks, head: Head | None, visit: Callable[[int, HeadInput], T]) -> list[T]:
         """A pass without gradients. Returns `visit(index, what reached the head)` for each micro-batch."""
@@ -96,9 +94,15 @@ class Replay:
             results.append(visit(index, given))
             return torch.zeros_like(self._labels[index], dtype=torch.float32)
 
-        with chunks.scoring():
-            self.run(chunks, head, on_head=on_head, on_loss=None)
+        # Megatron's routers add their jitter in eval mode too.
+        with chunks.scoring(), patched(chunks.config, moe_input_jitter_eps=None):
+            self.run(chunks, head, on_head=on_head, on_loss=None, forward_only=True)
         return results
+
+    def run_unscored(self, chunks: Chunks) -> list[Any]:
+        """Megatron's own forward-only pass, for a forward step that has nothing to score."""
+        iterators = self._from_the_start(may_read_on=True)
+        return self._call_schedule(chunks, self._forward_step, iterators, forward_only=True)
 
     def run(
         self,
@@ -106,14 +110,15 @@ class Replay:
         head: Head | None,
         *,
         on_head: Callable[[int, HeadInput], Tensor],
-        on_loss: Callable[[int, LossFunc, Any], Any] | None,
+        on_loss: Callable[..., Any] | None,
+        forward_only: bool,
     ) -> list[Any]:
         """One pass of Megatron's schedule, whose result it returns. Callbacks get the micro-batch's index first.
 
         Args:
             on_head: Gives the last stage's output, in place of the cross-entropy.
-            on_loss: Gets the user's `loss_func` and that output, and stands in for the former. Without it there
-                is no backward pass.
+            on_loss: Gets the user's `loss_func` and its arguments, and stands in for it. Without it none is called.
+            forward_only: As the schedule takes it.
         """
         index = -1
 
@@ -131,23 +136,28 @@ class Replay:
 
         def forward_step(data_iterator: Any, chunk: Any, *args: Any) -> tuple[Any, LossFunc | None]:
             output, loss_func = self._forward_step(data_iterator, chunk, *args)
-            if on_loss is None:
+            if on_loss is None or loss_func is None:
                 return output, None
             return output, functools.partial(on_loss, index, loss_func)
 
-        for recording in self._recordings:
-            if recording is not None:
-                recording.rewind()
-        schedule = core("pipeline_parallel.schedules").get_forward_backward_func(
-            chunks.config.pipeline_model_parallel_size, chunks.config.virtual_pipeline_model_parallel_size
-        )
-        with intercepted(chunks, call_model), chunks.safe_p2p(), self._communicating_for(chunks):
-            return schedule(
+        iterators = self._from_the_start(may_read_on=False)
+        with intercepted(chunks, call_model), self._communicating_for(chunks):
+            return self._call_schedule(chunks, forward_step, iterators, forward_only=forward_only)
+
+    def _from_the_start(self, *, may_read_on: bool) -> list[Any]:
+        """What the forward step gets for each chunk."""
+        return [recording.from_the_start(may_read_on=may_read_on) for recording in self._recordings]
+
+    def _call_schedule(
+        self, chunks: Chunks, forward_step: Callable[..., Any], iterators: list[Any], *, forward_only: bool
+    ) -> list[Any]:
+        with chunks.safe_p2p():
+            return _schedule_of(chunks)(
                 forward_step_func=forward_step,
-                data_iterator=self._recordings,
+                data_iterator=iterators,
                 model=chunks.wrapped,
                 num_microbatches=self.num_microbatches,
-                forward_only=on_loss is None,
+                forward_only=forward_only,
                 **self._schedule,
             )
 
@@ -157,3 +167,24 @@ class Replay:
         if communicator is None or chunks.config is self._policy_config:
             return contextlib.nullcontext()
         return patched(communicator, config=chunks.config)
+
+
+def _schedule_of(chunks: Chunks) -> Callable[..., list[Any]]:
+    return core("pipeline_parallel.schedules").get_forward_backward_func(
+        chunks.config.pipeline_model_parallel_size, chunks.config.virtual_pipeline_model_parallel_size
+    )
+
+
+def _check_keywords(schedule: Callable[..., Any], keywords: Arguments) -> None:
+    """Before any data is read, and so lost."""
+    parameters = inspect.signature(schedule).parameters
+    if any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values()):
+        return
+    for name in keywords:
+        if name == "forward_only":
+            raise TypeError("only forward_backward() takes forward_only")
+        if name not in parameters:
+            raise TypeError(f"Megatron's schedule has no keyword {name}.{suggestion(name, parameters)}")
+    for name, parameter in parameters.items():
+        if parameter.default is parameter.empty and name not in (*keywords, *_OUR_KEYWORDS):
+            raise TypeError(f"Megatron's schedule needs the keyword {name}")

@@ -1,5 +1,6 @@
 """Read a rollout batch before any pipeline runs: check it on every rank, and count it over all of them."""
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -11,7 +12,9 @@ from megatron_kl.mcore.model.intercept import Arguments
 from megatron_kl.mcore.regularizer.inputs import Inputs, read_inputs
 from megatron_kl.mcore.regularizer.loss_scale import LossScale
 from megatron_kl.mcore.regularizer.microbatch import MicroBatch, MiniBatch, ReferenceScores
-from megatron_kl.mcore.regularizer.replay import EXTRA_ARGUMENTS, Replay
+from megatron_kl.mcore.regularizer.replay import EXTRA_ARGUMENTS, NothingToScoreError, Replay
+from megatron_kl.mcore.regularizer.shared_errors import SharedErrors
+from megatron_kl.mcore.regularizer.tokens import flattened, split_like
 from megatron_kl.ops import groups
 from megatron_kl.rl.aggregation import aggregation_weights
 from megatron_kl.settings import RegularizerSettings
@@ -27,6 +30,10 @@ class Survey(NamedTuple):
     def has_sampler_logprobs(self) -> bool:
         return "sampler_logprobs" in self.passed
 
+    @property
+    def has_reference(self) -> bool:
+        return "ref_logprobs" in self.passed or "ref_top_ids" in self.passed
+
 
 class _Counts(NamedTuple):
     """Of one optimizer step, over all ranks."""
@@ -35,36 +42,46 @@ class _Counts(NamedTuple):
     sequences: int
 
 
-class _Measured(NamedTuple):
-    inputs: Inputs
-    lengths: Tensor  # the scored tokens of each whole sequence
+def survey(
+    chunks: Chunks,
+    replays: Sequence[Replay],
+    settings: RegularizerSettings,
+    *,
+    vocab_size: int,
+    errors: SharedErrors | None = None,
+) -> Survey:
+    """A collective of the whole job. `replays` has an entry for each optimizer step.
 
+    A caller that surveys again and again keeps its `errors`. NothingToScoreError is raised on all ranks, or on none.
+    """
+    calls: list[Arguments] = []
+    refusal = None
+    with (errors or SharedErrors(chunks.world)).block():
+        try:
+            calls = [call for replay in replays for call in replay.survey(chunks)]
+        except NothingToScoreError as error:
+            refusal = str(error)
+        inputs = read_inputs(calls, vocab_size=vocab_size, cp_group=chunks.cp)
+    passed = _passed(chunks, calls, refusal=refusal)
 
-def survey(chunks: Chunks, replays: Sequence[Replay], settings: RegularizerSettings, *, vocab_size: int) -> Survey:
-    """A collective of the whole job. `replays` has an entry for each optimizer step."""
-    checked = []
-    all_calls = []
-    with groups.failing_together(chunks.world):
-        for replay in replays:
-            calls = replay.survey(chunks)
-            all_calls += calls
-            checked.append([read_inputs(call, vocab_size=vocab_size, cp_group=chunks.cp) for call in calls])
-    passed = _passed(chunks, all_calls)
-    steps = [[_Measured(inputs, inputs.sequences.sum(inputs.mask)) for inputs in step] for step in checked]
-    counts = _count(chunks, steps)
-
+    remaining = iter(inputs)
+    steps = [list(itertools.islice(remaining, replay.num_microbatches)) for replay in replays]
+    lengths = [_lengths(step, cp_group=chunks.cp) for step in steps]
     minibatches = []
-    for replay, step, count in zip(replays, steps, counts, strict=True):
+    for replay, step, step_lengths, count in zip(replays, steps, lengths, _count(chunks, lengths), strict=True):
         scale = LossScale(chunks=chunks, num_microbatches=replay.num_microbatches, total_tokens=count.tokens)
-        microbatches = [_weighted(measured, settings, count=count, scale=scale) for measured in step]
+        microbatches = _weighted(step, step_lengths, settings, count=count, scale=scale)
         minibatches.append(MiniBatch(replay, microbatches, num_tokens=count.tokens, num_sequences=count.sequences))
     return Survey(minibatches, passed=passed)
 
 
-def _passed(chunks: Chunks, calls: list[Arguments]) -> frozenset[str]:
+def _passed(chunks: Chunks, calls: list[Arguments], *, refusal: str | None) -> frozenset[str]:
     """Each rank of the last stage counts, because they would make other collectives if they differed."""
-    local = [len(calls), *(sum(call.get(name) is not None for call in calls) for name in EXTRA_ARGUMENTS)]
-    total, *counts = groups.all_reduce(torch.tensor(local, device=chunks.device), chunks.world).tolist()
+    passing = [sum(call[name] is not None for call in calls) for name in EXTRA_ARGUMENTS]
+    local = torch.tensor([refusal is not None, len(calls), *passing], device="cpu")
+    refusals, total, *counts = groups.all_reduce(local.to(chunks.device, non_blocking=True), chunks.world).tolist()
+    if refusals:
+        raise NothingToScoreError(next(filter(None, groups.gather_objects(refusal, chunks.world))))
     given = dict(zip(EXTRA_ARGUMENTS, counts, strict=True))
     for name, count in given.items():
         if 0 < count < total:
@@ -72,27 +89,44 @@ def _passed(chunks: Chunks, calls: list[Arguments]) -> frozenset[str]:
     return frozenset(name for name, count in given.items() if count)
 
 
-def _count(chunks: Chunks, steps: list[list[_Measured]]) -> list[_Counts]:
-    table = torch.zeros(len(steps), len(_Counts._fields), dtype=torch.float64, device=chunks.device)
+def _lengths(step: list[Inputs], *, cp_group: groups.Group) -> list[Tensor]:
+    """For each micro-batch, the scored tokens of each of its whole sequences."""
+    if not step:
+        return []
+    local = [inputs.sequences.count_here(inputs.mask) for inputs in step]
+    return split_like(groups.all_reduce(flattened(local), cp_group), local)
+
+
+def _count(chunks: Chunks, lengths: list[list[Tensor]]) -> list[_Counts]:
+    table = torch.zeros(len(lengths), len(_Counts._fields), dtype=torch.long, device=chunks.device)
     if chunks.counts_sequences:
-        for row, step in zip(table, steps, strict=True):
-            cell = dict(zip(_Counts._fields, row, strict=True))
-            for _, lengths in step:
-                cell["tokens"] += lengths.sum(dtype=torch.float64)
-                cell["sequences"] += (lengths > 0).sum()
-    return [_Counts(*row) for row in groups.all_reduce(table, chunks.world).long().tolist()]
+        joined = [flattened(step_lengths).long() for step_lengths in lengths]
+        table = torch.stack([torch.stack([each.sum(), (each > 0).sum()]) for each in joined])
+    return [_Counts(*row) for row in groups.all_reduce(table, chunks.world).tolist()]
 
 
-def _weighted(measured: _Measured, settings: RegularizerSettings, *, count: _Counts, scale: LossScale) -> MicroBatch:
-    inputs = measured.inputs
-    seq_tokens = inputs.sequences.spread(measured.lengths)
+def _weighted(
+    step: list[Inputs], lengths: list[Tensor], settings: RegularizerSettings, *, count: _Counts, scale: LossScale
+) -> list[MicroBatch]:
+    if not step:
+        return []
+    masks = [inputs.mask for inputs in step]
+    seq_tokens = [inputs.sequences.spread(each) for inputs, each in zip(step, lengths, strict=True)]
     weights = aggregation_weights(
-        inputs.mask,
+        flattened(masks),
         settings.aggregation,
         tokens=count.tokens,
         sequences=count.sequences,
-        seq_tokens=seq_tokens,
+        seq_tokens=flattened(seq_tokens),
         norm_length=settings.norm_length,
     )
-    reference = ReferenceScores(logprobs=inputs.precomputed_logprobs)
-    return MicroBatch(**vars(inputs), weights=weights, seq_tokens=seq_tokens, scale=scale, reference=reference)
+    return [
+        MicroBatch(
+            **vars(inputs),
+            weights=its_weights,
+            seq_tokens=its_seq_tokens,
+            scale=scale,
+            reference=ReferenceScores(logprobs=inputs.precomputed_logprobs),
+        )
+        for inputs, its_weights, its_seq_tokens in zip(step, split_like(weights, masks), seq_tokens, strict=True)
+    ]

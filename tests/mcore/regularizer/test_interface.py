@@ -42,11 +42,13 @@ def _current(folder):
     kl.train(minibatch)
     with pytest.raises(RuntimeError, match="only inside loss_func"):
         kl.current  # noqa: B018
+    assert all(micro.reference.teacher is not None for micro in minibatch.microbatches)  # for another epoch
+    kl.step()
     assert len(minibatch.microbatches) == 2
     for micro in minibatch.microbatches:
         assert not micro.logprobs.requires_grad
         assert (micro.entropy, micro.kl, micro.reference.teacher) == (None, None, None)
 
 
-def test_current_is_read_only_and_keeps_no_graph_or_teacher_after_the_loss(tiny):
+def test_current_is_read_only_and_keeps_no_graph_or_teacher_after_the_step(tiny):
     on_ranks(1, _current, tiny())

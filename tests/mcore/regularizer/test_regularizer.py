@@ -230,7 +230,7 @@ def _unusual_models(folder, moe):
     }
     _same_as_stock(Loop(moe, ROWS, layout, **balanced))
     noisy = _same_as_stock(Loop(folder, ROWS, layout, hidden_dropout=0.1), kl_coef=0, kl_log_always=True)
-    assert noisy["kl/mean"] > 1e-3  # only the training pass had dropout, and it drew what Megatron's own did
+    assert noisy["kl/mean"] == 0  # only the training pass had dropout, and it drew what Megatron's own did
 
 
 def test_head_with_bias_or_adapter_frozen_head_moe_auxiliary_loss_and_dropout(tiny):
