@@ -85,8 +85,9 @@ class _Rebuilder:
             return types.MappingProxyType({key: self.rebuilt(item) for key, item in value.items()})
         base = tuple if isinstance(value, tuple) else next(base for base in _BASES if isinstance(value, base))
         contents = [[self.rebuilt(item) for item in tuple.__iter__(value)]] if base is tuple else []
+        kind: type = type(value)
         try:
-            new = base.__new__(_without_finalizer(type(value)), *contents)
+            new = base.__new__(_without_finalizer(kind), *contents)
         except TypeError:  # the class has native state
             return _deep_copy_or_share(value)
         self._done[id(value)] = new
