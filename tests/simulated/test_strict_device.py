@@ -58,6 +58,16 @@ def a_move_copies_and_its_gradient_comes_back():
 
 
 @check
+def a_nested_tensor_is_where_its_values_are():
+    host = torch.nested.as_nested_tensor([torch.ones(2), torch.ones(1)], layout=torch.jagged)
+    moved = host.to("cuda")
+    assert [tensor.is_cuda for tensor in (host, moved, moved * 2, moved.values())] == [False, True, True, True]
+    assert moved.shape == host.shape
+    with pytest.raises(RuntimeError, match="same device"):
+        moved + host
+
+
+@check
 def mixed_devices_raise():
     for action in (
         lambda: device() + torch.ones(3),

@@ -6,6 +6,7 @@ import enum
 import threading
 
 import torch
+from torch.nested._internal.nested_tensor import NestedTensor
 
 
 class Place(enum.Enum):
@@ -65,6 +66,8 @@ def unchecked():
 
 
 def storage_of(tensor):
+    if isinstance(tensor, NestedTensor):
+        tensor = tensor._values
     with torch._C.DisableTorchFunction():
         return tensor.untyped_storage() if torch._C._has_storage(tensor) and not tensor.is_meta else None
 

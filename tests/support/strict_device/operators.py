@@ -4,6 +4,7 @@ import functools
 from typing import NamedTuple
 
 import torch
+from torch.nested._internal.nested_tensor import NestedTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.support.strict_device import collectives, counts, graphs, memory, stream
@@ -172,6 +173,8 @@ class _Rules(TorchDispatchMode):
         return False  # nothing is compiled here, and the guard would cost more than the rules
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if NestedTensor in types:
+            return NotImplemented  # its own dispatch comes back here with its plain parts
         kwargs = kwargs or {}
         if func.namespace == "c10d":
             collectives.check(func, args)

@@ -133,6 +133,8 @@ def _to(self, *args, copy=False, **kwargs):
     device, dtype, non_blocking, memory_format = torch._C._nn._parse_to(*args, **kwargs)
     place = _place_named(device)
     if memory.thread.checked and {place, memory.place_of(self)} == {HOST, DEVICE}:
+        if self.is_nested:  # it moves its own parts, and keeps the identity of its ragged dimension
+            return _factory(_Base.to, default=None)(self, device=place.value, dtype=dtype, copy=True)
         return _Move.apply(self, place, dtype or self.dtype, non_blocking)
     return _Base.to(self, "cpu" if place else device, dtype, copy=copy, memory_format=memory_format)
 
