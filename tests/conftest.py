@@ -13,9 +13,15 @@ if not torch.cuda.is_available():
     interpreter.patch_once_for_each_launch()
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # or Transformer Engine's fp32 GEMMs keep 10 bits
 torch.set_num_threads(1)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("needs_gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
 
 
 @pytest.fixture(autouse=True)

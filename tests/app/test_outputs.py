@@ -109,7 +109,8 @@ def test_report_and_bench_replace_only_their_own_files(tmp_path, capsys):
     run = shutil.copytree(FORMAT_1 / "run", tmp_path / "run")
     for _ in range(2):
         bench_output.check(f"{tmp_path}/ours")
-        bench_output.write(f"{tmp_path}/ours", dict.fromkeys(["options", "machine", "tables"]), Figure((1, 1)))
+        bench_output.write_results(f"{tmp_path}/ours", dict.fromkeys(["options", "machine", "tables"]))
+        bench_output.write_plot(f"{tmp_path}/ours", Figure((1, 1)))
     Figure((1, 1)).savefig(tmp_path / "plot.png")
     (tmp_path / "data.json").write_text("{}")
     before = contents(tmp_path)

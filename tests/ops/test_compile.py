@@ -9,7 +9,7 @@ from megatron_kl.ops.kernels.contract import Targets
 from tests.support.ranks import on_ranks
 from tests.support.scoring import BACKENDS, DEVICE, Case, outputs
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.slow_on_gpu]
 
 
 def same_when_compiled(function, *inputs, compiler="aot_eager"):

@@ -158,6 +158,7 @@ def test_from_logits(name, backend):
     check_logits(Problem(ASKS[name], (2, 3), 8300), 8320, backend=backend, dtype=torch.bfloat16)
 
 
+@pytest.mark.slow_on_gpu
 @pytest.mark.parametrize("name", ASKS)
 @pytest.mark.parametrize(
     "modes", [{}, {"recompute": True, "chunk_size": 3}, {"drop_masked": False, "recompute": True, "chunk_size": 5}]
@@ -244,6 +245,7 @@ def _asks():
     )
 
 
+@pytest.mark.slow_on_gpu
 @settings(max_examples=60, deadline=None, derandomize=True, database=None)
 @given(
     ask=_asks(),
@@ -464,6 +466,7 @@ def test_bad_values_can_be_found_ahead_of_the_ops_on_any_device():
     assert picks_are_valid(labels=problem.labels, live=problem.live, vocab_size=21, **picks)
 
 
+@pytest.mark.slow_on_gpu
 @pytest.mark.parametrize("compiled", [False, True])
 def test_a_reference_that_requires_a_gradient_gets_one_warning(compiled, monkeypatch):
     monkeypatch.setattr(_support, "_warned", set())
@@ -515,6 +518,7 @@ def check_compiled(name, compiler, lengths=(4,), group=None):
         torch.testing.assert_close(*results)
 
 
+@pytest.mark.slow_on_gpu
 @pytest.mark.parametrize("name", ["jsd", "keep sets", "tail jsd and all"])
 def test_compiled(name):
     check_compiled(name, "aot_eager")

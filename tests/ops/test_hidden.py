@@ -49,6 +49,7 @@ def compare(case, width, dtype, group=None, **settings):
         check_grad(grads[1], whole_weight.grad.chunk(size)[rank], tolerance)
 
 
+@pytest.mark.slow_on_gpu
 @pytest.mark.parametrize("backend", BACKENDS)
 @given(
     shape=st.lists(st.integers(0, 4), min_size=1, max_size=2).map(tuple),
@@ -80,6 +81,7 @@ def _tensor_parallel():
         assert live or not (hidden.grad.any() or weight.grad.any())
 
 
+@pytest.mark.slow_on_gpu
 def test_tensor_and_sequence_parallel_with_one_gather_of_statistics():
     on_ranks(4, _tensor_parallel)
 

@@ -52,6 +52,7 @@ def compare(case, width, dtype, backend, group=None, inplace=False):
     return torch.stack(outputs(scores)).detach()
 
 
+@pytest.mark.slow_on_gpu
 @backends
 @given(
     shape=st.lists(st.integers(0, 3), max_size=3).map(tuple),
@@ -97,6 +98,7 @@ def _tensor_parallel():
     return torch.stack(results)
 
 
+@pytest.mark.slow_on_gpu
 def test_tp_1_2_and_4_with_one_collective_and_equal_results_on_all_ranks():
     first, *others = on_ranks(4, _tensor_parallel)
     assert all(torch.equal(first, other) for other in others)
@@ -120,6 +122,7 @@ def _against_megatron():
         vocab_parallel_cross_entropy(logits, labels, 0.1)
 
 
+@pytest.mark.slow_on_gpu
 def test_the_drop_in_equals_megatrons_cross_entropy():
     on_ranks(2, _against_megatron)
 
@@ -194,7 +197,7 @@ def test_only_what_was_asked_for(backend):
     assert (scores.logprobs.item(), scores.entropy, scores.kl) == (pytest.approx(-0.01815, abs=1e-5), None, None)
 
 
-@backends
+@pytest.mark.parametrize("backend", CPU_BACKENDS if DEVICE == "cpu" else ["torch"])
 @pytest.mark.parametrize(
     ("change", "message"),
     [

@@ -122,6 +122,7 @@ def _split():
     return stored / sum(tensor.nbytes for tensor in model.state_dict().values()), reference.cost
 
 
+@pytest.mark.slow_on_gpu
 def test_snapshots_are_split_over_the_ranks_and_the_policy_survives_an_exception():
     shares, costs = zip(*on_ranks(2, _split), strict=True)
     assert sum(shares) == pytest.approx(3)
@@ -154,6 +155,7 @@ def _buckets():
     return counts
 
 
+@pytest.mark.slow_on_gpu
 def test_the_broadcasts_of_a_swap_grow_with_the_bytes_and_not_with_the_tensors():
     many, few, one = on_ranks(2, _buckets)[0]
     assert many == few == 2 * 20  # there and back, and 19200 bytes in buckets of 1024
@@ -188,12 +190,14 @@ def _one_rank_fails(others_are_stuck):
     return held(model)
 
 
+@pytest.mark.slow_on_gpu
 def test_an_exception_on_one_rank_surfaces_though_the_others_are_stuck():
     for message, total in on_ranks(2, _one_rank_fails, True, timeout=60):
         assert "couldn't be restored" in message
         assert total == 2
 
 
+@pytest.mark.slow_on_gpu
 def test_the_policy_survives_an_exception_on_one_rank_if_the_others_finish():
     assert on_ranks(2, _one_rank_fails, False, timeout=60) == [1, 1]
 

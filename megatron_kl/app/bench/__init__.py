@@ -16,6 +16,7 @@ from megatron_kl.app.bench import (
     ours,
     output,
     plots,
+    verl_modules,
 )
 from megatron_kl.app.bench.contenders import Contender
 from megatron_kl.app.bench.problem import Case, Problem, cases
@@ -38,33 +39,41 @@ def _versions(contenders: list[Contender]) -> dict[str, str | None]:
     return {package: machine.version(package) for package in sorted(packages)}
 
 
+def run(options: BenchOptions, watch: measure.Watch | None = None) -> tuple[dict[Case, display.Table], str]:
+    """The tables and their caption, in a job that has started. Each is printed and saved as soon as it is measured."""
+    device = groups.device_for(dist.group.WORLD)
+    if options.cuda_graph and device.type != "cuda":
+        raise ValueError("--cuda-graph needs a GPU")
+    planned = cases(options, ranks=dist.get_world_size())
+    backends = {name: ours.resolve_backend(name, device) for name in options.backends}
+    hardware = machine.describe(device)
+    caption = display.caption(hardware, backends)
+    contenders = _line_up(options, planned[0])  # the cases differ only in sizes, dtype and passes
+
+    tables: dict[Case, display.Table] = {}
+    with verl_modules.alone():
+        for case in planned:
+            tables[case] = measure.compare(Problem(options, case), contenders, watch)
+            if dist.get_rank() == 0:
+                print(display.as_text(tables[case], caption), flush=True)
+            if options.output and dist.get_rank() == 0:
+                results = {
+                    "options": dataclasses.asdict(options),
+                    "machine": hardware,
+                    "backends": backends,
+                    "versions": _versions(contenders),
+                    "tables": list(tables.values()),
+                }
+                output.write_results(options.output, results)
+    return tables, caption
+
+
 def main(options: BenchOptions) -> None:
     options.check()
     if options.output:
         require("matplotlib", "plot")
         output.check(options.output)
     with job.process_group(timeout=600):
-        device = groups.device_for(dist.group.WORLD)
-        if options.cuda_graph and device.type != "cuda":
-            raise ValueError("--cuda-graph needs a GPU")
-        planned = cases(options, ranks=dist.get_world_size())
-        backends = {name: ours.resolve_backend(name, device) for name in options.backends}
-        hardware = machine.describe(device)
-        caption = display.caption(hardware, backends)
-        contenders = _line_up(options, planned[0])  # the cases differ only in sizes, dtype and passes
-
-        tables: dict[Case, display.Table] = {}
-        for case in planned:
-            tables[case] = measure.compare(Problem(options, case), contenders)
-            if dist.get_rank() == 0:
-                print(display.as_text(tables[case], caption), flush=True)
-
+        tables, caption = run(options)
         if options.output and dist.get_rank() == 0:
-            results = {
-                "options": dataclasses.asdict(options),
-                "machine": hardware,
-                "backends": backends,
-                "versions": _versions(contenders),
-                "tables": list(tables.values()),
-            }
-            output.write(options.output, results, plots.draw(tables, caption))
+            output.write_plot(options.output, plots.draw(tables, caption))

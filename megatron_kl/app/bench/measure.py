@@ -1,10 +1,13 @@
 """Run every contender on one problem, in interleaved rounds."""
 
+import contextlib
 import dataclasses
 import functools
 import re
+import traceback
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,6 +20,19 @@ from megatron_kl.app.bench.problem import Problem
 
 # The outputs, and the first input's gradient.
 Results = tuple[Outputs, Tensor | None]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Watch:
+    """For a caller that can start the process again, after a peer has crashed it or hung.
+
+    Attributes:
+        barred: The peers to leave out, each with the reason.
+        announce: Gets a peer's name before that runs, and None after it.
+    """
+
+    barred: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    announce: Callable[[str | None], None] = lambda name: None
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -77,35 +93,64 @@ def _first_run(problem: Problem, contender: Contender) -> _Entry:
     return _Entry(contender=contender, function=function, facts=facts)
 
 
-def _enter(problem: Problem, contenders: list[Contender]) -> tuple[list[_Entry], dict[str, str]]:
+def _reason(error: Exception) -> str:
+    if isinstance(error, ModuleNotFoundError) and error.name:
+        return f"{error.name} is not installed"
+    origin = traceback.extract_tb(error.__traceback__)[-1]  # a bare assertion says nothing else
+    return f"it failed: {error!r:.200} at {Path(origin.filename).name}:{origin.lineno}"
+
+
+def _check_device(device: torch.device, peer: Contender) -> None:
+    """A kernel's fault shows only at the next wait, and from then on in every call, whoever makes it."""
+    if device.type == "cuda":
+        try:
+            torch.cuda.synchronize()
+        except RuntimeError as error:
+            raise RuntimeError(f"{peer.name} left the GPU unusable. Leave it out with --only.") from error
+
+
+@contextlib.contextmanager
+def _turn(problem: Problem, contender: Contender, *, watch: Watch, skipped: dict[str, str]) -> Iterator[None]:
+    """A peer that is absent or fails goes into `skipped`, so that it doesn't cost the others' results."""
+    if contender.ours:
+        yield
+        return
+    watch.announce(contender.name)
+    try:
+        yield
+    except Exception as error:
+        skipped[contender.name] = _reason(error)
+    _check_device(problem.device, contender)
+    watch.announce(None)
+
+
+def _enter(problem: Problem, contenders: list[Contender], watch: Watch) -> tuple[list[_Entry], dict[str, str]]:
     """Those that run, and why each of the others doesn't."""
     entries = []
     skipped = {}
     for contender in contenders:
         if not contender.ours and not re.search(problem.options.only or "", contender.name):
             continue
-        if obstacle := contender.obstacle(problem):
+        if obstacle := watch.barred.get(contender.name) or contender.obstacle(problem):
             skipped[contender.name] = obstacle
             continue
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                entries.append(_first_run(problem, contender))
-        except Exception as error:  # a peer that is absent or fails mustn't cost the others' results
-            if contender.ours:
-                raise
-            absent = error.name if isinstance(error, ModuleNotFoundError) else None
-            skipped[contender.name] = f"{absent} is not installed" if absent else f"it failed: {error!r:.200}"
+        with _turn(problem, contender, watch=watch, skipped=skipped), warnings.catch_warnings(action="ignore"):
+            entries.append(_first_run(problem, contender))
     return entries, skipped
 
 
-def _take_samples(problem: Problem, entries: list[_Entry]) -> None:
+def _take_samples(problem: Problem, entries: list[_Entry], *, watch: Watch, skipped: dict[str, str]) -> list[_Entry]:
+    """Returns those that got through every round."""
     for number in range(problem.options.rounds):
         problem.refill(seed=number + 1)
         for entry in entries:
-            if problem.device.type == "cpu":
-                # A virtual machine hands idle memory back to its host, and the first to need it again would pay.
-                _work(problem, entry.contender, entry.function)()
-            entry.samples.append(meters.milliseconds(_work(problem, entry.contender, entry.function)))
+            with _turn(problem, entry.contender, watch=watch, skipped=skipped):
+                if problem.device.type == "cpu":
+                    # A virtual machine hands idle memory back to its host, and the first to need it again would pay.
+                    _work(problem, entry.contender, entry.function)()
+                entry.samples.append(meters.milliseconds(_work(problem, entry.contender, entry.function)))
+        entries = [entry for entry in entries if len(entry.samples) > number]
+    return entries
 
 
 def _rows(problem: Problem, entries: list[_Entry], copy_bandwidth: float) -> list[dict[str, Any]]:
@@ -138,12 +183,13 @@ def _rows(problem: Problem, entries: list[_Entry], copy_bandwidth: float) -> lis
     return rows
 
 
-def compare(problem: Problem, contenders: list[Contender]) -> dict[str, Any]:
+def compare(problem: Problem, contenders: list[Contender], watch: Watch | None = None) -> dict[str, Any]:
     """The problem's table, as it goes into the JSON."""
     # A function that was compiled for another case would turn to dynamic shapes, and after a few to eager mode.
     torch.compiler.reset()
-    entries, skipped = _enter(problem, contenders)
-    _take_samples(problem, entries)
+    watch = watch or Watch()
+    entries, skipped = _enter(problem, contenders, watch)
+    entries = _take_samples(problem, entries, watch=watch, skipped=skipped)
     bandwidths = machine.bandwidths(problem.device)
     return {
         "title": problem.case.title(),

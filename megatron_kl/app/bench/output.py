@@ -26,8 +26,11 @@ def check(stem: str) -> None:
     files.check_output(Path(f"{stem}.png"), is_ours=is_our_plot)
 
 
-def write(stem: str, results: dict[str, Any], figure: Any) -> None:
+def write_results(stem: str, results: dict[str, Any]) -> None:
     with files.written_whole(Path(f"{stem}.json")) as file:
         json.dump(results, file, indent=2)
+
+
+def write_plot(stem: str, figure: Any) -> None:
     with files.written_whole(Path(f"{stem}.png")) as file:
         figure.savefig(file.buffer, format="png", dpi=90, metadata={"Title": _TITLE})
