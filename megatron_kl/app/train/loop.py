@@ -6,6 +6,7 @@ import signal
 import sys
 import threading
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -19,12 +20,14 @@ from megatron_kl.app.options import TrainOptions
 from megatron_kl.app.run_folder import RunFolder
 from megatron_kl.app.train import resume
 from megatron_kl.app.train.ending import end_run
+from megatron_kl.app.train.evaluation import Evaluation
 from megatron_kl.app.train.file_source import FileSource
 from megatron_kl.app.train.prompt_source import PromptSource
 from megatron_kl.app.train.rollout_metrics import Watch
 from megatron_kl.app.train.saved_rollouts import saved_row
 from megatron_kl.app.train.seeding import seed_globally
 from megatron_kl.app.train.trainer import Trainer, is_precomputed
+from megatron_kl.data.rollouts import Rollout
 from megatron_kl.mcore.hf.export import side_files
 from megatron_kl.mcore.regularizer import check_settings
 from megatron_kl.ops import groups
@@ -66,6 +69,17 @@ def _data(options: TrainOptions, model: ModelFiles, vocab_size: int) -> tuple[Pr
     return source, options
 
 
+def _evaluation(
+    options: TrainOptions, model: ModelFiles, vocab_size: int, source: PromptSource | FileSource
+) -> Evaluation | None:
+    if not options.eval_prompts:
+        return None
+    evaluation = Evaluation(options, model, vocab_size, precomputed=is_precomputed(source.fields))
+    if isinstance(source, PromptSource):
+        evaluation.warn_of_overlap(source.prompts)
+    return evaluation
+
+
 def _open_folder(options: TrainOptions, model: ModelFiles, reference: ModelFiles | None) -> RunFolder:
     return RunFolder(options, inputs=inputs.all_files(options, model, reference), side_files=side_files(model.folder))
 
@@ -80,6 +94,20 @@ def _noting_sigterm() -> Iterator[threading.Event]:
         signal.signal(signal.SIGTERM, before)
 
 
+def _take_step(
+    options: TrainOptions, step: int, source: PromptSource | FileSource, trainer: Trainer, evaluation: Evaluation | None
+) -> tuple[list[Rollout], dict[str, Any]]:
+    """The step's rollouts, and its line of metrics."""
+    held_out = evaluation.run(trainer, "eval/initial/") if evaluation and step == 0 else {}
+    seed_globally(options.seed, step)
+    with trainer.timings.phase("step"):
+        rollouts = source.next_batch(step)
+        metrics = trainer.step(rollouts)
+    if evaluation and evaluation.is_due(step + 1):
+        held_out |= evaluation.run(trainer, "eval/")
+    return rollouts, metrics | held_out
+
+
 def train(options: TrainOptions) -> None:
     world = dist.group.WORLD
     first = dist.get_rank() == 0
@@ -90,8 +118,10 @@ def train(options: TrainOptions) -> None:
             model, reference = _models(options)
             vocab_size = shared_vocab_size(model, reference)
             source, options = _data(options, model, vocab_size)
+            precomputed = is_precomputed(source.fields)
+            evaluation = _evaluation(options, model, vocab_size, source)
             folder = stack.enter_context(contextlib.closing(_open_folder(options, model, reference))) if first else None
-        saver = resume.Saver(options, model, reference, precomputed=is_precomputed(source.fields))
+        saver = resume.Saver(options, model, reference, precomputed=precomputed)
         manifest = saver.newest(folder)
         start = manifest["step"] if manifest else 0
         source.position = manifest["data_position"] if manifest else 0
@@ -111,12 +141,9 @@ def train(options: TrainOptions) -> None:
 
         asked_to_stop = stack.enter_context(_noting_sigterm())
         bar = stack.enter_context(tqdm(initial=start, total=options.steps, unit="step", disable=not first))
-        watch = Watch()
+        watch = Watch(samples=options.prompts is not None)
         for step in range(start, options.steps):
-            seed_globally(options.seed, step)
-            with trainer.timings.phase("step"):
-                rollouts = source.next_batch(step)
-                metrics = trainer.step(rollouts)
+            rollouts, metrics = _take_step(options, step, source, trainer, evaluation)
             watch.see(metrics)
             asked_here = torch.tensor(int(asked_to_stop.is_set()), device=trainer.chunks.device)
             stop = groups.all_reduce(asked_here, world).item() > 0

@@ -22,14 +22,15 @@ class PromptSource:
         self.position = 0
         self.distils = options.reward is None
         self.fields = self._sampler.fields
+        self.prompts = self._sampler.prompts
         self._lap = -1
         self._order: list[Tokenized] = []
 
     def _next_prompt(self) -> Tokenized:
-        lap, index = divmod(self.position, len(self._sampler.prompts))
+        lap, index = divmod(self.position, len(self.prompts))
         if lap != self._lap:
             self._lap = lap
-            self._order = list(self._sampler.prompts)
+            self._order = list(self.prompts)
             random.Random(f"prompts {self._options.seed} {lap}").shuffle(self._order)
         self.position += 1
         return self._order[index]

@@ -42,14 +42,15 @@ def signal_metrics(rollouts: Sequence[Rollout]) -> dict[str, float | None]:
 
 
 class Watch:
-    """Gives each warning once in a run."""
+    """Gives each warning once in a run. `samples` says that the run makes its own responses."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, samples: bool = True) -> None:
+        self._limit = ", --max-new-tokens" if samples else " of the sampler that wrote them"
         self._warned: set[str] = set()
 
     def see(self, metrics: Mapping[str, Any]) -> None:
         if (metrics["truncated"] or 0) >= _NEARLY_ALL:
-            text = f"{metrics['truncated']:.0%} of the responses were cut off at the length limit, --max-new-tokens."
+            text = f"{metrics['truncated']:.0%} of the responses were cut off at the length limit{self._limit}."
             self._warn("truncated", metrics["step"], text)
         if metrics["no_signal"] == 1:
             text = "no group has any signal: the rewards within each are equal, so they teach nothing."

@@ -7,6 +7,7 @@ import pytest
 import tokenizers
 import torch
 
+from megatron_kl.app import cli
 from megatron_kl.app.model.folder import ModelFiles
 from megatron_kl.app.model.layout import Layout
 from megatron_kl.app.train.stops import Stops
@@ -104,3 +105,18 @@ def test_a_stop_string_is_found_in_a_long_run_of_byte_tokens(tiny, tmp_path):
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"}))
     assert first_ending(ModelFiles(str(folder)), ["\n"], "北京" * 9 + "\n北") == ("北京" * 9 + "\n",) * 2
+
+
+@pytest.mark.parametrize(
+    ("written", "flags", "expected"),
+    [
+        ("</answer>", [], ["</answer>"]),
+        ('["\\n\\n", "a, b", 42, none]', [], ["\n\n", "a, b", "42", "none"]),
+        ("[x, y]", ["--stop", " z", "--stop=---"], [" z", "---"]),
+    ],
+)
+def test_stop_strings_arrive_as_they_were_written(tmp_path, written, flags, expected):
+    (tmp_path / "config.yaml").write_text(f"stop: {written}\n")
+    given = ["train", "--config", str(tmp_path / "config.yaml"), *flags]
+    given += ["--model", "m", "--prompts", "p", "--reward", "exact", "--output", "o"]
+    assert cli.parse(given)[1].stop == expected

@@ -23,16 +23,18 @@ class ScheduledOracle(Oracle):
 
     def _step(self, step):
         self.adam.param_groups[0]["lr"] = RATES[step]
-        self.clipped = []
-        return {**super()._step(step), "lr": RATES[step], "clipped": torch.cat(self.clipped).double().mean().item()}
+        self.seen = {"clipped": [], "entropy": []}
+        metrics = {**super()._step(step), "lr": RATES[step]}
+        return metrics | {name: torch.cat(values).double().mean().item() for name, values in self.seen.items()}
 
     def _token_losses(self, row, ref, start, gain):
         everything, chosen = self._score(self.policy, row)
         sampler = torch.tensor(row["logprobs"])[torch.tensor(row["loss_mask"]).bool()]
         ratio = (chosen - sampler).exp().detach().requires_grad_()
         torch.minimum(gain * ratio, gain * ratio.clamp(0.8, 1.2)).sum().backward()
-        self.clipped.append((ratio.grad == 0) & (gain != 0))
+        self.seen["clipped"].append((ratio.grad == 0) & (gain != 0))
         entropy = -(everything.exp() * everything).sum(-1)
+        self.seen["entropy"].append(entropy.detach())
         return super()._token_losses(row, ref, start, gain) - self.option("entropy_coef") * entropy
 
 
@@ -47,7 +49,7 @@ def test_a_schedule_and_an_entropy_bonus_match_float64_across_a_resume(tiny, tmp
     got = train(2, tmp_path / "run", **files, **options, tp=2, resume=True)
 
     oracle = ScheduledOracle(model, rows, **options)
-    assert_same_metrics(got, oracle.run(), keys=("loss", "grad_norm", "kl/mean", "lr", "clipped"))
+    assert_same_metrics(got, oracle.run(), keys=("loss", "grad_norm", "kl/mean", "lr", "clipped", "entropy"))
     assert 0.05 < got[0]["clipped"] < 0.5
     trained = dict(load(tmp_path / "run" / "hf").named_parameters())
     errors = torch.cat([(trained[name] - value).abs().flatten() for name, value in oracle.policy.named_parameters()])
