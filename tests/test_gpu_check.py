@@ -1,4 +1,4 @@
-"""How the GPU command goes on after trouble, with a script in its workers' place. .ci/run rehearses the real ones."""
+"""The GPU command: its rehearsal, and how it goes on after trouble, with a script in its workers' place."""
 
 import importlib
 import json
@@ -6,9 +6,12 @@ import sys
 
 import pytest
 
+from megatron_kl.app.bench.accuracy import ERRORS
 from tests.support.ranks import ROOT, run
 
 COMMAND = [sys.executable, ROOT / "tools" / "gpu_check.py"]
+BF16_ERROR = 0.05
+NEED_A_REAL_GPU = ("Liger's", "Transformer Engine's", "verl's fused head", "launches")
 WORKER = """
 import json, os, signal, sys, time
 from pathlib import Path
@@ -49,6 +52,21 @@ def supervise(gpu_run, folder, jobs, *, seconds=120, peer_seconds=120):
     worker = [sys.executable, "-u", "-c", WORKER, str(ROOT / "tools"), str(path)]
     gpu_run.supervisor.Supervisor(jobs, page, worker=worker, seconds=seconds, peer_seconds=peer_seconds).run()
     return page.states, path.read_text()
+
+
+@pytest.mark.slow
+def test_the_rehearsal_gives_every_result(gpu_run, tmp_path):
+    run([*COMMAND, "--rehearse", "--output", tmp_path], timeout=900)
+    page = (tmp_path / "results.md").read_text()
+    assert all(f"| {name} | ran |" in page for name in gpu_run.plan.BY_NAME)
+    assert '"seconds/step"' in page
+    for name in (job.name for job in gpu_run.plan.JOBS if job.bench):
+        for table in json.loads((tmp_path / f"{name}.json").read_text())["tables"]:
+            for row in table["rows"]:
+                assert all((row[error] or 0) < BF16_ERROR for error in ERRORS), (name, row)
+    targets = [*gpu_run.targets.logits_targets(tmp_path), *gpu_run.targets.hidden_targets(tmp_path)]
+    unmeasured = [target.what for target in targets if target.value is None]
+    assert all(any(part in what for part in NEED_A_REAL_GPU) for what in unmeasured), unmeasured
 
 
 def test_a_crash_or_a_hang_costs_only_its_own_result(gpu_run, tmp_path):

@@ -23,7 +23,6 @@ sys.path[:0] = SOURCES
 from gpu_run import plan, rehearsal
 from gpu_run.page import RAN, Page, is_page
 from gpu_run.supervisor import Supervisor
-from gpu_run.targets import targets_table  # noqa: F401  For a folder of results that was made elsewhere.
 from megatron_kl.app import files
 
 # What a shell may still hold from a job of several ranks, or from a run on the CPU.

@@ -365,7 +365,7 @@ def _write_results(path, times, notes=()):
 
 
 def test_the_gpu_targets_against_transformer_engine_and_liger(tmp_path):
-    targets_table = runpy.run_path(str(ROOT / "tools" / "gpu_check.py"))["targets_table"]
+    targets_table = runpy.run_path(str(ROOT / "tools" / "gpu_run" / "targets.py"))["targets_table"]
     heads = {"megatron-kl": 40, "Liger TP head": 50, "Liger head": 60}
     _write_results(tmp_path / "logits.json", {"megatron-kl, in place": 2.0, "Transformer Engine": 1.9})
     _write_results(tmp_path / "hidden.json", heads)

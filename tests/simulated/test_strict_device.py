@@ -232,6 +232,18 @@ def a_graph_refuses_syncs_and_replays_without_python():
 
 
 @check
+def a_capture_changes_no_tensor():
+    x, y = device(), device()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        x.mul_(2).add_(1)
+        kernel(lambda tensor: tensor.mul_(5))(y)
+    assert (x.tolist(), y.tolist()) == ([1] * 3, [1] * 3)
+    graph.replay()
+    assert (x.tolist(), y.tolist()) == ([3] * 3, [5] * 3)
+
+
+@check
 def work_is_counted_by_kind_and_caller():
     from megatron.core.fusions.fused_bias_gelu import bias_gelu
 

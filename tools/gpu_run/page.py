@@ -1,5 +1,6 @@
 """results.md, which is whole and current at every moment."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from megatron_kl.app import files
 RAN = "ran"
 _TITLE = "# GPU results"
 _REHEARSAL_TITLE = "# A rehearsal on a CPU: no number here is a result"
+_UNFINISHED_BAR = re.compile(r" +\d\d?%\|.*\] *")
 
 
 def is_page(path: Path) -> bool:
@@ -24,8 +26,7 @@ class Page:
         self._lines: dict[str, list[str]] = {name: [] for name in names}
 
     def add(self, name: str, line: str) -> None:
-        is_unfinished_bar = "step/s" in line or "s/step" in line
-        if not is_unfinished_bar or "100%" in line:
+        if not _UNFINISHED_BAR.fullmatch(line):
             self._lines[name].append(line)
             print(line, flush=True)
 

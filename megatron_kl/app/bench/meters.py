@@ -75,4 +75,4 @@ def count_operations(work: Callable[[], object]) -> tuple[int, int | None]:
     for event in events:
         if event.device_type == torch.autograd.DeviceType.CUDA and "nccl" not in event.name:
             launches += 1
-    return collectives, launches
+    return collectives, launches or None  # without CUPTI the profiler sees no kernel

@@ -14,7 +14,9 @@ def kernel(function):
     def launch(*args, **kwargs):
         if not memory.thread.checked:
             return function(*args, **kwargs)
-        for tensor in memory.tensors_in([*args, *kwargs.values()]):
+        tensors = memory.tensors_in([*args, *kwargs.values()])
+        graphs.note_operands(tensors)
+        for tensor in tensors:
             if memory.place_of(tensor) is HOST and tensor.numel():
                 raise ValueError(f"Pointer argument cannot be accessed from a kernel (cpu tensor?): {function}")
         counts.record("launch", function.__qualname__)

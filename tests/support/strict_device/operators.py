@@ -152,6 +152,7 @@ def _apply(func, operator, args, kwargs):
     if place is not UNKNOWN:
         _check_generator(kwargs.get("generator"), place)
 
+    graphs.note_operands(tensors)
     function = func
     if place is DEVICE and operator.name in _GEMMS and isinstance(args[-1], torch.dtype):
         function = functools.partial(_widening_gemm, func.overloadpacket)
