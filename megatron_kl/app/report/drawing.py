@@ -17,6 +17,7 @@ _STYLES: dict[str, dict[str, Any]] = {
     "dots": {"linestyle": "", "marker": ".", "alpha": 0.5},
 }
 _WIDE_RANGE = 30  # below this ratio, a logarithmic axis has hardly a tick
+_MANY_DECADES = 1000  # below this ratio, the powers of ten alone are too few ticks
 
 
 class Curve(NamedTuple):
@@ -47,7 +48,10 @@ def draw(curves: Sequence[Curve], *, across: str | None, logarithmic: bool, shar
     values = [y for curve in curves for _, y in curve.points]
     if logarithmic and np.nanmax(values) > _WIDE_RANGE * np.nanmin(values) > 0:
         axis.set_yscale("log")
+        if np.nanmax(values) < _MANY_DECADES * np.nanmin(values):
+            axis.yaxis.set_major_locator(ticker.LogLocator(subs=(1, 3)))
         axis.yaxis.set_major_formatter(lambda value, _: number(value))
+        axis.yaxis.set_minor_formatter(ticker.NullFormatter())
     elif share:
         axis.yaxis.set_major_formatter(ticker.PercentFormatter(xmax=1))
     else:

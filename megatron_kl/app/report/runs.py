@@ -100,8 +100,10 @@ def _rows(path: Path) -> list[Row]:
 
 def _phases(rows: list[Row]) -> list[Phase]:
     """Totals over the run. A rate is that of all the phase's tokens over all its time."""
+    keys = dict.fromkeys(key for row in rows for key in row if key.startswith("seconds/"))
     phases = []
-    for key in dict.fromkeys(key for row in rows for key in row if key.startswith("seconds/")):
+    # A step's parts stand above its total, and evaluation, which is none of them, below.
+    for key in sorted(keys, key=lambda key: (key == "seconds/eval", key == "seconds/step")):
         name = key.removeprefix("seconds/")
         timed = [row for row in rows if key in row]
         seconds = sum(row[key] for row in timed)

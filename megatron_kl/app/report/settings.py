@@ -13,6 +13,12 @@ from megatron_kl.rl.kl_term import KLTerm
 
 _FIELDS = dataclasses.fields(TrainOptions)
 _UNITS = {"token": "per token", "sequence_mean": "per token, averaged by response", "sequence_sum": "per response"}
+_DIVERGENCES = {
+    "full": "the exact KL",
+    "reverse": "the exact KL",
+    "forward": "the forward KL",
+    "jsd": "the Jensen-Shannon divergence",
+}
 
 
 class Setting(NamedTuple):
@@ -75,7 +81,9 @@ def _kl(options: Any) -> str:
         return "none: its coefficient is 0"
     placement = options.kl_placement
     default = KLTerm.choose(placement=placement, estimator=None, off_policy_ratio=False).estimator
-    term = f"{options.kl_estimator or default} in the {placement}, measured {_UNITS[options.kl_unit]}"
+    estimator = options.kl_estimator or default
+    name = _DIVERGENCES.get(estimator, f"the estimator {estimator}")
+    term = f"{name} in the {placement}, measured {_UNITS[options.kl_unit]}"
     if options.kl_target is None:
         return f"{term}, with a fixed coefficient of {options.kl_coef:g}"
     rule = "PI control" if options.kl_horizon is None else "Ziegler's rule"
@@ -93,6 +101,7 @@ def describe(settings: Mapping[str, Any]) -> dict[str, str]:
         "Model": options.model,
         "Reference": _reference(options),
         "Data": _data(options),
+        "Stops at": " or ".join(json.dumps(text, ensure_ascii=False) for text in options.stop or []),
         "Reward": "none: the run distils the reference" if distils else options.prompts and options.reward,
         "Held out": options.eval_prompts,
         "KL term": _kl(options),

@@ -87,12 +87,20 @@ def test_runs_are_compared(tmp_path):
 
 def test_a_phases_rate_is_its_tokens_over_its_time(tmp_path):
     rows = [
+        {"step": 0, "seconds/eval": 9, "seconds/step": 2},
         {"step": 0, "seconds/sample": 1, "tokens_per_second/sample": 100, "seconds/reward": 0.5},
         {"step": 1, "seconds/sample": 3, "tokens_per_second/sample": 20},
     ]
     write_lines(write_run(tmp_path / "a") / "timings.jsonl", rows)
     page = report(tmp_path, tmp_path / "a")
     assert (page.row("sample")[:2], page.row("reward")[:2]) == (["4", "40"], ["0.5", "-"])
+    assert page.has_in_order("reward", "whole step", "evaluation, between steps")
+
+
+def test_the_summary_and_the_samples_leave_nothing_unexplained(tmp_path):
+    run = write_run(tmp_path / "a", config={**SAMPLING, "stop": ["\n", "."], "kl_estimator": "full"})
+    write_lines(run / "rollouts.jsonl", [{**saved(0, "q"), "response": " \n"}])
+    assert report(tmp_path, run).has_in_order(r'"\n" or "."', "the exact KL in the loss", "(only white space)")
 
 
 def saved(step, prompt, index=0):
