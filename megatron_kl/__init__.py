@@ -29,7 +29,7 @@ _HOMES = {
     "vocab_parallel_cross_entropy": "mcore.cross_entropy",
 }
 __all__ = list(_HOMES)
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 if TYPE_CHECKING:
     from megatron_kl.mcore.cross_entropy import vocab_parallel_cross_entropy as vocab_parallel_cross_entropy
