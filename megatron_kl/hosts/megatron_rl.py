@@ -14,6 +14,7 @@ from megatron_kl.hosts.common.run_state import RunState, check_coefficient, chec
 from megatron_kl.hosts.common.seams import Adapter, Original, Seam, SeamError
 from megatron_kl.mcore.model.request import Request
 from megatron_kl.ops import groups
+from megatron_kl.ops.divergences import REVERSE_KL
 from megatron_kl.ops.estimators import kl_estimate
 from megatron_kl.rl.sequences import Sequences
 from megatron_kl.settings import HostSettings
@@ -49,10 +50,25 @@ class Run(RunState):
         self._head = self.take_over_head()
         if self._term is not None and self._term.dense and groups.size(self.chunks.cp) > 1:
             raise ValueError(f"kl_estimator {self._term.estimator} can't be taken here, because of context parallelism")
+        self._measures_in_training = self._can_measure_in_training()
         if 0 < args.rl_default_top_p < 1 or args.rl_default_top_k > 0:
             warn_once(
                 "Rollouts are sampled with top-p or top-k, but scored over the whole vocabulary, as Megatron RL does."
             )
+
+    def _can_measure_in_training(self) -> bool:
+        """A dense divergence exists only in the training pass, whose dropout mustn't reach the controller."""
+        if self._term is None or not self._term.dense:
+            return False
+        if not self.adapts_under_dropout():
+            return True
+        if self._term.estimator != REVERSE_KL:
+            raise ValueError(
+                f"kl_target can't steer kl_estimator {self._term.estimator} here, because it is measured in the "
+                "training pass, and dropout or router jitter would read as drift. Switch those off, or use full."
+            )
+        warn_once("The training pass has dropout, so kl/mean and the controller take k3 from the scoring passes.")
+        return False
 
     def prepare(self, original: Original, **arguments: Any) -> Any:
         self._passes = 0
@@ -97,13 +113,14 @@ class Run(RunState):
         ref_logprobs = arguments["ref_logprobs"]
         sequences = Sequences.of(logprobs, _boundaries(arguments))
         log_ratio = old_logprobs - ref_logprobs
+        by_k3 = _Measured(kl_estimate(old_logprobs, ref_logprobs, "k3"), log_ratio, sequences)
         if self._term is None:
-            self._measured = _Measured(kl_estimate(old_logprobs, ref_logprobs, "k3"), log_ratio, sequences)
+            self._measured = by_k3
             return original(**{**arguments, "kl_beta": self.controller.value})
         if self._term.dense:
             assert self._dense_kl is not None
             kl = self._dense_kl
-            self._measured = _Measured(kl.detach(), None, sequences)
+            self._measured = _Measured(kl.detach(), None, sequences) if self._measures_in_training else by_k3
         else:
             kl = self._term.estimate(logprobs, ref_logprobs, old_logprobs=old_logprobs)
             self._measured = _Measured(self._term.estimate(old_logprobs, ref_logprobs), log_ratio, sequences)

@@ -11,7 +11,7 @@ from megatron_kl._support import check_format
 from megatron_kl.mcore import core
 from megatron_kl.mcore.model.chunks import Chunks
 from megatron_kl.mcore.swap import ModelReference
-from megatron_kl.rl.controllers import FixedKLController, PIKLController, make_controller
+from megatron_kl.rl.controllers import FixedKLController, KLController, PIKLController, make_controller
 from megatron_kl.rl.schedules import make_schedule
 from megatron_kl.settings import KLSettings
 
@@ -72,9 +72,9 @@ class KLState:
         counts = self.chunks.counts_tokens if split_over_cp else self.chunks.counts_sequences
         if not counts:
             return
-        if isinstance(self.controller, PIKLController):
+        if getattr(self.controller.observe, "__func__", None) is KLController.observe:
             self.controller.observe(kl, mask, seq_tokens=seq_tokens, log_ratio=log_ratio)
-        else:  # a user's own controller needn't know the keyword
+        else:  # a user's own `observe` needn't know the keyword
             self.controller.observe(kl, mask, seq_tokens=seq_tokens)
 
     def finish(self, updated: bool = True) -> Mapping[str, float | None]:

@@ -155,7 +155,8 @@ class _TargetController(KLController):
             side = -1
         self._streak = self._streak + side if self._streak * side > 0 else side
         advice = (
-            "Raise the target, or lower the learning rate."
+            "Raise the target, or lower the learning rate. Under a long lag, the optimizer's momentum can keep the KL "
+            "up at any coefficient: use a moving average or a reset."
             if ratio > 1
             else "Lower the target, or let a moving reference fall further behind."
         )

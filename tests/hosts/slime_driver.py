@@ -95,7 +95,7 @@ class Actor:
             self.args.megatron_kl = settings
             load_function("megatron_kl.hosts.slime.install")(self.args)
 
-    def rollout(self, number):
+    def rollout(self, number, *, old_pass=True):
         masks = [torch.tensor(row["loss_mask"]) for row in ROWS]
         batch = {"tokens": [torch.tensor(row["prompt_ids"] + row["response_ids"]) for row in ROWS], "loss_masks": masks}
         batch |= {"total_lengths": list(map(len, batch["tokens"])), "response_lengths": list(map(len, masks))}
@@ -120,9 +120,12 @@ class Actor:
             batch |= score(store_prefix="teacher_")
         for parameter, value in zip(model[0].parameters(), policy, strict=True):
             parameter.data.copy_(value)
-        batch |= score()
+        # Without that pass, slime reads the responses' shapes off the sampler's logprobs.
+        batch |= score() if old_pass else {"rollout_log_probs": batch["ref_log_probs"]}
         loss.compute_advantages_and_returns(self.args, batch)
         host.train(number, model, self.optimizer, self.schedule, iterators, [2], [4])
+        if not old_pass:
+            return None
         mine = [
             loss.slice_log_prob_with_cp(m, len(t), len(m)) != 0 for m, t in zip(masks, batch["tokens"], strict=True)
         ]
@@ -159,6 +162,17 @@ def check_released_metric_name(folder, other):
     everyones = [None] * dist.get_world_size()
     dist.all_gather_object(everyones, logged)
     assert [coefs for coefs in everyones if coefs] == [[SETTINGS["kl_loss_coef"]]]  # one rank logs
+
+
+def check_dropout(folder, other, gaps):
+    """With one optimizer step, slime takes the old logprobs from the training pass."""
+    k3 = (torch.expm1(-torch.cat(gaps)) + torch.cat(gaps)).mean().item()
+    for dropout in (0.0, 0.3):
+        actor = Actor(folder, other, {"kl_target": k3 / 1.1})
+        for layer in actor.loop.chunks.models[0].decoder.layers:
+            layer.hidden_dropout = dropout
+        actor.rollout(0, old_pass=False)
+        assert actor.args.kl_loss_coef == pytest.approx(0.5 * 1.1**1.05, rel=1e-4), dropout
 
 
 def check_top_p_replay(folder, other):
@@ -223,6 +237,7 @@ def check(folder, other, saved):
         folder, other, {"kl_target": target, "kl_horizon": 4, "kl_estimator": "k2", "kl_unit": "sequence_mean"}
     ).rollout(0)
     assert get_args().kl_loss_coef == pytest.approx(0.55, rel=1e-4)
+    check_dropout(folder, other, gaps)
 
     settings = {"kl_target": 0.01, "kl_penalty_step_lag": 2}
     actor, whole = Actor(folder, other, settings, save=str(saved), load=str(saved)), []

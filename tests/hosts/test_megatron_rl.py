@@ -68,6 +68,17 @@ def test_the_jsd_and_its_beta(tree):
 
 
 @trees
+def test_dropout_does_not_reach_the_controller(tree):
+    words = ["--train-iters", 2, "--lr", 0, "--hidden-dropout", 0.1, "--kl-target", 1e-4, "--kl-estimator"]
+    rows = launch(tree, "adapter", *words, "full")
+    assert min(column(rows, "rl/kl_term")) > 1e-3
+    assert max(column(rows, "kl/mean")) < 1e-8
+    assert rows[1]["kl/coef"] <= rows[0]["kl/coef"]
+    with pytest.raises(AssertionError, match="would read as drift"):
+        launch(tree, "adapter", *words, "forward")
+
+
+@trees
 def test_a_resume_in_the_checkpoint_format_of_its_readme(tree, tmp_path):
     settings = ["--ckpt-format", "torch", "--kl-estimator", "k3+", "--kl-off-policy-ratio"]
     check_resume(lambda *words: launch(tree, "adapter", *words, *settings), tmp_path)

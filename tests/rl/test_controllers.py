@@ -55,6 +55,15 @@ def test_sums_are_reduced_over_ranks_and_a_rank_may_have_nothing():
     torch.testing.assert_close(torch.tensor(advantages), torch.tensor([[1.15, 1, 1], [0.95] * 3, [1] * 3]))
 
 
+def test_no_mask_counts_every_token():
+    kl = torch.tensor([[1.0, 2.0], [3.0, 6.0]])
+    controller = FixedKLController(0.1, unit="sequence_sum")
+    controller.observe(kl, None)
+    assert controller.step() == 6
+    advantages = kl_penalized_advantages(torch.ones(2, 1), kl, None, 0.1)
+    torch.testing.assert_close(advantages, torch.tensor([[1.2, 1.1], [1.0, 0.7]]))
+
+
 def test_nothing_nan_and_report_only_leave_the_coefficient():
     controller = AdaptiveKLController(0.1, 0.1, 1)
     assert controller.step() is None

@@ -10,6 +10,7 @@ from torch import Tensor
 from megatron_kl._support import announce
 from megatron_kl.mcore.model.chunks import Chunks, Model
 from megatron_kl.mcore.model.deferred import DeferredHead
+from megatron_kl.mcore.model.noise import has_noise
 from megatron_kl.mcore.model.request import Request
 from megatron_kl.mcore.model.teacher import Teacher
 from megatron_kl.mcore.state import KLState
@@ -103,6 +104,12 @@ class RunState(KLState):
             with groups.failing_together(self.chunks.world):
                 self.deferred = DeferredHead(self.chunks, self.settings, vocab_size=self._vocab_size)
         return self.deferred
+
+    def adapts_under_dropout(self) -> bool:
+        """Whether the coefficient would answer a training pass's noise. A collective, with the model set to train."""
+        if self.settings.kl_target is None:
+            return False
+        return any(groups.gather_objects(has_noise(self.chunks), dist.group.WORLD))
 
     @contextlib.contextmanager
     def reference_pass(self) -> Iterator[None]:

@@ -47,7 +47,7 @@ KEEP_OWN_HEAD: dict[str, Callable[[Any], bool]] = {
 }
 
 
-class _PostponedPass(NamedTuple):
+class _ScoringPass(NamedTuple):
     forward_only: Original
     arguments: dict[str, Any]
     replay_stage: str | None
@@ -115,7 +115,9 @@ class _Hooks(MegatronHooks[RunState]):
         self._coefficient = "kl_coef" if in_reward else "kl_loss_coef"
         self._term: KLTerm | None = None
         self._fuses = False
-        self._postponed: _PostponedPass | None = None
+        self._postponed: _ScoringPass | None = None
+        self._reference_pass: _ScoringPass | None = None  # kept until the old policy's pass has run
+        self._measured = False  # whether the controller has seen this rollout batch
         self._logprobs: list[Tensor] = []  # of the latest micro-batch
         self._updated = False
         self._is_set_up = False
@@ -171,10 +173,15 @@ class _Hooks(MegatronHooks[RunState]):
 
     def forward_only(self, original: Original, **arguments: Any) -> Any:
         state = self._state_of(arguments["model"])
-        if state is not None and state.rolling is not None and arguments.get("store_prefix") == "ref_":
-            # The model now holds slime's own reference. Ours is swapped in once the policy is back.
-            self._postponed = _PostponedPass(original, arguments, replay_stage=os.environ.get(_REPLAY_STAGE))
-            return {}
+        prefix = arguments.get("store_prefix", "")
+        if state is not None and prefix == "":
+            self._reference_pass = None
+        if state is not None and prefix == "ref_":
+            self._reference_pass = _ScoringPass(original, arguments, replay_stage=os.environ.get(_REPLAY_STAGE))
+            if state.rolling is not None:
+                # The model now holds slime's own reference. Ours is swapped in once the policy is back.
+                self._postponed = self._reference_pass
+                return {}
         with self._fused(state):
             return original(**arguments)
 
@@ -185,7 +192,21 @@ class _Hooks(MegatronHooks[RunState]):
             assert self.state is not None
             with _routing_replay_stage(postponed.replay_stage), self.state.reference_pass(), self._fused(self.state):
                 rollout_data.update(postponed.forward_only(**postponed.arguments))
+        self._measured = self._measure_without_dropout(rollout_data)
         return original(args, rollout_data)
+
+    def _measure_without_dropout(self, rollout_data: dict[str, Any]) -> bool:
+        """Where slime skips the old policy's pass, run one for the controller alone. Returns whether it did."""
+        like = self._reference_pass
+        self._reference_pass = None
+        state = self.state
+        if like is None or state is None or self._args.use_rollout_logprobs or not state.adapts_under_dropout():
+            return False
+        with _routing_replay_stage(like.replay_stage), state.chunks.scoring(), self._fused(state):
+            scored = like.forward_only(**{**like.arguments, "store_prefix": ""})
+        if scored:  # on the last stage
+            self._observe({**rollout_data, **scored})
+        return True
 
     def get_log_probs_and_entropy(self, original: Original, **arguments: Any) -> Any:
         deferred = None if self.state is None else self.state.deferred
@@ -211,7 +232,8 @@ class _Hooks(MegatronHooks[RunState]):
     def loss_function(self, original: Original, **arguments: Any) -> Any:
         result = original(**arguments)
         batch = arguments["batch"]
-        if self._uses_kl and self._args.loss_type != "value_loss" and batch.get("ref_log_probs"):
+        measures = self._uses_kl and not self._measured and self._args.loss_type != "value_loss"
+        if measures and batch.get("ref_log_probs"):
             self._observe(batch)
         return result
 

@@ -245,6 +245,15 @@ def _driver(folder):
     resumed._load_checkpoint()
     assert resumed.kl_ctrl_in_reward.value == pytest.approx(0.12190, abs=1e-5)
     adapter.uninstall()
+
+    # The mean of k1 is 0 here, and the KL is cosh(0.1) - 1, which is 1.25 times the target.
+    adapter.install("kl_target=0.004")
+    controller = make_trainer(folder).kl_ctrl_in_reward
+    batch["ref_log_prob"] = -ones + 0.1 * torch.tensor([[1], [-1]] * 5)
+    _, metrics = ray_trainer.apply_kl_penalty(DataProto.from_dict(batch), controller)
+    assert metrics["actor/reward_kl_penalty"] == pytest.approx(0, abs=1e-6)
+    assert controller.value == pytest.approx(0.1 * 1.25104**1.05, rel=1e-4)
+    adapter.uninstall()
     assert not hasattr(core_algos.get_kl_controller, "__wrapped__")
 
 
