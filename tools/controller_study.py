@@ -3,13 +3,17 @@
     python tools/controller_study.py hold      does Ziegler's rule hold the target, where a fixed coefficient doesn't?
     python tools/controller_study.py settle    how much sooner does PI control settle? Writes docs/img/controllers.png
     python tools/controller_study.py moving    what happens to an adaptive coefficient under a moving reference?
+    python tools/controller_study.py lag       why can't a high coefficient hold the KL to a lagged reference down?
+    python tools/controller_study.py noise     does PI control hold a small target on k1? This one simulates its policy.
 
 The policy is the built-in model without its attention, which the task doesn't need. A step takes milliseconds.
 """
 
 import argparse
+import functools
 import itertools
 import logging
+import math
 import statistics
 import warnings
 from collections.abc import Iterator
@@ -18,7 +22,7 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 
-from megatron_kl import RollingReference, clipped_policy_loss, kl_estimate
+from megatron_kl import PIKLController, RollingReference, clipped_policy_loss, kl_estimate
 from megatron_kl.rl.advantages import group_advantages
 from megatron_kl.rl.controllers import make_controller
 from megatron_kl.rl.schedules import make_schedule
@@ -32,7 +36,7 @@ LENGTH = 8
 LR = 3e-3
 TARGETS = (0.1, 0.3)
 STARTS = (10, 0.1)
-SEEDS = range(301, 306)
+SEEDS = range(9101, 9106)  # nothing was tuned on these
 HORIZONS = (5, 10, 15, 20, 30, 40)  # in batches
 STEPS = 900
 
@@ -50,17 +54,19 @@ class Policy(torch.nn.Module):
         return (F.rms_norm(self.embedding + (F.silu(gate) * up) @ self.down, [WIDTH]) @ self.head).log_softmax(-1)
 
 
-def run(seed: int, **options: float) -> Iterator[dict[str, float]]:
-    """Endless GRPO steps, with `KLSettings(**options)`."""
+def run(
+    seed: int, *, momentum: float = 0.9, rewarded_steps: float = math.inf, **options: float
+) -> Iterator[dict[str, float]]:
+    """Endless GRPO steps, with `KLSettings(**options)`. After `rewarded_steps`, the KL is the whole loss."""
     torch.manual_seed(seed)
     policy = Policy()
     settings = KLSettings(**options)
     group_ids = torch.arange(BATCH) // GROUP
-    adam = torch.optim.Adam(policy.parameters(), LR, fused=True)
+    adam = torch.optim.Adam(policy.parameters(), LR, betas=(momentum, 0.999), fused=True)
     controller = make_controller(settings, None)
     reference = RollingReference(policy, make_schedule(settings))
     initial = policy().detach()
-    while True:
+    for step in itertools.count():
         with reference.swapped(), torch.no_grad():
             ref_table = policy()
         table = policy()
@@ -72,15 +78,17 @@ def run(seed: int, **options: float) -> Iterator[dict[str, float]]:
         after = torch.stack(tokens[1:], 1)
         rewards = (after == (before + 1) % TOKENS).float().mean(1)
         logprobs = table[before, after]
-        kl = kl_estimate(logprobs, ref_table[before, after], "k3+")
-        loss = clipped_policy_loss(logprobs, logprobs, group_advantages(rewards, group_ids)[:, None])
+        ref_logprobs = ref_table[before, after]
+        kl = kl_estimate(logprobs, ref_logprobs, "k3+")
+        advantages = group_advantages(rewards, group_ids) * (step < rewarded_steps)
+        loss = clipped_policy_loss(logprobs, logprobs, advantages[:, None])
         adam.zero_grad()
         (loss + controller.value * kl).mean().backward()
         torch.nn.utils.clip_grad_norm_(policy.parameters(), 1.0)
         adam.step()
         row = {"coef": controller.value, "reward": rewards.mean().item()}
         row["initial"] = (table.exp() * (table - initial)).sum(-1).mean().item()
-        controller.observe(kl, torch.ones_like(kl))
+        controller.observe(kl, None, log_ratio=logprobs - ref_logprobs)
         yield {**row, "kl": controller.step(update=not reference.equals_policy)}
         reference.advance()
 
@@ -89,6 +97,7 @@ def column(steps: int, name: str, seed: int, **options: float) -> list[float]:
     return [row[name] for row in itertools.islice(run(seed, **options), steps)]
 
 
+@functools.cache
 def right_coefficient(target: float) -> float:
     """The one that holds `target`, found on a seed of its own."""
     return statistics.geometric_mean(column(600, "coef", 0, kl_coef=0.3, kl_target=target)[300:])
@@ -175,8 +184,54 @@ def moving() -> None:
         )
 
 
+def lag() -> None:
+    changes = {
+        "none": {},
+        "no reward after step 32": {"rewarded_steps": 32},
+        "Adam without momentum": {"momentum": 0.0},
+    }
+    rules = {"3": {"kl_coef": 3}, "300": {"kl_coef": 300}, "PI": {"kl_coef": 0.3, "kl_target": 0.003}}
+    print("| Change | Coefficient | KL, steps 0-100 | 200-300 | 500-600 | Last coefficient | Reward |\n|-|-|-|-|-|-|-|")
+    for change, rule in itertools.product(changes, rules):
+        rows = list(itertools.islice(run(SEEDS[0], kl_penalty_step_lag=32, **changes[change], **rules[rule]), 600))
+        kls = [f"{statistics.fmean(row['kl'] for row in rows[start : start + 100]):.2g}" for start in (0, 200, 500)]
+        ending = f"{rows[-1]['coef']:.3g} | {rows[-1]['reward']:.2f}"
+        print(f"| {change} | {rule} | {' | '.join(kls)} | {ending} |", flush=True)
+
+
+def simulate(seed: int, *, target: float, rate: float, steps: int = 400) -> tuple[float, float]:
+    """The second half's true KL / target, and the share of all steps that halve or double the coefficient.
+
+    The policy is one distribution, reference * e^(tilt * rewards). The tilt goes `rate` of the way to its optimum,
+    1 / coefficient, at each step. The controller is shown k1 and nothing else.
+    """
+    torch.manual_seed(seed)
+    logits, rewards = torch.randn(2, 50, dtype=torch.float64)
+    controller = PIKLController(1.0, target, group=None)
+    tilt = 0.0
+    kls = []
+    jumps = 0
+    for _ in range(steps):
+        coef = controller.value
+        tilt += rate * (1 / coef - tilt)
+        policy = (logits + tilt * rewards).log_softmax(0)
+        k1 = policy - logits.log_softmax(0)
+        controller.observe(k1[torch.multinomial(policy.exp(), BATCH * LENGTH, replacement=True)], None)
+        controller.step()
+        kls.append((policy.exp() * k1).sum().item())
+        jumps += abs(math.log2(controller.value / coef)) > 0.999
+    return statistics.fmean(kls[steps // 2 :]) / target, jumps / steps
+
+
+def noise() -> None:
+    print("| Rate | Target | True KL / target | Most steps that halve or double |\n|-|-|-|-|")
+    for rate, target in itertools.product((0.03, 0.1, 0.3, 0.6, 1.0), (1e-2, 1e-3, 1e-4)):
+        ratios, jumps = zip(*(simulate(seed, target=target, rate=rate) for seed in SEEDS[:3]), strict=True)
+        print(f"| {rate} | {target:g} | {min(ratios):.2f} to {max(ratios):.2f} | {max(jumps):.1%} |", flush=True)
+
+
 if __name__ == "__main__":
-    studies = {"hold": hold, "settle": settle, "moving": moving}
+    studies = {"hold": hold, "settle": settle, "moving": moving, "lag": lag, "noise": noise}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("study", choices=studies)
     torch.set_num_threads(1)
