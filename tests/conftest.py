@@ -4,9 +4,10 @@ import pytest
 import torch
 from hypothesis import settings
 
-from megatron_kl import _support
+from megatron_kl import _support, cpu
 
 if not torch.cuda.is_available():
+    cpu.hide_cuda_libraries()  # peft, for one, imports Transformer Engine wherever it is installed
     os.environ["TRITON_INTERPRET"] = "1"
     from tests.support import interpreter
 

@@ -43,6 +43,8 @@ def _attempt(action: Callable[[], str]) -> str:
 
 
 def _package(module: str, needs: str = "") -> str:
+    if cpu.is_hidden(module):
+        return "installed, and hidden in CPU mode"
     if not _is_there(module):
         return "not installed"
 

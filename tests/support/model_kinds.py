@@ -216,7 +216,7 @@ def with_mtp(model, depth=2):
     )
     return GPTModel(
         config,
-        build._spec(config, False, None),
+        build._local_spec(config, None),
         model.vocab_size,
         model.max_sequence_length,
         pre_process=model.pre_process,

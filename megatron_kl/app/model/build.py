@@ -1,20 +1,19 @@
 """Build Megatron's GPTModel for a Hugging Face checkpoint, in a parallel layout."""
 
 import dataclasses
-from importlib.util import find_spec
+import functools
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from megatron.core import parallel_state, tensor_parallel
-from megatron.core.models.gpt import GPTModel, gpt_layer_specs
+from megatron.core.models.gpt import GPTModel
 from megatron.core.transformer.module import Float16Module
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
 from megatron.core.transformer.transformer_config import TransformerConfig
 
-from megatron_kl._support import require
-from megatron_kl.app.model import layers
+from megatron_kl.app.model import layers, transformer_engine
 from megatron_kl.app.model.layout import Layout
 from megatron_kl.mcore.hf import weights as hf_weights
 from megatron_kl.mcore.hf.architecture import Architecture
@@ -69,15 +68,6 @@ def start_model_parallel(layout: Layout, seed: int = 0, timeout: float = 600) ->
     tensor_parallel.model_parallel_cuda_manual_seed(seed)
 
 
-def uses_transformer_engine(layout: Layout) -> bool:
-    if layout.transformer_impl == "transformer_engine":
-        require("transformer_engine.pytorch", "te")
-        if not torch.cuda.is_available():
-            raise ValueError("Transformer Engine needs a GPU: use --transformer-impl local")
-        return True
-    return layout.transformer_impl == "auto" and torch.cuda.is_available() and bool(find_spec("transformer_engine"))
-
-
 def transformer_config(arch: Architecture, layout: Layout, **overrides: Any) -> Any:
     dtype = DTYPES[dtype_name(layout)]
     fields: dict[str, Any] = {
@@ -123,44 +113,50 @@ def transformer_config(arch: Architecture, layout: Layout, **overrides: Any) -> 
     return TransformerConfig(**{**fields, **overrides})
 
 
-def _spec(config: Any, transformer_engine: bool, vp_stage: int | None) -> Any:
-    if transformer_engine:
-        return gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec(
-            num_experts=config.num_moe_experts, qk_layernorm=config.qk_layernorm
-        )
+def _local_spec(config: Any, vp_stage: int | None) -> Any:
     count = get_num_layers_to_build(config, vp_stage=vp_stage)
     return TransformerBlockSubmodules(layer_specs=[layers.local_layer_spec(config)] * count, layer_norm=layers.RMSNorm)
 
 
-def build_model(folder: Path, layout: Layout, **overrides: Any) -> list[Any]:
-    """This rank's chunks, with the weights in `folder`. `overrides` go to Megatron's TransformerConfig."""
+def _gpt_model(arch: Architecture, layout: Layout, config: Any, spec: Any, *, vp_stage: int | None) -> Any:
+    multiple = _SHARD_MULTIPLE * layout.tp
+    place = (parallel_state.get_pipeline_model_parallel_rank(), vp_stage or 0)
+    model = GPTModel(
+        config,
+        spec,
+        vocab_size=-(-arch.vocab_size // multiple) * multiple,
+        max_sequence_length=arch.max_length,
+        pre_process=place == (0, 0),
+        post_process=place == (layout.pp - 1, layout.vpp - 1),
+        share_embeddings_and_output_weights=arch.tied,
+        position_embedding_type="rope",
+        rotary_base=arch.rope_base,
+        seq_len_interpolation_factor=arch.rope_linear_factor,
+        vp_stage=vp_stage,
+    ).to(torch.cuda.current_device())
+    if arch.rope_llama3:
+        # GPTModel's own rope_scaling passes on only the first of the four numbers.
+        rotary = model.rotary_pos_emb
+        rotary.inv_freq = rotary._apply_scaling(rotary.inv_freq, *arch.rope_llama3)
+    for parameter in model.parameters():
+        tensor_parallel.set_defaults_if_not_set_tensor_model_parallel_attributes(parameter)
+    return model
+
+
+def build_model(folder: Path, layout: Layout, *, for_ddp: bool = False, **overrides: Any) -> list[Any]:
+    """This rank's chunks, with the weights in `folder`. `overrides` go to Megatron's TransformerConfig.
+
+    `for_ddp` promises that Megatron's DDP will wrap them, so that Transformer Engine can add to its gradient buffers.
+    """
     arch = hf_weights.read_architecture(folder)
     check_fit(arch, layout)
-    config = transformer_config(arch, layout, **overrides)
-    multiple = _SHARD_MULTIPLE * layout.tp
-    pp_rank = parallel_state.get_pipeline_model_parallel_rank()
+    uses_te = transformer_engine.is_chosen(layout, dtype=dtype_name(layout))
+    fusions = transformer_engine.fusions(has_experts=bool(arch.experts), for_ddp=for_ddp) if uses_te else {}
+    config = transformer_config(arch, layout, **{**fusions, **overrides})
     chunks = []
-    for index in range(layout.vpp):
-        vp_stage = index if layout.vpp > 1 else None
-        model = GPTModel(
-            config,
-            _spec(config, uses_transformer_engine(layout), vp_stage),
-            vocab_size=-(-arch.vocab_size // multiple) * multiple,
-            max_sequence_length=arch.max_length,
-            pre_process=(pp_rank, index) == (0, 0),
-            post_process=(pp_rank, index) == (layout.pp - 1, layout.vpp - 1),
-            share_embeddings_and_output_weights=arch.tied,
-            position_embedding_type="rope",
-            rotary_base=arch.rope_base,
-            seq_len_interpolation_factor=arch.rope_linear_factor,
-            vp_stage=vp_stage,
-        ).to(torch.cuda.current_device())
-        if arch.rope_llama3:
-            # GPTModel's own rope_scaling passes on only the first of the four numbers.
-            rotary = model.rotary_pos_emb
-            rotary.inv_freq = rotary._apply_scaling(rotary.inv_freq, *arch.rope_llama3)
-        for parameter in model.parameters():
-            tensor_parallel.set_defaults_if_not_set_tensor_model_parallel_attributes(parameter)
+    for vp_stage in range(layout.vpp) if layout.vpp > 1 else [None]:
+        from_spec = functools.partial(_gpt_model, arch, layout, config, vp_stage=vp_stage)
+        model = transformer_engine.build(from_spec, config) if uses_te else from_spec(_local_spec(config, vp_stage))
         hf_weights.load(model, folder)
         chunks.append(Float16Module(config, model) if config.bf16 or config.fp16 else model)
     return chunks

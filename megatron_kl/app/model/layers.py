@@ -64,7 +64,7 @@ class CausalAttention(torch.nn.Module):
                 value,
                 attn_mask=mask,
                 dropout_p=dropout,
-                is_causal=mask is None and query.shape[2] > 1,  # one query is decoding, and sees the whole cache
+                is_causal=mask is None,
                 scale=self.scale,
                 enable_gqa=True,
             )

@@ -6,9 +6,10 @@ from typing import Any
 
 import torch.distributed as dist
 from megatron.core import dist_checkpointing
-from torch.distributed.checkpoint import CheckpointException
+from torch.distributed.checkpoint import CheckpointException, FileSystemReader
 
 from megatron_kl.app import checksums, files
+from megatron_kl.app.model import checkpoint_keys
 from megatron_kl.app.run_folder import checkpoint_files
 from megatron_kl.app.run_folder.names import PARTIAL
 from megatron_kl.app.train import manifest
@@ -86,7 +87,8 @@ def verify(path: Path, expected: Mapping[str, str]) -> None:
 
 def load(path: Path, sharded: dict[str, Any]) -> dict[str, Any]:
     try:
-        return dist_checkpointing.load(sharded, str(path))
+        stored = FileSystemReader(path).read_metadata().state_dict_metadata
+        return dist_checkpointing.load(checkpoint_keys.matched(sharded, stored), str(path))
     except (CheckpointException, Exception) as error:  # garbage in a file raises whatever its parser meets first
         raise ValueError(
             f"the checkpoint {path} is damaged, or doesn't fit this model: {_cause(error)}. {_way_out(path)}"

@@ -15,6 +15,18 @@ from megatron_kl.mcore.model.chunks import Chunks
 _CHECKPOINT_METADATA = {"distrib_optim_sharding_type": "fully_reshardable", "chained_optim_avoid_prefix": True}
 
 
+def _place_step(adam: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
+    """torch's Adam counts its steps for each parameter, and the fused ones for each group."""
+    states = list(saved["state"].values())
+    step = max(int(holder.pop("step", None) or 0) for holder in [*states, *saved["param_groups"]])
+    if isinstance(adam, torch.optim.Adam):
+        for state in states:
+            state["step"] = torch.tensor(float(step))
+    else:
+        for group in saved["param_groups"]:
+            group["step"] = step
+
+
 class Optimizer:
     """Adam on `chunks.wrapped`. It is TE's or Apex's fused one where Megatron finds either.
 
@@ -103,25 +115,25 @@ class Optimizer:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for index, model in enumerate(self.chunks.models):
             model.load_state_dict(state[f"model{index}"])
-        with torch.no_grad(), self._keeping_hyperparameters(), self._setting_steps_aside():
+        with torch.no_grad(), self._keeping_hyperparameters(), self._placing_steps():
             self.megatron.load_state_dict(state["optimizer"])
         self._give_each_parameter_its_state()
 
     @contextlib.contextmanager
-    def _setting_steps_aside(self) -> Iterator[None]:
-        """Megatron 0.16 saves no step counter of 0, and fails on torch's counters as it loads distributed moments."""
-        steps: list[tuple[dict[str, Any], Any]] = []
+    def _placing_steps(self) -> Iterator[None]:
+        """Put the saved step counter where this Adam keeps it, whichever Adam saved it.
 
-        def supply(_: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
-            for state in saved["state"].values():
-                state.setdefault("step", torch.tensor(0.0))
+        Megatron 0.16 saves no counter of 0, and fails on torch's counters as it loads distributed moments.
+        """
+        steps: list[tuple[dict[str, Any], Any]] = []
 
         def take(adam: torch.optim.Optimizer) -> None:
             steps.extend((state, state.pop("step")) for state in adam.state.values())
 
         with contextlib.ExitStack() as hooks:
+            for part in self._parts():
+                hooks.enter_context(part.optimizer.register_load_state_dict_pre_hook(_place_step))
             for adam in self._torch_adams():
-                hooks.enter_context(adam.register_load_state_dict_pre_hook(supply))
                 hooks.enter_context(adam.register_load_state_dict_post_hook(take))
             yield
         for state, step in steps:
@@ -130,7 +142,7 @@ class Optimizer:
     @contextlib.contextmanager
     def _keeping_hyperparameters(self) -> Iterator[None]:
         """A checkpoint would overrule this run's weight decay and epsilon."""
-        keys = {"weight_decay", "eps"}
+        keys = {"weight_decay", "eps", "bias_correction"}  # the fused Adams need the last, which torch's doesn't save
         before = [{key: group[key] for key in keys & group.keys()} for group in self.megatron.param_groups]
         yield
         for group, values in zip(self.megatron.param_groups, before, strict=True):

@@ -64,8 +64,9 @@ class Trainer:
         self._options = options
         self._fields = fields
         overrides = _FULL_RECOMPUTATION if options.recompute_activations else {}
+        per_token = options.calculate_per_token_loss
         self.optimizer = Optimizer(
-            build_model(model.folder, options, calculate_per_token_loss=options.calculate_per_token_loss, **overrides),
+            build_model(model.folder, options, for_ddp=True, calculate_per_token_loss=per_token, **overrides),
             distributed=options.distributed_optimizer,
             overlap=options.overlap,
             lr=options.lr,

@@ -118,7 +118,9 @@ def _with_separate_experts(stored: Mapping[str, Any], folder: Path) -> dict[str,
             continue
         del tensors[name]
         experts, height, _ = fused.get_shape()
-        rows = height // len(_FUSED_EXPERTS[kind])
+        rows, left_over = divmod(height, len(_FUSED_EXPERTS[kind]))
+        if left_over:
+            raise ValueError(f"{name} in {folder} has shape {tuple(fused.get_shape())}, which has no two equal halves")
         for expert, (index, part) in itertools.product(range(experts), enumerate(_FUSED_EXPERTS[kind])):
             separate = f"{prefix}.{expert}.{part}.weight"
             if separate in stored:

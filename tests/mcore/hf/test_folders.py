@@ -6,12 +6,14 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoTokenizer
 
 from megatron_kl.app.model.folder import ModelFiles
 from megatron_kl.mcore.hf.names import EMBEDDING, OUTPUT
 from megatron_kl.mcore.hf.weights import INDEX, open_tensors
 from tests.mcore.hf.test_weights import LLAMA3, check_scores, score
-from tests.support.models import load, make_rollouts
+from tests.support.commands import train, trained_tokenizer
+from tests.support.models import load, make_rollouts, write_jsonl
 
 SINGLE = "model.safetensors"
 NORM = "model.norm.weight"
@@ -183,3 +185,14 @@ def test_fused_experts_that_are_transposed_or_also_stored_apart_are_refused(tiny
     save({**stored, **load_file(tiny("qwen3_moe") / SINGLE)}, fused / SINGLE)
     with pytest.raises(ValueError, match="has an expert twice"):
         ModelFiles(str(fused))
+
+
+def test_the_export_keeps_every_named_chat_template(tiny, tmp_path):
+    templates = {"default": "{{ messages[0].content }}", "tool_use": "{{ tools }}", "rag": "{{ documents }}"}
+    model = trained_tokenizer(tiny(vocab_size=300, num_hidden_layers=1), tmp_path / "model")
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    tokenizer.chat_template = templates
+    tokenizer.save_pretrained(model)
+    rollouts = write_jsonl(tmp_path / "rollouts.jsonl", make_rollouts(4))
+    train(1, tmp_path / "run", model=model, rollouts=rollouts, steps=1, batch_size=4)
+    assert AutoTokenizer.from_pretrained(tmp_path / "run" / "hf").chat_template == templates

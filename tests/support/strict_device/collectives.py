@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import weakref
 
 import torch
 import torch.distributed as dist
@@ -86,15 +87,19 @@ def _waited_for(function):
 def install():
     init = inspect.unwrap(dist.init_process_group)  # without CPU mode's wrapper
     wait = dist.Work.wait
+    finished = weakref.WeakSet()
     real_device_types = dist.ProcessGroup._device_types
 
     @functools.wraps(init)
     def init_without_device(*args, device_id=None, **kwargs):
         return init(*args, **kwargs)
 
-    def wait_unchecked(*args, **kwargs):
+    def wait_unchecked(work, *args, **kwargs):
+        if work in finished:  # NCCL allows a second wait, where gloo would wait for a second message
+            return True
+        finished.add(work)
         with memory.unchecked():  # gloo finishes some collectives here, with copies that NCCL doesn't make
-            return wait(*args, **kwargs)
+            return wait(work, *args, **kwargs)
 
     def device_types(group):
         if is_torch_asking(1):

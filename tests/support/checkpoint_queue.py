@@ -1,0 +1,14 @@
+"""Megatron 0.16 spawns a queue's process at a rank's first save, and that process then imports torch anew."""
+
+import contextlib
+import functools
+import multiprocessing
+
+
+def fork_instead():
+    with contextlib.suppress(ImportError):
+        import megatron.core.dist_checkpointing.strategies.torch  # noqa: F401
+        from megatron.core.dist_checkpointing.strategies import filesystem_async
+
+        forked_queue = functools.cache(lambda: multiprocessing.get_context("fork").Manager().Queue())
+        filesystem_async._get_write_results_queue = forked_queue

@@ -1,0 +1,54 @@
+"""CPU mode in a container that has Transformer Engine and Apex, but no GPU."""
+
+import json
+import os
+import sys
+
+import pytest
+
+from tests.support.cuda_libraries import TRANSFORMER_ENGINE
+from tests.support.models import read_jsonl
+from tests.support.ranks import run
+
+# Here they import, so Megatron would choose them, and only their kernels fail.
+IMPORTABLE = """
+def __getattr__(name):
+    if name.startswith("__"):
+        raise AttributeError(name)
+    def kernel(*args, **kwargs):
+        raise RuntimeError("no CUDA-capable device is detected")
+    return type(name, (), {"__init__": kernel})
+"""
+SCRIPT = """
+import json, sys
+import apex.optimizers  # as a host might, before CPU mode is on
+try:
+    import transformer_engine
+except Exception as error:
+    print("Without CPU mode:", type(error).__name__)
+from megatron_kl.app import cli
+for command in json.loads(sys.argv[1]):
+    cli.main(command)
+    sys.modules["megatron.core.parallel_state"].destroy_model_parallel()
+"""
+
+
+@pytest.fixture
+def container(tmp_path):
+    """The environment. Transformer Engine is the real package, whose import fails for want of its CUDA libraries."""
+    for name in ("apex/__init__", "apex/optimizers", "apex/multi_tensor_apply", "amp_C"):
+        path = tmp_path / "site" / f"{name}.py"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(IMPORTABLE)
+    folders = [str(tmp_path / "site"), str(TRANSFORMER_ENGINE), os.environ["PYTHONPATH"]]
+    return {"PYTHONPATH": os.pathsep.join(folders), "CUDA_VISIBLE_DEVICES": ""}
+
+
+def test_the_quick_start_trains_and_doctor_names_what_is_hidden(container, tmp_path):
+    train = ["train", "--config", "examples/quickstart.yaml", "--output", str(tmp_path / "run")]
+    commands = [["doctor"], [*train, "--tp", "1", "--pp", "1", "--steps", "2", "--batch-size", "8"]]
+    output = run([sys.executable, "-c", SCRIPT, json.dumps(commands)], env=container).stdout
+    assert "Without CPU mode: RuntimeError" in output
+    assert output.count("installed, and hidden in CPU mode") == 2
+    assert "GPTModel gets the fused head" in output
+    assert all(row["grad_norm"] > 0 for row in read_jsonl(tmp_path / "run" / "metrics.jsonl"))
