@@ -1,6 +1,7 @@
 """Choose, once for a file, the columns that hold its prompts and its answers."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -53,6 +54,13 @@ def other_columns(records: Sequence[Record], chosen: Sequence[str]) -> list[str]
     return [name for name in names if name not in taken]
 
 
+def is_blank(value: Any) -> bool:
+    """Containers spell a missing value as null, as blank text, or as the NaN of pandas."""
+    if isinstance(value, str):
+        return not value.strip()
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
 def _has(records: Sequence[Record], name: str) -> bool:
     return any(_comparable(record.find(name)) is not None for record in records)
 
@@ -65,11 +73,13 @@ def _first_rank(records: Sequence[Record], ranks: Sequence[Sequence[str]]) -> li
 
 
 def _comparable(value: Any) -> Any:
-    """7, "7" and ["7"] are one value, and blank text is none, since containers differ in just that."""
+    """7, "7" and ["7"] are one value, and a blank is none, since containers differ in just that."""
     if isinstance(value, list) and len(value) == 1:
         value = value[0]
+    if is_blank(value):
+        return None
     if isinstance(value, str):
-        value = value.strip() or None
+        value = value.strip()
     number = as_number(value)
     return value if number is None else number
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from megatron_kl._support import warn_once
 from megatron_kl.data import masks
 from megatron_kl.data.engines import sglang, teacher, vllm
-from megatron_kl.data.records import Fields, Record, as_bit, read_mask, with_fields
+from megatron_kl.data.records import Fields, Record, as_bit, as_number, read_mask, with_fields
 from megatron_kl.data.token_sets import split
 
 _SHARED_BY_CHOICES = ("prompt_token_ids", "prompt_logprobs", "prompt_length", "reward", "temperature", "group")
@@ -147,7 +147,7 @@ def _batch_output(record: Record, options: Options) -> list[Fields]:
     """A line of `vllm run-batch`, or of any server that writes OpenAI's batch format."""
     body = record.find("response.body")
     status = record.find("response.status_code")
-    if body is None or "error" in record or str(status) not in ("200", "None"):
+    if body is None or "error" in record or (status is not None and as_number(status) != 200):
         cause = record.get("error") or f"status {status}"
         raise record.error(f"the request {record.get('custom_id')} failed ({cause!s:.200}). Remove its line.")
     response = _within(record, body, record.fields)

@@ -36,6 +36,8 @@ def applied(record: Record) -> Record:
     scored = _product(record, _OF_LOSS, len(response), of="the response")
     attended = _product(record, (_OF_BOTH,), len(prompt) + len(response), of="the prompt with its response")
     kept = _both(kept, attended[: len(prompt)])
+    if prompt and not any(kept):
+        raise record.error("the prompt's mask hides all of it. If that only says that it has no loss, remove it.")
     attended = attended[len(prompt) :]
     if attended != sorted(attended, reverse=True):
         raise record.error(f"{_OF_BOTH} hides a token inside the response, and only padding at its end can be hidden")

@@ -98,7 +98,8 @@ def _prompt(record: Record, sources: Sequence[str], answer: str | None) -> Promp
     rest = {name: value for name, value in record.fields.items() if name != normal_key(column)}
     if answer is not None:
         rest.pop("answer", None)
-        if (found := record.find(answer)) is not None:
+        found = record.find(answer)
+        if isinstance(found, str) or not columns.is_blank(found):  # verl's rewards may take an empty text
             rest["answer"] = found
     value = record.find(column)
     if value is None:
@@ -115,7 +116,7 @@ def _prompt(record: Record, sources: Sequence[str], answer: str | None) -> Promp
 
 def _with_detail(record: Record, instruction: Any, name: str) -> Any:
     detail = record.get(name)
-    if detail is None or not str(detail).strip():
+    if columns.is_blank(detail):
         return instruction
     if not isinstance(instruction, str) or isinstance(detail, list | dict):
         raise record.error(f"instruction and {name} must both be text, or choose one with --prompt-column")

@@ -120,7 +120,10 @@ def _find_header(
 def _table(path: Path, header_line: int, delimiter: str) -> Rows:
     csv.field_size_limit(max(csv.field_size_limit(), text.MAX_LINE))
     source = (line for number, line in text.lines(path) if number >= header_line)
-    reader = csv.reader(source, delimiter=delimiter, strict=True, skipinitialspace=True)
+    header = next(source)
+    # A cell keeps its leading spaces, as in any other container, unless the header shows that they are only layout.
+    is_spaced = header.startswith(" ") or f"{delimiter} " in header
+    reader = csv.reader(itertools.chain([header], source), delimiter=delimiter, strict=True, skipinitialspace=is_spaced)
     line = header_line
     try:
         names = [name.strip() for name in next(reader)]

@@ -1,5 +1,7 @@
 """Columns and conversations, in rows that are shaped like those of public data sets."""
 
+import math
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -52,6 +54,19 @@ def test_a_data_sets_row_in_every_container(tmp_path, row, prompt, answer):
     for container in CONTAINERS:
         held = str(answer) if container == "csv" and isinstance(answer, list) else answer
         assert read(tmp_path, row, container=container) == [(prompt, held)], container
+
+
+def test_a_cell_keeps_its_leading_spaces_unless_the_header_is_spaced_too(tmp_path):
+    for container in CONTAINERS:
+        assert read(tmp_path, {"answer": "4", "prompt": "    return"}, container=container) == [("    return", "4")]
+    (tmp_path / "typed.csv").write_text('answer, prompt\n4, "a, b"\n5,  c\n')
+    assert [prompt.content for prompt in read_prompts(tmp_path / "typed.csv")] == ["a, b", "c"]
+
+
+def test_the_nan_of_pandas_is_a_missing_value(tmp_path):
+    rows = [{"instruction": "a", "input": math.nan, "answer": math.nan, "label": math.nan}]
+    rows.append({"instruction": "b", "input": "c", "answer": "1", "label": 1})
+    assert read(tmp_path, *rows) == [("a", None), ("b\n\nc", "1")]
 
 
 def test_answers_that_spell_lists_stay_text_with_a_notice(tmp_path, caplog):

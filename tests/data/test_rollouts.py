@@ -52,7 +52,7 @@ def test_a_mask_is_honoured(tmp_path, change):
         ({"response_mask": [1, 1, 2]}, "response_mask holds 2"),
         ({"response_mask": [0, 0, 1, 1, 1]}, "response_mask has length 5, but the response has 3"),
         ({"attention_mask": [1, 1, 1, 0, 1]}, "hides a token inside the response"),
-        ({"prompt_mask": [0, 0]}, "prompt_ids is empty"),
+        ({"prompt_mask": [0, 0]}, "mask hides all of it"),
         ({"labels": [-100, 1, 2, 3, -100]}, "labels .* doesn't line up"),
         ({"assistant_masks": [1, 0, 1]}, "assistant_masks looks like a mask"),
         ({"input_attention_mask": [0, 1]}, "input_attention_mask looks like a mask"),

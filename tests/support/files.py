@@ -17,7 +17,7 @@ def save(folder, rows, container="jsonl"):
         pytest.importorskip("pyarrow.parquet").write_table(table, path)
     elif container == "csv":
         with path.open("w", newline="", encoding="utf-8") as file:
-            writer = csv.DictWriter(file, names, quoting=csv.QUOTE_ALL)  # lists come out as pandas writes them
+            writer = csv.DictWriter(file, names)  # lists and quotes come out as pandas writes them
             writer.writeheader()
             writer.writerows(rows)
     elif container == "jsonl":

@@ -1,7 +1,8 @@
 """What version 0.1.0 stored opens whole.
 
 That version's own commands wrote the fixtures. Each `run` stopped after 3 steps, and `uninterrupted` is from the same
-run to step 6. The one in `with_reference` had two pipeline stages, and `scores` is from its two models.
+run to step 6. The one in `with_reference` had two pipeline stages, and `scores` is from its two models. Its
+`uninterrupted` ends after 4 steps, because the next coefficient is the first that today's PI control chooses.
 """
 
 import os
@@ -32,7 +33,7 @@ def _resumed(tmp):
     run = shutil.copytree(WITH_REFERENCE / "run", tmp / "run")
     (run / "hf" / "README.md").write_text("mine")
     rollouts = shutil.copy(SMALL["rollouts"], tmp / "rollouts.jsonl")
-    options = {"config": WITH_REFERENCE / "run" / "config.yaml", "rollouts": rollouts, "pp": 1, "steps": 6}
+    options = {"config": WITH_REFERENCE / "run" / "config.yaml", "rollouts": rollouts, "pp": 1, "steps": 4}
     options |= {"resume": True, "keep_checkpoints": 1}
     changed = with_last_value_changed(REFERENCE, tmp / "changed", "model.embed_tokens.weight")
     before = contents(run)
@@ -45,7 +46,7 @@ def _resumed(tmp):
     wanted = read_jsonl(WITH_REFERENCE / "uninterrupted.jsonl")
     assert_same_metrics(read_jsonl(run / "metrics.jsonl"), wanted, keys=keys)
     torch.testing.assert_close(exported(run), safetensors.torch.load_file(WITH_REFERENCE / "uninterrupted.safetensors"))
-    assert os.listdir(run / "checkpoints") == ["step_0000006"]
+    assert os.listdir(run / "checkpoints") == ["step_0000004"]
     assert config_file(run) == run / "config.yaml"
     assert (run / "hf" / "README.md").read_text() == "mine"
 
