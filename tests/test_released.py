@@ -32,6 +32,7 @@ import torch
 import megatron_kl
 from megatron_kl import cpu, settings
 from megatron_kl.app import cli
+from megatron_kl.rl.sequences import Sequences
 from tests.support.commands import execute, train
 from tests.support.loops import Loop
 from tests.support.models import read_jsonl, write_jsonl
@@ -205,6 +206,12 @@ def test_names_stay_in_the_package_and_in_their_modules():
 
     check("exports", dict.fromkeys(megatron_kl.__all__, "exported"))
     check("homes", public_things(), is_there)
+
+
+def test_sequences_can_be_built_from_their_fields():
+    ids = torch.tensor([[0, 0, 1]])
+    sequences = Sequences(ids=ids, index=torch.arange(3)[None], ends=torch.tensor([2, 3]), cp_group=None)
+    assert sequences.sum(torch.tensor([[1.0, 2.0, 4.0]])).tolist() == [3, 4]
 
 
 # KLRegularizer in a real loop

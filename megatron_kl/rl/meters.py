@@ -10,7 +10,7 @@ from megatron_kl.ops import groups
 from megatron_kl.ops.estimators import kl_estimate
 
 
-def joined(tensors: Iterable[Tensor]) -> Tensor:
+def flattened(tensors: Iterable[Tensor]) -> Tensor:
     """All their elements, in one dimension."""
     return torch.cat([tensor.reshape(-1) for tensor in tensors])
 
@@ -32,7 +32,7 @@ class Totals:
         sums = torch.zeros(len(self._values), dtype=torch.float64, device=groups.device_for(self._group))
         for index, values in enumerate(self._values.values()):
             if values:
-                sums[index].copy_(joined(values).sum(dtype=torch.float64))
+                sums[index].copy_(flattened(values).sum(dtype=torch.float64))
             values.clear()
         return dict(zip(self._values, groups.all_reduce(sums, self._group).tolist(), strict=True))
 

@@ -24,8 +24,11 @@ def clipped_policy_loss(
         if other.dim() not in (0, logprobs.dim()) or any(size not in (1, wanted) for size, wanted in sizes):
             raise ValueError(f"{name} has shape {tuple(other.shape)}, but logprobs has {tuple(logprobs.shape)}")
     ratio = (logprobs - old_logprobs.detach()).clamp(max=MAX_EXPONENT).exp()
-    gain = advantages.detach()
-    return torch.maximum(-gain * ratio, -gain * ratio.clamp(1 - clip_low, 1 + clip_high))
+    cost = -advantages.detach()
+    loss = cost * ratio
+    clipped = cost * ratio.detach().clamp(1 - clip_low, 1 + clip_high)
+    # The same as the maximum of the two, in half the launches: where the clip wins, it is a constant.
+    return torch.where(clipped > loss, clipped, loss)
 
 
 def is_clipped(logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, clip_low: float, clip_high: float) -> Tensor:

@@ -33,54 +33,26 @@ def zigzag_positions(boundaries: Tensor, length: int, cp_size: int, cp_rank: int
 class Sequences:
     """Per-sequence reductions of per-token values [b, s], without gradient. Each is one all-reduce over `cp_group`."""
 
-    shape: torch.Size
-    device: torch.device
-    boundaries: Tensor | None  # [n + 1] in the flattened, unsplit batch. None means one sequence a row.
+    ids: Tensor  # [b, s]: each token's sequence
+    index: Tensor  # [b, s]: its place in the flattened, unsplit batch
+    ends: Tensor  # [n]: where each sequence ends there
     cp_group: groups.Group
 
     @classmethod
     def of(cls, like: Tensor, boundaries: Tensor | None = None, cp_group: groups.Group = None) -> "Sequences":
         """For a batch shaped `like`: one sequence a row, or a pack with these `boundaries` (cu_seqlens)."""
-        if boundaries is not None:
-            boundaries = boundaries.to(like.device, non_blocking=not like.is_cpu)
-        return cls(like.shape, like.device, boundaries, cp_group)
-
-    # These are computed at their first use, because most loops need none of them.
-    @functools.cached_property
-    def _offsets(self) -> Tensor:
-        if self.boundaries is not None:
-            return self.boundaries.long()
-        rows, length = self.shape
-        return torch.arange(rows + 1, device=self.device) * (length * groups.size(self.cp_group))
-
-    @functools.cached_property
-    def _positions(self) -> tuple[Tensor, Tensor]:
-        group = self.cp_group
-        return zigzag_positions(self._offsets, self.shape.numel(), groups.size(group), groups.rank(group))
-
-    @property
-    def ids(self) -> Tensor:
-        """Each token's sequence, [b, s]."""
-        return self._positions[0].view(self.shape)
-
-    @property
-    def index(self) -> Tensor:
-        """Each token's place in the flattened, unsplit batch, [b, s]."""
-        return self._positions[1].view(self.shape)
-
-    @property
-    def ends(self) -> Tensor:
-        """Where each sequence ends there, [n]."""
-        return self._offsets[1:]
+        if boundaries is None:
+            return _Rows(like.shape, like.device, cp_group)
+        boundaries = boundaries.to(like.device, torch.long, non_blocking=not like.is_cpu)
+        ids, index = zigzag_positions(boundaries, like.numel(), groups.size(cp_group), groups.rank(cp_group))
+        return cls(ids.view(like.shape), index.view(like.shape), boundaries[1:], cp_group)
 
     def __len__(self) -> int:
-        return self.shape[0] if self.boundaries is None else len(self.boundaries) - 1
+        return len(self.ends)
 
     def count_here(self, mask: Tensor) -> Tensor:
         """How many tokens of each sequence this rank's boolean `mask` has, as fp32 [n]. It makes no collective."""
-        if self.boundaries is None:
-            return mask.sum(-1, dtype=torch.float32)
-        counts = torch.zeros(len(self), dtype=torch.float32, device=self.device)
+        counts = torch.zeros(len(self), dtype=torch.float32, device=mask.device)
         return counts.index_add_(0, self.ids.flatten(), mask.flatten().float())
 
     def unsplit(self, values: Tensor) -> Tensor:
@@ -106,6 +78,43 @@ class Sequences:
 
     def spread(self, per_sequence: Tensor) -> Tensor:
         """Give each token its sequence's value."""
-        if self.boundaries is None and per_sequence.shape == (len(self),):
-            return per_sequence[:, None].expand(self.shape).clone(memory_format=torch.contiguous_format)
         return per_sequence[self.ids]
+
+
+class _Rows(Sequences):
+    """One sequence a row. Most reductions then run along the rows, so the positions are made at their first use."""
+
+    def __init__(self, shape: torch.Size, device: torch.device, cp_group: groups.Group) -> None:
+        self._shape = shape
+        self._device = device
+        object.__setattr__(self, "cp_group", cp_group)
+
+    @functools.cached_property
+    def _as_pack(self) -> Sequences:
+        rows, length = self._shape
+        boundaries = torch.arange(rows + 1, device=self._device) * (length * groups.size(self.cp_group))
+        return Sequences.of(boundaries[0].expand(self._shape), boundaries, self.cp_group)
+
+    ids = property(lambda self: self._as_pack.ids)
+    index = property(lambda self: self._as_pack.index)
+    ends = property(lambda self: self._as_pack.ends)
+
+    def __len__(self) -> int:
+        return self._shape[0]
+
+    def count_here(self, mask: Tensor) -> Tensor:
+        return mask.sum(-1, dtype=torch.float32)
+
+    def sum(self, values: Tensor) -> Tensor:
+        sums = values.detach().expand(self._shape).sum(-1, dtype=torch.float64)
+        return groups.all_reduce(sums, self.cp_group).to(torch.promote_types(values.dtype, torch.float32))
+
+    def to_go(self, values: Tensor) -> Tensor:
+        if groups.size(self.cp_group) > 1:
+            return super().to_go(values)
+        return values.detach().expand(self._shape).flip(-1).cumsum(-1, dtype=torch.float64).flip(-1).to(values.dtype)
+
+    def spread(self, per_sequence: Tensor) -> Tensor:
+        if per_sequence.shape != (len(self),):
+            return super().spread(per_sequence)
+        return per_sequence[:, None].expand(self._shape).clone(memory_format=torch.contiguous_format)

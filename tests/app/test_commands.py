@@ -44,6 +44,7 @@ def test_the_built_in_task_is_learnt_under_torchrun_and_logged(tmp_path):
     assert [event.value for event in logged] == pytest.approx([row["kl/coef"] for row in rows])
 
 
+@pytest.mark.slow
 def test_a_launcher_without_a_guard_trains_with_its_own_estimator_and_saves(tmp_path):
     launcher = tmp_path / "launcher.py"
     launcher.write_text(

@@ -79,7 +79,8 @@ def test_opcheck(backend):
     stats = ops.shard_stats(*targets, logits, None)
     saved = ops.merge_stats(*targets, stats[None])[-1]
     upstream = (per_token, None, per_token, per_token)
-    head = (case.normal(6, 8), case.normal(24, 8), None, None, torch.arange(6, device=DEVICE), torch.float32, 4, False)
+    head = (case.normal(6, 8), case.normal(24, 8), None, None, torch.arange(6, device=DEVICE), torch.float32, 4)
+    head += (False, False)
     ids = torch.arange(12, device=DEVICE).view(6, 2)
     picks = (ids, ids, ids * 0.0 - 1, None, None)
     entries = ops.arrange(*targets, *picks)[:3]

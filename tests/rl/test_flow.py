@@ -154,6 +154,7 @@ def test_all_ranks_skip_an_overflow_and_the_scale_is_saved():
     assert on_ranks(2, _overflow_on_one_rank) == [(256, 1.0, 2)] * 2
 
 
+@pytest.mark.slow
 def test_the_example_runs_under_torchrun(tmp_path):
     command = torchrun_command(2, "examples/flow_2d.py", "--output", tmp_path, "--pretrain-steps", 200, "--steps", 25)
     before, with_kl, without = (

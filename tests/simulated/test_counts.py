@@ -70,7 +70,7 @@ def model_and_rows(tiny):
 
 def test_a_micro_batch_adds_no_sync_and_few_launches(model_and_rows):
     (added,) = on_strict_ranks(1, _counts, *model_and_rows, {}, list(CASES))
-    assert 0 < max(added[name] for name in ("default", "rl", "exact")) <= MOST_LAUNCHES, added
+    assert 0 < max(added[name] for name in ("default", "rl", "exact", "reward")) <= MOST_LAUNCHES, added
 
 
 @pytest.mark.parametrize("layout", [{"tp": 2, "sequence_parallel": True}, {"pp": 2, "packed": True}], ids=str)

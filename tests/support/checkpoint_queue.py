@@ -5,10 +5,14 @@ import functools
 import multiprocessing
 
 
+@functools.cache
+def forked_queue():
+    return multiprocessing.get_context("fork").Manager().Queue()
+
+
 def fork_instead():
     with contextlib.suppress(ImportError):
         import megatron.core.dist_checkpointing.strategies.torch  # noqa: F401
         from megatron.core.dist_checkpointing.strategies import filesystem_async
 
-        forked_queue = functools.cache(lambda: multiprocessing.get_context("fork").Manager().Queue())
         filesystem_async._get_write_results_queue = forked_queue

@@ -15,6 +15,7 @@ from megatron_kl.app.model.folder import ModelFiles
 from megatron_kl.app.options import TrainOptions
 from megatron_kl.app.train.feed import Feed
 from megatron_kl.app.train.learning_rate import learning_rate
+from megatron_kl.app.train.loss_metrics import LossMetrics
 from megatron_kl.app.train.optimizer import Optimizer
 from megatron_kl.app.train.rollout_metrics import response_metrics, signal_metrics
 from megatron_kl.app.train.timings import Timings
@@ -23,9 +24,7 @@ from megatron_kl.mcore.regularizer import KLRegularizer
 from megatron_kl.mcore.regularizer.microbatch import MiniBatch
 from megatron_kl.ops import groups
 from megatron_kl.rl.advantages import group_advantages
-from megatron_kl.rl.aggregation import weighted_sum
-from megatron_kl.rl.meters import Totals
-from megatron_kl.rl.policy_loss import clipped_policy_loss, is_clipped
+from megatron_kl.rl.policy_loss import clipped_policy_loss
 from megatron_kl.settings import RegularizerSettings, values_of
 
 _FULL_RECOMPUTATION = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
@@ -85,7 +84,7 @@ class Trainer:
             **_reference(options, model, reference),
             **values_of(options, RegularizerSettings),
         )
-        self._totals = Totals(["policy_loss", "entropy", "clipped", "tokens"], self.chunks.world)
+        self._metrics = LossMetrics(self.chunks.world, clip_low=options.clip_low, clip_high=options.clip_high)
         self.timings = Timings()
         self._advantages = torch.zeros(0)
 
@@ -104,7 +103,7 @@ class Trainer:
             warnings.warn(
                 f"step {step}: the gradient wasn't finite, so all ranks skipped {skipped} update(s).", stacklevel=1
             )
-        totals = self._totals.reduce()
+        totals = self._metrics.reduce()
         return {
             "step": step,
             **response_metrics(rollouts),
@@ -174,11 +173,5 @@ class Trainer:
         if options.entropy_coef:
             per_token = per_token - options.entropy_coef * micro.entropy
         if self.chunks.counts_tokens:
-            clipped = is_clipped(micro.logprobs, micro.old_logprobs, advantages, options.clip_low, options.clip_high)
-            self._totals.add(
-                policy_loss=weighted_sum(per_token, micro.weights),
-                entropy=micro.entropy,
-                clipped=clipped & micro.mask,
-                tokens=micro.mask,
-            )
+            self._metrics.add(micro, loss=per_token, advantages=advantages)
         return *micro.aggregate(per_token), {}

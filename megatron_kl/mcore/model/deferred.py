@@ -82,7 +82,7 @@ class DeferredHead:
             logprobs=whole.logprobs.view(-1)[rows],
             entropy=None if whole.entropy is None else whole.entropy.view(-1)[rows],
             kl=None if whole.kl is None else whole.kl.view(-1)[rows],
-            mask=whole.mask.view(-1)[rows],
+            mask=whole.mask.flatten()[rows],
         )
 
 

@@ -70,7 +70,7 @@ class Trace:
         # Steps and not the tensors, which refer to the trace: a cycle would keep activations alive.
         args = [_Step(arg.number) if isinstance(arg, LazyLogits) else arg for arg in args]
         self._calls.append(_Call(function, args, kwargs, with_grad=torch.is_grad_enabled()))
-        anchor = torch.full((), torch.nan, dtype=dtype, device=formula.products[0].hidden.device, requires_grad=True)
+        anchor = torch.empty(0, dtype=dtype, device=formula.products[0].hidden.device, requires_grad=True)
         lazy = _Tripwire.apply(anchor).expand(formula.visible_shape).as_subclass(LazyLogits)
         lazy.origin = self
         lazy.number = len(self._calls) - 1
@@ -92,7 +92,7 @@ class _Tripwire(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, anchor: Tensor) -> Tensor:
-        return anchor.clone()
+        return anchor.new_full((), torch.nan)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> None:

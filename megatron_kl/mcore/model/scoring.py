@@ -106,7 +106,7 @@ class Scorer:
             logprobs=_swapped(scores.logprobs),
             entropy=_swapped(scores.entropy),
             kl=_swapped(scores.kl),
-            mask=_swapped(scores.mask),
+            mask=scores.mask.T,
             id_logprobs=_swapped(scores.id_logprobs),
             top_ids=_swapped(scores.top_ids),
             top_logprobs=_swapped(scores.top_logprobs),

@@ -11,7 +11,7 @@ from megatron_kl.ops.divergences import MAX_EXPONENT
 from megatron_kl.ops.estimators import kl_estimate
 from megatron_kl.rl.controllers import FixedKLController, KLController
 from megatron_kl.rl.kl_term import KLTerm
-from megatron_kl.rl.meters import Mismatch, Totals, joined
+from megatron_kl.rl.meters import Mismatch, Totals, flattened
 from megatron_kl.rl.policy_loss import ImportanceSampling
 from megatron_kl.settings import RegularizerSettings
 
@@ -72,10 +72,7 @@ class Measurements:
                 clipped=clipped,
             )
             self._taken.append(tokens)
-        kl = dense_kl
-        if self._term.placement != "loss" and micro.ref_logprobs is not None:
-            kl = self._term.estimate(logprobs, micro.ref_logprobs, mask=micro.mask)
-        return StartScores(logprobs=logprobs, kl=kl, importance_weights=1.0 if weights is None else weights)
+        return StartScores(logprobs=logprobs, dense_kl=dense_kl, importance_weights=1.0 if weights is None else weights)
 
     def add_loss(self, term: Tensor) -> None:
         """Note what a micro-batch's KL has added to the loss."""
@@ -101,7 +98,7 @@ class Measurements:
         self._taken = []
         if not taken:
             return None
-        return _Tokens._make(None if parts[0] is None else joined(parts) for parts in zip(*taken, strict=True))
+        return _Tokens._make(None if parts[0] is None else flattened(parts) for parts in zip(*taken, strict=True))
 
     def _show_controller(self, tokens: _Tokens) -> None:
         log_ratio = None

@@ -27,7 +27,7 @@ class StartScores(NamedTuple):
     """What was found on the weights that the rollout batch started with."""
 
     logprobs: Tensor
-    kl: Tensor | None
+    dense_kl: Tensor | None
     importance_weights: Tensor | float
 
 

@@ -1,15 +1,19 @@
 """Turn a batch's KL into penalties on its rewards or advantages."""
 
 import dataclasses
+from collections.abc import Iterable
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from megatron_kl.mcore.model.chunks import Chunks
 from megatron_kl.mcore.regularizer.microbatch import MicroBatch, MiniBatch, Penalty
+from megatron_kl.mcore.regularizer.tokens import split_like
 from megatron_kl.ops import groups
 from megatron_kl.rl.advantages import centred_penalty, masked_totals
 from megatron_kl.rl.kl_term import KLTerm
+from megatron_kl.rl.meters import flattened
 from megatron_kl.settings import RegularizerSettings
 
 
@@ -20,37 +24,41 @@ def place_penalties(
     if chunks.last is None:
         return
     microbatches = [micro for minibatch in minibatches for micro in minibatch.microbatches]
-    kls = {micro: _measured(micro, term, source=settings.kl_source) for micro in microbatches}
+    # The whole batch at once, so that the launches don't grow with its micro-batches.
+    masks = [micro.mask for micro in microbatches]
+    mask = flattened(masks)
+    kl = _measured(microbatches, term, mask=mask, source=settings.kl_source)
     if settings.kl_placement == "advantage":
-        penalties = _centred(kls, coef=coef, group=chunks.dp_cp)
+        totals = groups.all_reduce(masked_totals(kl, mask), chunks.dp_cp)
+        centred = -coef * centred_penalty(kl, mask, totals).float()
+        penalties = [Penalty(values=part, per_sequence=False) for part in split_like(centred, masks)]
     else:
-        penalties = {
-            micro: _in_reward(micro, kl, coef=coef, level=settings.kl_reward_level) for micro, kl in kls.items()
-        }
+        pairs = zip(microbatches, split_like(coef * kl, masks), strict=True)
+        penalties = [_in_reward(micro, part, level=settings.kl_reward_level) for micro, part in pairs]
+    remaining = iter(penalties)
     for minibatch in minibatches:
         minibatch.microbatches[:] = [
-            dataclasses.replace(micro, penalty=penalties[micro]) for micro in minibatch.microbatches
+            dataclasses.replace(micro, penalty=next(remaining)) for micro in minibatch.microbatches
         ]
 
 
-def _measured(micro: MicroBatch, term: KLTerm, *, source: str) -> Tensor:
+def _measured(microbatches: list[MicroBatch], term: KLTerm, *, mask: Tensor, source: str) -> Tensor:
+    """Each token's KL, in one dimension."""
+    if term.dense:
+        return _joined(None if micro.start is None else micro.start.dense_kl for micro in microbatches)
     if source == "sampler":
-        assert micro.sampler_logprobs is not None and micro.ref_logprobs is not None
-        return term.estimate(micro.sampler_logprobs, micro.ref_logprobs, mask=micro.mask)
-    assert micro.start is not None and micro.start.kl is not None
-    return micro.start.kl
+        logprobs = _joined(micro.sampler_logprobs for micro in microbatches)
+    else:
+        logprobs = _joined(micro.start_logprobs for micro in microbatches)
+    return term.estimate(logprobs, _joined(micro.ref_logprobs for micro in microbatches), mask=mask)
 
 
-def _centred(kls: dict[MicroBatch, Tensor], *, coef: float, group: groups.Group) -> dict[MicroBatch, Penalty]:
-    totals = torch.stack([masked_totals(kl, micro.mask) for micro, kl in kls.items()]).sum(0)
-    totals = groups.all_reduce(totals, group)
-    return {
-        micro: Penalty(values=-coef * centred_penalty(kl, micro.mask, totals).float(), per_sequence=False)
-        for micro, kl in kls.items()
-    }
+def _joined(parts: Iterable[Tensor | None]) -> Tensor:
+    """Of values that the passes so far have given every micro-batch."""
+    return flattened(cast(list[Tensor], list(parts)))
 
 
-def _in_reward(micro: MicroBatch, kl: Tensor, *, coef: float, level: str) -> Penalty:
+def _in_reward(micro: MicroBatch, penalty: Tensor, *, level: str) -> Penalty:
     if level == "sequence":
-        return Penalty(values=coef * micro.sequences.sum(kl), per_sequence=True)
-    return Penalty(values=coef * torch.where(micro.mask, micro.sequences.to_go(kl), 0), per_sequence=False)
+        return Penalty(values=micro.sequences.sum(penalty), per_sequence=True)
+    return Penalty(values=torch.where(micro.mask, micro.sequences.to_go(penalty), 0), per_sequence=False)

@@ -12,10 +12,10 @@ from megatron_kl.mcore.regularizer.inputs import logprobs_request
 from megatron_kl.mcore.regularizer.measurements import Measurements
 from megatron_kl.mcore.regularizer.microbatch import Current, MicroBatch, MiniBatch
 from megatron_kl.mcore.regularizer.replay import LossFunc
-from megatron_kl.mcore.regularizer.tokens import flattened
 from megatron_kl.mcore.state import KLState
 from megatron_kl.ops import groups
 from megatron_kl.rl.kl_term import KLTerm
+from megatron_kl.rl.meters import flattened
 from megatron_kl.settings import RegularizerSettings
 
 

@@ -14,9 +14,10 @@ from megatron_kl.mcore.regularizer.loss_scale import LossScale
 from megatron_kl.mcore.regularizer.microbatch import MicroBatch, MiniBatch, ReferenceScores
 from megatron_kl.mcore.regularizer.replay import EXTRA_ARGUMENTS, NothingToScoreError, Replay
 from megatron_kl.mcore.regularizer.shared_errors import SharedErrors
-from megatron_kl.mcore.regularizer.tokens import flattened, split_like
+from megatron_kl.mcore.regularizer.tokens import split_like
 from megatron_kl.ops import groups
 from megatron_kl.rl.aggregation import aggregation_weights
+from megatron_kl.rl.meters import flattened
 from megatron_kl.settings import RegularizerSettings
 
 

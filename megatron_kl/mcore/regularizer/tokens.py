@@ -13,17 +13,13 @@ from megatron_kl.mcore.model.intercept import Arguments
 from megatron_kl.ops.estimators import check_like
 from megatron_kl.ops.kernels.contract import IGNORE_LABEL
 from megatron_kl.ops.picks import check_picks, make_picks, picks_are_valid
+from megatron_kl.rl.meters import flattened
 
 PICKS = ("ref_top_ids", "ref_top_logprobs", "keep_ids", "keep_offsets")
 LOGPROBS = ("ref_logprobs", "sampler_logprobs")
 _HARM = {"ref_logprobs": "The KL is then too high", "sampler_logprobs": "The policy ratio is then too high"}
 _PLACEHOLDER = -9999.0  # what OpenAI-style servers write for a logprob that they don't have
 _ROUNDING = 1e-4  # of a logprob that should be 0
-
-
-def flattened(parts: Sequence[Tensor]) -> Tensor:
-    """One after the other, in one dimension."""
-    return torch.cat([part.reshape(-1) for part in parts])
 
 
 def split_like(flat: Tensor, parts: Sequence[Tensor]) -> list[Tensor]:

@@ -180,6 +180,7 @@ def test_on_one_rank_every_source_and_divergence_follows_float64(given, tmp_path
     assert (again.kl_coef, again.kl_estimator, again.group_size) == (1, "full", 1)
 
 
+@pytest.mark.slow
 def test_tp2_pp2_cp2_with_packing_equals_one_rank_and_resumes_exactly(given, tmp_path):
     model, teacher = given["model"], load(given["ref_model"]).requires_grad_(False)
     models = {"model": model, "ref_model": given["ref_model"]}

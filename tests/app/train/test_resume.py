@@ -1,5 +1,6 @@
 """Stopping, failing and going on."""
 
+import contextlib
 import itertools
 import math
 import os
@@ -41,7 +42,10 @@ def options(tiny, tmp_path):
 
 def _each_step_in_a_run_of_its_own(stops, **options):
     for steps in stops:
-        execute("train", steps=steps, resume=True, **options)
+        # fp16's first steps overflow. A run that ends among them fails, but it has saved, and can go on.
+        overflows = options.get("dtype") == "fp16" and steps == 1
+        with pytest.raises(ValueError, match="every step was skipped") if overflows else contextlib.nullcontext():
+            execute("train", steps=steps, resume=True, **options)
 
 
 @pytest.mark.parametrize(

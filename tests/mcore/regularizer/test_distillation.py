@@ -155,6 +155,7 @@ def _run_and_resume(cases, layout, scratch):
     return results
 
 
+@pytest.mark.slow
 def test_tp2_pp2_cp2_with_packing_equals_one_rank_and_resumes_exactly(tiny, tmp_path):
     student, shared = tiny(**SMALL), {"steps": 2, "adaptive": True}
     top_k = with_top_k(UNREWARDED, load(tiny("qwen3", **LARGER)), 6, BASE["temperature"])
