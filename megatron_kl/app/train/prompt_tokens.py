@@ -3,6 +3,7 @@
 import inspect
 import re
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from megatron_kl.data.records import Record
 
 # The other parameters of apply_chat_template steer the call itself, so a file or a flag may not set them.
 _TEMPLATE_PARAMETERS = ("tools", "documents")
+_USUAL_ROLES = ("system", "user", "assistant", "tool")
 
 
 def _text_ids(text: str, tokenizer: Any) -> list[int]:
@@ -49,23 +51,40 @@ def _template_arguments(row: Record, tokenizer: Any, defaults: dict[str, Any]) -
     return arguments
 
 
+def _unread_role(messages: chats.Messages, ids: list[int], encode: Callable[[chats.Messages], list[int]]) -> str | None:
+    """Many templates pass over a role that they don't know. Another text under it then gives the same `ids`."""
+    for index, message in enumerate(messages):
+        if message["role"] not in _USUAL_ROLES:
+            changed = {**message, "content": f"Not {message.get('content')}"}
+            if encode([*messages[:index], changed, *messages[index + 1 :]]) == ids:
+                return message["role"]
+    return None
+
+
 def _chat_ids(prompt: Prompt, model: ModelFiles, defaults: dict[str, Any]) -> list[int]:
     tokenizer = model.tokenizer
     row = Record(prompt.where, prompt.columns)
     if not tokenizer.chat_template:
         raise row.error(f"chat messages need a chat template, and {model.name} has none")
     arguments = _template_arguments(row, tokenizer, defaults)
+
+    def encode(messages: chats.Messages) -> list[int]:
+        try:
+            return tokenizer.apply_chat_template(
+                messages,
+                add_generation_prompt=not prompt.ends_with_assistant,
+                continue_final_message=prompt.ends_with_assistant,
+                return_dict=False,
+                **arguments,
+            )
+        except Exception as error:  # a template is a program, and raises what it likes
+            raise row.error(f"the chat template refused these messages: {error!s:.300}") from None
+
     content = prompt.content
-    try:
-        ids = tokenizer.apply_chat_template(
-            [{"role": "user", "content": content}] if isinstance(content, str) else content,
-            add_generation_prompt=not prompt.ends_with_assistant,
-            continue_final_message=prompt.ends_with_assistant,
-            return_dict=False,
-            **arguments,
-        )
-    except Exception as error:  # a template is a program, and raises what it likes
-        raise row.error(f"the chat template refused these messages: {error!s:.300}") from None
+    messages = content if isinstance(content, list) else [{"role": "user", "content": content}]
+    ids = encode(messages)
+    if (role := _unread_role(messages, ids, encode)) is not None:
+        raise row.error(f"the chat template leaves out a message whose role is {role!r:.40}: use user or system")
     if isinstance(content, str):
         opening = tokenizer.added_tokens_decoder.get(ids[0]) if ids else None
         if opening is not None and opening.special and content.lstrip().startswith(opening.content):

@@ -75,6 +75,16 @@ def test_tools_and_their_calls_give_the_same_tokens_in_every_container(tmp_path,
         assert tokens(model, save(tmp_path, as_text, container)) == expected, container
 
 
+def test_a_role_that_the_template_passes_over_is_refused(tmp_path, qwen):
+    messages = [{"role": "human", "content": "Where?"}, USER]
+    assert templated(qwen, messages) == templated(qwen, [USER])
+    path = save(tmp_path, [{"messages": messages}])
+    with pytest.raises(ValueError, match="line 1: the chat template leaves out a message whose role is 'human'"):
+        tokens(qwen, path)
+    llama = model_with("llama3_1")
+    assert tokens(llama, path) == [templated(llama, messages)]
+
+
 def test_a_null_that_a_tool_really_has_stays(tmp_path, qwen):
     tools = [tool("clock", zone={"type": "string", "default": None})]
     expected = [templated(qwen, [USER], tools=tools)]
