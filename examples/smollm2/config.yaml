@@ -2,15 +2,18 @@
 # The questions and answers are model-labelled.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 prompts: examples/smollm2/questions.jsonl
+eval_prompts: examples/smollm2/held_out.jsonl
+eval_interval: 10
 reward: f1
 output: runs/smollm2
-steps: 40
+save_rollouts: true
+steps: 60
 batch_size: 32
-group_size: 8
-micro_batch_size: 16
+group_size: 4
+micro_batch_size: 32
 max_new_tokens: 4
+stop: ["\n", "."]
 lr: 1e-5
-distributed_optimizer: true
-kl_coef: 0.02
+kl_estimator: full
+kl_coef: 0.15
 kl_target: 1.0
-kl_horizon: 64
