@@ -1,5 +1,6 @@
 """Imported once by the server that ranks are forked from, so that a launch costs no imports. Always CPU mode."""
 
+import atexit
 import contextlib
 import gc
 import os
@@ -24,3 +25,4 @@ checkpoint_queue.fork_instead()
 with contextlib.suppress(ImportError):
     import verl.workers.engine_workers  # noqa: F401
 gc.freeze()
+atexit.register(gc.unfreeze)  # or Triton would list its frozen objects as leaks
