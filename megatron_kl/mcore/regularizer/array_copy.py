@@ -4,12 +4,13 @@ import collections
 import contextlib
 import itertools
 from collections.abc import Iterable
+from typing import TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
 
-Array = Tensor | np.ndarray
+Array: TypeAlias = Tensor | np.ndarray
 _ALIGNMENT = 16  # bytes, of the widest dtype
 
 
@@ -34,7 +35,7 @@ def copy_arrays(arrays: Iterable[Array]) -> dict[int, Array]:
 
 def _as_plain_tensor(array: Array) -> Tensor | None:
     """A tensor over the same memory, if strides and values are all that there is to the array."""
-    if type(array) is np.ndarray and array.flags.writeable:
+    if not isinstance(array, Tensor) and type(array) is np.ndarray and array.flags.writeable:
         with contextlib.suppress(TypeError, ValueError):  # strings, or negative strides
             return torch.from_numpy(array)
     if type(array) is not Tensor or array.layout != torch.strided:
