@@ -86,6 +86,8 @@ class _Rebuilder:
         base = tuple if isinstance(value, tuple) else next(base for base in _BASES if isinstance(value, base))
         contents = [[self.rebuilt(item) for item in tuple.__iter__(value)]] if base is tuple else []
         kind: type = type(value)
+        if _has_native_init(kind, base):
+            return _deep_copy_or_share(value)
         try:
             new = base.__new__(_without_finalizer(kind), *contents)
         except TypeError:  # the class has native state
@@ -125,6 +127,13 @@ class _Rebuilder:
         if hasattr(type(value), "__del__"):
             # The original has to outlive its copies, or it would close what they share. A function isn't copied.
             object.__getattribute__(new, "__dict__").setdefault("_copied_from", lambda: value)
+
+
+@functools.cache
+def _has_native_init(kind: type, base: type) -> bool:
+    """`base.__new__` may accept such a class, as it does files from Python 3.12 on, and leave its state unset."""
+    added = [parent for parent in kind.__mro__ if parent not in base.__mro__]
+    return any(isinstance(vars(parent).get("__init__"), types.WrapperDescriptorType) for parent in added)
 
 
 @functools.cache

@@ -5,6 +5,7 @@ import collections
 import dataclasses
 import enum
 import gc
+import io
 import logging
 import queue
 import random
@@ -144,6 +145,14 @@ def test_fields_that_share_memory_or_identity_still_do():
     assert copied["tokens"].tolist() == [[20, 7, 22], [24, 25, 26]]
     assert torch.equal(data.flatten(), torch.arange(4000))
     assert max(copied[name].untyped_storage().nbytes() for name in ("tokens", "far")) < 100  # not the data set
+
+
+def test_files_of_every_kind_stay_readable(tmp_path):
+    (tmp_path / "data").write_bytes(b"ab")
+    with (tmp_path / "data").open("rb") as buffered, (tmp_path / "data").open("rb", buffering=0) as raw:
+        in_memory = io.BytesIO(b"ab")
+        assert [file.read() for file in copy_batch([buffered, raw, in_memory])] == [b"ab"] * 3
+        assert in_memory.tell() == 0
 
 
 def test_what_a_batch_only_refers_to_is_shared(tmp_path):
