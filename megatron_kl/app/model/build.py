@@ -154,7 +154,8 @@ def build_model(folder: Path, layout: Layout, *, for_ddp: bool = False, **overri
     fusions = transformer_engine.fusions(has_experts=bool(arch.experts), for_ddp=for_ddp) if uses_te else {}
     config = transformer_config(arch, layout, **{**fusions, **overrides})
     chunks = []
-    for vp_stage in range(layout.vpp) if layout.vpp > 1 else [None]:
+    for index in range(layout.vpp):
+        vp_stage = index if layout.vpp > 1 else None
         from_spec = functools.partial(_gpt_model, arch, layout, config, vp_stage=vp_stage)
         model = transformer_engine.build(from_spec, config) if uses_te else from_spec(_local_spec(config, vp_stage))
         hf_weights.load(model, folder)

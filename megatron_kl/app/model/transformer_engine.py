@@ -28,13 +28,13 @@ def is_chosen(layout: Layout, *, dtype: str) -> bool:
     if layout.transformer_impl == "local":
         return False
     is_optional = layout.transformer_impl == "auto"
-    if not torch.cuda.is_available():
-        if is_optional:
-            return False
+    has_gpu = torch.cuda.is_available()
+    is_installed = find_spec("transformer_engine") is not None
+    if is_optional and not (has_gpu and is_installed):
+        return False
+    if not has_gpu:
         raise ValueError("Transformer Engine needs a GPU: use --transformer-impl local")
-    if not find_spec("transformer_engine"):
-        if is_optional:
-            return False
+    if not is_installed:
         raise ValueError(
             "Transformer Engine is not installed. It comes with megatron-kl's 'te' extra: run "
             "pip install --no-build-isolation '.[te]' in the checkout."

@@ -70,6 +70,7 @@ class Trace:
         # Steps and not the tensors, which refer to the trace: a cycle would keep activations alive.
         args = [_Step(arg.number) if isinstance(arg, LazyLogits) else arg for arg in args]
         self._calls.append(_Call(function, args, kwargs, with_grad=torch.is_grad_enabled()))
+        # It only ties the result to the graph, and an empty tensor costs no launch.
         anchor = torch.empty(0, dtype=dtype, device=formula.products[0].hidden.device, requires_grad=True)
         lazy = _Tripwire.apply(anchor).expand(formula.visible_shape).as_subclass(LazyLogits)
         lazy.origin = self

@@ -106,7 +106,7 @@ class Scorer:
             logprobs=_swapped(scores.logprobs),
             entropy=_swapped(scores.entropy),
             kl=_swapped(scores.kl),
-            mask=scores.mask.T,
+            mask=scores.mask.T,  # a view, since a copy would be one more launch
             id_logprobs=_swapped(scores.id_logprobs),
             top_ids=_swapped(scores.top_ids),
             top_logprobs=_swapped(scores.top_logprobs),

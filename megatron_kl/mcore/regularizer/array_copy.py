@@ -35,9 +35,11 @@ def copy_arrays(arrays: Iterable[Array]) -> dict[int, Array]:
 
 def _as_plain_tensor(array: Array) -> Tensor | None:
     """A tensor over the same memory, if strides and values are all that there is to the array."""
-    if not isinstance(array, Tensor) and type(array) is np.ndarray and array.flags.writeable:
-        with contextlib.suppress(TypeError, ValueError):  # strings, or negative strides
-            return torch.from_numpy(array)
+    if not isinstance(array, Tensor):
+        if type(array) is np.ndarray and array.flags.writeable:
+            with contextlib.suppress(TypeError, ValueError):  # strings, or negative strides
+                return torch.from_numpy(array)
+        return None
     if type(array) is not Tensor or array.layout != torch.strided:
         return None
     return None if array.requires_grad or array.is_nested or array.is_quantized or array.is_conj() else array

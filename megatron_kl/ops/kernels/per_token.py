@@ -17,7 +17,7 @@ from megatron_kl.ops.softmax import combine, entropy_of, weighted
 def require(good: Tensor, *, values: Tensor, message: str) -> None:
     """Raise on a CPU, with the first of `values` that isn't `good`. Assert on a GPU, with no host sync."""
     if not good.is_cpu:
-        torch._assert_async(good.all() if good.dim() else good, message)
+        torch._assert_async(good.all() if good.dim() else good, message)  # all() of one value is a launch too
     elif not good.all():
         raise ValueError(f"{message}: got {values[~good][0].item()}")
 
