@@ -11,7 +11,7 @@ from megatron_kl._support import check_format
 from megatron_kl.mcore import core
 from megatron_kl.mcore.model.chunks import Chunks
 from megatron_kl.mcore.swap import ModelReference
-from megatron_kl.rl.controllers import FixedKLController, KLController, PIKLController, make_controller
+from megatron_kl.rl.controllers import FixedKLController, PIKLController, make_controller, show_tokens
 from megatron_kl.rl.schedules import make_schedule
 from megatron_kl.settings import KLSettings
 
@@ -66,16 +66,19 @@ class KLState:
         *,
         seq_tokens: Tensor | None = None,
         log_ratio: Tensor | None = None,
+        importance_ratio: Tensor | None = None,
         split_over_cp: bool = False,
     ) -> None:
-        """Show the controller some tokens. Of the ranks that hold the same ones, only one counts them."""
+        """Show the controller some tokens, as `KLController.observe` takes them.
+
+        Of the ranks that hold the same ones, only one counts them. `importance_ratio` goes with `log_ratio`, so an
+        exact KL takes neither.
+        """
         counts = self.chunks.counts_tokens if split_over_cp else self.chunks.counts_sequences
-        if not counts:
-            return
-        if getattr(self.controller.observe, "__func__", None) is KLController.observe:
-            self.controller.observe(kl, mask, seq_tokens=seq_tokens, log_ratio=log_ratio)
-        else:  # a user's own `observe` needn't know the keyword
-            self.controller.observe(kl, mask, seq_tokens=seq_tokens)
+        if counts:
+            show_tokens(
+                self.controller, kl, mask, seq_tokens=seq_tokens, log_ratio=log_ratio, importance_ratio=importance_ratio
+            )
 
     def finish(self, updated: bool = True) -> Mapping[str, float | None]:
         """End the rollout batch on every rank, and return its metrics. `updated` is False if no weight moved."""

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megatron_kl._support import USER_ERRORS, warn_once
+from megatron_kl._support import USER_ERRORS
 
 Group = dist.ProcessGroup | None
 P = ParamSpec("P")
@@ -75,19 +75,18 @@ def reduce_scatter(tensor: Tensor, group: Group) -> Tensor:
     return part
 
 
-def warns_if_omitted(argument: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
-    """Warn when a job with several ranks leaves out a group: Megatron's users expect a default one."""
+def required_with_several_ranks(argument: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
+    """Refuse a call that leaves out this group in a job of several ranks: Megatron's users expect a default one."""
 
     def decorate(function: Callable[P, R]) -> Callable[P, R]:
         name = function.__qualname__.removesuffix(".__init__")
 
         @functools.wraps(function)
         def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
-            omitted = argument not in kwargs and not torch.compiler.is_compiling()
-            if omitted and dist.is_initialized() and dist.get_world_size() > 1:
-                warn_once(
-                    f"{name} was called without {argument}= in a job with several ranks, so it works on this "
-                    f"rank alone. Pass the process group, or {argument}=None if that is what you mean."
+            if argument not in kwargs and dist.is_initialized() and dist.get_world_size() > 1:
+                raise ValueError(
+                    f"{name} was called without {argument}= in a job with several ranks. "
+                    f"Pass the process group, or {argument}=None to work on this rank alone."
                 )
             return function(*args, **kwargs)
 

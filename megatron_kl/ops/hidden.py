@@ -142,7 +142,7 @@ def _check_head(prefix: str, hidden: Tensor, weight: Tensor, labels: Tensor, sha
         )
 
 
-@groups.warns_if_omitted("tp_group")
+@groups.required_with_several_ranks("tp_group")
 def score_hidden(
     hidden: Tensor,
     weight: Tensor,

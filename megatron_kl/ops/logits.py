@@ -107,7 +107,7 @@ class _ScoreLogits(torch.autograd.Function):
         return grad, None, None, None, None, None
 
 
-@groups.warns_if_omitted("tp_group")
+@groups.required_with_several_ranks("tp_group")
 def score_logits(
     logits: Tensor,
     labels: Tensor,

@@ -36,7 +36,7 @@ def centred_penalty(kl: Tensor, mask: Tensor, totals: Tensor) -> Tensor:
     return torch.where(mask != 0, totals[0] / totals[1].clamp(min=1) - kl.detach().double(), 0)
 
 
-@groups.warns_if_omitted("group")
+@groups.required_with_several_ranks("group")
 def kl_penalized_advantages(
     advantages: Tensor, kl: Tensor, mask: Tensor | None, coef: float, *, group: groups.Group = None
 ) -> Tensor:

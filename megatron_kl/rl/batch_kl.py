@@ -10,7 +10,7 @@ from megatron_kl.ops import groups
 from megatron_kl.ops.divergences import LOW_VAR_CAP
 
 UNITS = ("token", "sequence_mean", "sequence_sum")
-_MOST_WAITING = 2**20  # tokens that are kept before they are summed, at 32 bytes each
+_MOST_WAITING = 2**20  # tokens that are kept before they are summed, at 40 bytes each
 _K1_MARGIN = 4.0  # standard errors of k1 by which the true KL may lie below it
 
 
@@ -39,6 +39,7 @@ class BatchKL(NamedTuple):
     squared_shares: float  # of 1 / (the tokens in the token's sequence)
     has_log_ratios: bool
     observed: Moments
+    weighted: Moments  # the observed values times their importance ratios, which are in k1 and k3 too
     k1: Moments
     k3: Moments  # capped as low_var_kl is
 
@@ -72,14 +73,17 @@ class ObservedTokens:
     """This rank's part of a batch. A micro-batch costs one copy, and the arithmetic is done for many at once."""
 
     def __init__(self) -> None:
-        self._waiting: list[Tensor] = []  # each [4, tokens]
+        self._waiting: list[Tensor] = []  # each [5, tokens]
         self._num_waiting = 0
         self._sums: list[Tensor] = []
         self._has_log_ratios = False
 
-    def add(self, *, kl: Tensor, mask: Tensor, seq_tokens: Tensor, log_ratio: Tensor | None) -> None:
+    def add(
+        self, *, kl: Tensor, mask: Tensor, seq_tokens: Tensor, log_ratio: Tensor | None, importance_ratio: Tensor | None
+    ) -> None:
         """All of one shape. They are copied, so the caller may use its tensors again."""
         rows = [mask, seq_tokens, kl, kl if log_ratio is None else log_ratio]
+        rows.append(torch.ones_like(kl) if importance_ratio is None else importance_ratio)
         copy = torch.empty(len(rows), *kl.shape, dtype=torch.float64, device=kl.device)
         with torch.no_grad():
             torch.stack(rows, out=copy)
@@ -99,11 +103,11 @@ class ObservedTokens:
         """With one all-reduce, which is the same on a rank that has observed nothing."""
         self._sum_waiting()
         device = groups.device_for(group)
-        sums = torch.zeros(4, 4, dtype=torch.float64, device=device)
+        sums = torch.zeros(5, 4, dtype=torch.float64, device=device)
         for part in self._sums:
             sums += part.to(device)
         sums[0, 3:].fill_(self._has_log_ratios)
-        counts, observed, k1, k3 = groups.all_reduce(sums, group).tolist()
+        counts, observed, weighted, k1, k3 = groups.all_reduce(sums, group).tolist()
         tokens, sequences, squared_shares, ranks_with_log_ratios = counts
         if math.isfinite(sequences) and math.isclose(sequences, round(sequences), rel_tol=1e-9):
             sequences = round(sequences)  # the shares' rounding depends on the layout
@@ -113,18 +117,19 @@ class ObservedTokens:
             squared_shares=squared_shares,
             has_log_ratios=ranks_with_log_ratios > 0,
             observed=Moments(*observed),
+            weighted=Moments(*weighted),
             k1=Moments(*k1),
             k3=Moments(*k3),
         )
 
 
 def _sums_of(rows: Tensor) -> Tensor:
-    """[4, 4]: a row of counts, and the `Moments` of the observed values, of k1 and of k3."""
-    mask, seq_tokens, kl, log_ratio = rows
+    """[5, 4]: a row of counts, and a row for each of the `Moments` of `BatchKL`."""
+    mask, seq_tokens, kl, log_ratio, weight = rows
     live = mask != 0
     share = torch.where(live, 1 / seq_tokens, 0)
-    k3 = (torch.expm1(-log_ratio) + log_ratio).clamp(0, LOW_VAR_CAP)
-    values = torch.where(live, torch.stack([kl, log_ratio, k3]), 0)
+    k3 = (weight * (torch.expm1(-log_ratio) + log_ratio)).clamp(0, LOW_VAR_CAP)
+    values = torch.where(live, torch.stack([kl, weight * kl, weight * log_ratio, k3]), 0)
     counts = torch.stack([live.double(), share, share * share, torch.zeros_like(share)]).sum(1)
     moments = [values.sum(1), (values * share).sum(1), values.square().sum(1), values.abs().sum(1)]
     return torch.cat([counts[None], torch.stack(moments, 1)])

@@ -1,6 +1,7 @@
 """Controllers of the KL coefficient."""
 
 import dataclasses
+import inspect
 import math
 import sys
 from collections.abc import Mapping
@@ -39,9 +40,16 @@ class KLController:
         self.group = group
         self.last_input: float | None = None
         self._observed = ObservedTokens()
+        self._shown_ratios: dict[str, Tensor | None] = {}  # during `show_tokens`
 
     def observe(
-        self, kl: Tensor, mask: Tensor | None, *, seq_tokens: Tensor | None = None, log_ratio: Tensor | None = None
+        self,
+        kl: Tensor,
+        mask: Tensor | None,
+        *,
+        seq_tokens: Tensor | None = None,
+        log_ratio: Tensor | None = None,
+        importance_ratio: Tensor | None = None,
     ) -> None:
         """Add per-token `kl` [..., s] to the batch, with no collective and no host sync.
 
@@ -52,17 +60,29 @@ class KLController:
                 whole sequence, so packed or context-parallel input needs it.
             log_ratio: With a sampled estimator, logprobs - ref_logprobs. PI control estimates the true KL from it.
                 Give it in all of a batch's calls or in none.
+            importance_ratio: p / sampler at each token, where something other than the scored policy p drew them,
+                such as stale weights or another engine. It weights PI control's estimate, which is then the policy's
+                KL. It needs `log_ratio`, and doesn't change the mean that `step` returns.
         """
+        if log_ratio is None:
+            log_ratio = self._shown_ratios.get("log_ratio")
+        if importance_ratio is None:
+            importance_ratio = self._shown_ratios.get("importance_ratio")
+        if importance_ratio is not None and log_ratio is None:
+            raise ValueError("importance_ratio weights a sampled estimate, so it needs log_ratio")
         if not isinstance(kl, Tensor):
             raise ValueError(f"kl must be a tensor, got {type(kl).__name__}")
         check_like("mask", mask, "kl", kl, floating=False)
         check_like("seq_tokens", seq_tokens, "kl", kl, floating=False)
         check_like("log_ratio", log_ratio, "kl", kl)
+        check_like("importance_ratio", importance_ratio, "kl", kl)
         if mask is None:
             mask = torch.ones_like(kl, dtype=torch.bool)
         if seq_tokens is None:
             seq_tokens = mask.bool().sum(-1, keepdim=True).expand_as(kl)
-        self._observed.add(kl=kl, mask=mask, seq_tokens=seq_tokens, log_ratio=log_ratio)
+        self._observed.add(
+            kl=kl, mask=mask, seq_tokens=seq_tokens, log_ratio=log_ratio, importance_ratio=importance_ratio
+        )
 
     def step(self, *, update: bool = True) -> float | None:
         """End the batch: all-reduce what was observed, update the coefficient, and return the mean KL.
@@ -74,7 +94,7 @@ class KLController:
         self.last_input = None
         if batch.tokens == 0 or not all(map(math.isfinite, (batch.observed.total, batch.sequences))):
             return None
-        per_token = batch.mean(batch.observed, "token")
+        per_token = batch.mean(batch.weighted, "token")
         if self._negative_is_suspect and per_token.is_below_zero(errors=4) and per_token.value < -1e-3:
             warn_once(
                 "The mean KL estimate is clearly negative, so these tokens weren't sampled from the scored policy. "
@@ -108,10 +128,27 @@ class KLController:
         self.clear()
 
 
+def show_tokens(
+    controller: KLController, kl: Tensor, mask: Tensor, *, seq_tokens: Tensor | None, **ratios: Tensor | None
+) -> None:
+    """Call `controller.observe`, which a subclass may have overridden without knowing `ratios`, its other keywords.
+
+    An override gets those that it takes, and the base method that it calls finds them all.
+    """
+    parameters = inspect.signature(controller.observe).parameters
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    taken = {name: ratio for name, ratio in ratios.items() if takes_any or name in parameters}
+    controller._shown_ratios = ratios
+    try:
+        controller.observe(kl, mask, seq_tokens=seq_tokens, **taken)
+    finally:
+        controller._shown_ratios = {}
+
+
 class FixedKLController(KLController):
     """A constant coefficient."""
 
-    @groups.warns_if_omitted("group")
+    @groups.required_with_several_ranks("group")
     def __init__(self, coef: float, *, unit: str = "token", group: groups.Group = None) -> None:
         super().__init__(coef, unit, group)
 
@@ -179,7 +216,7 @@ class AdaptiveKLController(_TargetController):
     n is the number of sequences with a scored token in the global batch, so `horizon` is in sequences.
     """
 
-    @groups.warns_if_omitted("group")
+    @groups.required_with_several_ranks("group")
     def __init__(
         self,
         coef: float,
@@ -213,7 +250,7 @@ class PIKLController(_TargetController):
     an estimate from those with far less noise than their mean. A KL that is negative or not finite moves nothing.
     """
 
-    @groups.warns_if_omitted("group")
+    @groups.required_with_several_ranks("group")
     def __init__(
         self,
         coef: float,
@@ -233,7 +270,7 @@ class PIKLController(_TargetController):
         self._approach = Approach()
 
     def _input_from(self, batch: BatchKL) -> float | None:
-        observed = batch.mean(batch.observed, self.unit)
+        observed = batch.mean(batch.weighted, self.unit)
         is_sampled = batch.has_log_ratios or (batch.observed_is_signed and self._negative_is_suspect)
         if not is_sampled:
             return observed.value if observed.value >= 0 else None

@@ -6,7 +6,7 @@ import torch.distributed as dist
 from megatron_kl.ops import groups
 
 
-@groups.warns_if_omitted("group")
+@groups.required_with_several_ranks("group")
 def scaled_step(
     scaler: torch.amp.GradScaler,
     optimizer: torch.optim.Optimizer,

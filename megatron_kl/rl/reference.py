@@ -45,7 +45,7 @@ class RollingReference:
         external: The reference isn't one of the policy's steps: the caller fills `snapshots()["0"]`.
     """
 
-    @groups.warns_if_omitted("group")
+    @groups.required_with_several_ranks("group")
     def __init__(
         self,
         weights: torch.nn.Module | Mapping[str, Replicated],

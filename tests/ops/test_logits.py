@@ -92,9 +92,8 @@ def _tensor_parallel():
         assert logits.grad[0, 0].item() == pytest.approx((group.rank() == 0) - 1 / 8)
     with pytest.raises(ValueError, match="outside the vocabulary of 12 tokens"):
         score_logits(torch.zeros(1, 3), torch.tensor([12]), tp_group=dist.group.WORLD)
-    with pytest.warns(UserWarning, match="without tp_group=") as caught:
-        [score_logits(torch.zeros(1, 3), torch.tensor([0])) for _ in range(2)]
-    assert len(caught) == 1
+    with pytest.raises(ValueError, match="without tp_group="):
+        score_logits(torch.zeros(1, 3), torch.tensor([0]))
     return torch.stack(results)
 
 

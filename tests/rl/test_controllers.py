@@ -5,6 +5,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+import megatron_kl
 from megatron_kl import AdaptiveKLController, FixedKLController, PIKLController, kl_penalized_advantages
 from megatron_kl.rl.controllers import make_controller
 from megatron_kl.settings import KLSettings
@@ -53,6 +54,36 @@ def test_sums_are_reduced_over_ranks_and_a_rank_may_have_nothing():
     results, advantages = zip(*on_ranks(3, _on_three_ranks), strict=True)
     assert list(results) == [{unit: (mean, 1.04) for unit, mean in MEANS.items()}] * 3
     torch.testing.assert_close(torch.tensor(advantages), torch.tensor([[1.15, 1, 1], [0.95] * 3, [1] * 3]))
+
+
+def _leave_out_the_group():
+    layer = torch.nn.Linear(2, 2)
+    labels = torch.tensor([0])
+    optimizer = torch.optim.SGD(layer.parameters())
+    layer.bias.sum().backward()
+    compiled = torch.compile(lambda *args, **kwargs: megatron_kl.score_logits(*args, **kwargs), backend="eager")
+    calls = [
+        (FixedKLController, [0.1], "group"),
+        (AdaptiveKLController, [0.1, 0.1, 10], "group"),
+        (PIKLController, [0.1, 0.1], "group"),
+        (megatron_kl.RollingReference, [layer], "group"),
+        (kl_penalized_advantages, [KL, KL, MASK, 0.1], "group"),
+        (megatron_kl.scaled_step, [torch.amp.GradScaler(enabled=False), optimizer], "group"),
+        (megatron_kl.score_logits, [torch.zeros(1, 2), labels], "tp_group"),
+        (megatron_kl.score_hidden, [torch.zeros(1, 2), layer.weight, labels], "tp_group"),
+    ]
+    for function, arguments, name in calls:
+        with pytest.raises(ValueError, match=f"{function.__name__} was called without {name}="):
+            function(*arguments)
+        with collectives() as made:
+            function(*arguments, **{name: None})
+        assert not made
+    with pytest.raises(ValueError, match="without tp_group="):
+        compiled(torch.zeros(1, 2), labels)
+
+
+def test_a_job_of_several_ranks_must_name_its_groups():
+    on_ranks(2, _leave_out_the_group)
 
 
 def test_no_mask_counts_every_token():
@@ -149,6 +180,7 @@ def test_a_clearly_negative_k1_names_the_sampling_settings(recwarn):
         (lambda: FixedKLController(math.nan), "coef"),
         (lambda: FixedKLController(0.1, unit="batch"), "token, sequence_mean"),
         (lambda: FixedKLController(0.1).observe(KL, MASK[0]), "shape"),
+        (lambda: FixedKLController(0.1).observe(KL, MASK, importance_ratio=KL), "needs log_ratio"),
         (lambda: make_controller(KLSettings(kl_horizon=10), None), "set kl_target"),
     ],
 )

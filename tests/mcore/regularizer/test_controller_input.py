@@ -12,7 +12,7 @@ ROWS = make_rollouts(4)
 
 
 class _OwnController(PIKLController):
-    def observe(self, kl, mask, *, seq_tokens=None):  # the signature of 0.1.0
+    def observe(self, kl, mask, *, seq_tokens=None):
         super().observe(kl, mask, seq_tokens=seq_tokens)
 
 
@@ -26,7 +26,7 @@ def _inputs(folder, other):
     return inputs
 
 
-def test_pi_control_gets_the_log_ratios_unless_its_observe_is_the_users_own(tiny):
+def test_pi_control_gets_the_log_ratios_also_through_a_subclass_that_does_not_know_them(tiny):
     folder, other = tiny(), tiny(drift=0.02)
     policy, reference = load(folder), load(other)
     gaps = torch.cat(
@@ -34,4 +34,4 @@ def test_pi_control_gets_the_log_ratios_unless_its_observe_is_the_users_own(tiny
     )
     k3, k2 = (torch.expm1(-gaps) + gaps).mean().item(), gaps.square().mean().item() / 2
     assert k3 != pytest.approx(k2, rel=1e-3)
-    assert on_ranks(1, _inputs, folder, other) == [pytest.approx([k3, k2], rel=1e-4)]
+    assert on_ranks(1, _inputs, folder, other) == [pytest.approx([k3, k3], rel=1e-4)]
