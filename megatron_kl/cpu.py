@@ -8,6 +8,7 @@ its schedules and every collective stay real. Transformer Engine and Apex, which
 Nothing else in the package imports this module, except the commands.
 """
 
+import builtins
 import collections
 import contextlib
 import functools
@@ -22,6 +23,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.jit._builtins
 import torch.utils._device
 
 _FACTORIES = (
@@ -47,6 +49,8 @@ def enable() -> bool:
     # Megatron compiles its small fusions, which takes longer on a CPU than it saves, and needs a C++ compiler.
     os.environ["TORCHDYNAMO_DISABLE"] = "1"
     hide_cuda_libraries()
+    # Without Transformer Engine, 0.16.1's MoE router reads this name and never defines it. Its module isn't loaded yet.
+    _assign(builtins, te_general_gemm=None)
     _redirect_tensors()
     _redirect_random()
     _redirect_runtime()
@@ -121,7 +125,11 @@ def _assign(target: object, **attributes: Any) -> None:
 def _redirect_tensors() -> None:
     # torch caches the factories by identity. Without the originals in there, `with torch.device("meta")` stops working.
     torch.utils._device._device_constructors()
-    _assign(torch, **{name: _placed(getattr(torch, name)) for name in _FACTORIES})
+    for name in _FACTORIES:
+        factory = _placed(getattr(torch, name))
+        factory.__qualname__ = name  # by which pickle finds it
+        torch.jit._builtins._register_builtin(factory, f"aten::{name}")  # or TorchScript would compile the wrapper
+        setattr(torch, name, factory)
     to = torch.Tensor.to
     type_of = torch.Tensor.type
 
