@@ -9,6 +9,7 @@ from torch.autograd.function import once_differentiable
 
 from megatron_kl._support import check_integer
 from megatron_kl.ops import groups, operators, records
+from megatron_kl.ops.divergences import is_dense
 from megatron_kl.ops.entries import Entries
 from megatron_kl.ops.estimators import check_like
 from megatron_kl.ops.kernels.contract import Targets
@@ -184,6 +185,9 @@ def score_hidden(
     all-gather of statistics. Arguments that aren't listed here are `score_logits`'s. For logits that are scaled
     by c, divide the temperature by c. Under autocast, hidden states and weights are cast as `F.linear` casts them.
 
+    "full", "forward" and "jsd" always take the GEMMs' fp32 results, because rounded logits would add about 1e-3 to the
+    divergence. With operands in half precision they imply `recompute`, unless `fp32_logits` asks to keep those results.
+
     With keep sets and at most a sampled KL, a token that has a set needs only its own rows of the weight. Unless
     `drop_masked` is off, those are all that is touched, and no GEMM runs for it.
 
@@ -198,7 +202,7 @@ def score_hidden(
             A pass without gradients always holds one chunk.
         drop_masked: Leave masked rows out of the GEMMs, at the price of one host sync unless you pass `num_scored`.
         fp32_logits: Keep the GEMM's fp32 result, rather than round it to the weight's dtype.
-        chunk_size: Rows in a chunk: by default 2048 on a GPU and 256 on a CPU.
+        chunk_size: The most rows in a chunk: by default 2048 on a GPU and 256 on a CPU.
         weight_grad: An fp32 tensor like `weight`. Backward adds the weight's gradient to it, and hands autograd none.
         num_scored: How many tokens aren't masked, if the host knows. It then never waits for a GPU. A wrong count
             is an error.
@@ -253,8 +257,11 @@ def score_hidden(
         tp_group=tp_group,
         backend=backend,
     )
+    widens = is_dense(estimator) and weight.dtype != torch.float32 and not fp32_logits
     if chunk_size is None:
         chunk_size = _CPU_CHUNK if hidden.is_cpu else _GPU_CHUNK
+        if widens and recompute:  # whoever asks for that is short of memory
+            chunk_size //= 3
     if num_scored is not None and (num_with_set is None) != (keep_ids is None):
         raise ValueError("with num_scored, keep sets and num_with_set go together")
     if num_with_set is not None and num_scored is None:
@@ -277,11 +284,11 @@ def score_hidden(
         ref_hidden=ref_hidden,
         ref_weight=ref_weight,
         rows=rows,
-        dtype=torch.float32 if fp32_logits else weight.dtype,
+        dtype=torch.float32 if fp32_logits or widens else weight.dtype,
         chunk_size=check_integer("chunk_size", chunk_size),
         entries_apart=task.keep_sets_alone,
         may_sync=drop_masked and (num_scored is None or hidden.is_cpu),
-        keep=not recompute and torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad),
+        keep=not (recompute or widens) and torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad),
         group=tp_group,
         sequence_parallel=sequence_parallel,
         accumulator=weight_grad,

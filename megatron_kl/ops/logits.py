@@ -35,7 +35,7 @@ def _overlaps_itself(tensor: Tensor) -> bool:
     return False
 
 
-def _saved_through_hooks() -> bool:
+def saves_through_hooks() -> bool:
     """Whether hooks such as `save_on_cpu` are active. Autograd then no longer notices an overwritten tensor."""
     try:
         with torch.autograd.graph.disable_saved_tensors_hooks("this only asks whether there are any"):
@@ -47,7 +47,15 @@ def _saved_through_hooks() -> bool:
 def _may_overwrite(logits: Tensor) -> bool:
     if torch.compiler.is_compiling():  # a compiler plans its own buffers
         return False
-    return not _overlaps_itself(logits) and not _saved_through_hooks()
+    return not _overlaps_itself(logits) and not saves_through_hooks()
+
+
+def _is_last_use(logits: Tensor) -> bool:
+    """In backward: whether the graph is being freed, and no other tensor shares the memory of the saved `logits`."""
+    storage = logits.untyped_storage()
+    holders = torch._C._storage_Use_Count(storage._cdata)  # `logits` and `storage` are two
+    is_torchs_own = storage.resizable()
+    return holders == 2 and is_torchs_own and not torch._C._autograd._get_current_graph_task_keep_graph()
 
 
 class _FromForward(NamedTuple):
@@ -55,6 +63,7 @@ class _FromForward(NamedTuple):
     ref_logits: Tensor | None
     saved: Tensor
     inplace: bool
+    may_overwrite: bool
 
 
 class _ScoreLogits(torch.autograd.Function):
@@ -80,7 +89,14 @@ class _ScoreLogits(torch.autograd.Function):
         if ref_logits is not None and targets.term() == "mixture":
             sums = operators.shard_mixture(targets=targets, logits=logits, ref_logits=ref_logits, saved=merged.saved)
             merged = operators.merge_mixture(targets=targets, first=merged, sums=groups.all_gather(sums[None], group))
-        results = _FromForward(logits=logits, ref_logits=ref_logits, saved=merged.saved, inplace=inplace)
+        may_overwrite = _may_overwrite(logits)
+        results = _FromForward(
+            logits=logits.detach() if may_overwrite else logits,  # a tensor of our own, so that other holders show
+            ref_logits=ref_logits,
+            saved=merged.saved,
+            inplace=inplace,
+            may_overwrite=may_overwrite,
+        )
         records.save(ctx, results=results, targets=targets.for_backward(), entries=entries)
         if not torch.compiler.is_compiling():
             ctx.set_materialize_grads(False)
@@ -97,7 +113,7 @@ class _ScoreLogits(torch.autograd.Function):
             "upstream": upstream,
             "of_entries": of_entries,
         }
-        if results.inplace:
+        if results.may_overwrite and (results.inplace or _is_last_use(results.logits)):
             grad = results.logits.detach()
             write_gradient(targets, entries, out=grad, logits=grad, **shared)
             # A kernel writes behind autograd's back. This makes any other reader of the logits raise.
@@ -158,11 +174,13 @@ def score_logits(
         ref_softcap: The same for `ref_logits`, which `softcap` doesn't touch.
         vocab_size: The true size. Columns from there on are padding, and take no probability.
         tp_group: The ranks that share the vocabulary. None means that this rank has all of it.
-        inplace: Let backward overwrite `logits` with their gradient. It has no effect under torch.compile, or under
-            saved-tensor hooks such as `save_on_cpu`, which switch off autograd's check of overwritten tensors.
+        inplace: Let backward overwrite `logits` with their gradient even if something else still holds them. It never
+            does so under torch.compile, or under saved-tensor hooks such as `save_on_cpu`, which switch off autograd's
+            check of overwritten tensors.
         backend: "triton", "native" or "torch". "auto" takes Triton on a GPU and the native kernels on a CPU.
         jsd_beta: beta. 0 is defined as "forward", and 1 as "full".
         ref_top_ids: A top-k reference's global ids [..., K], with -1 for padding. A repeated id counts once.
+            An id whose logprob is -inf, or -9999 or less, is padding too.
         ref_top_logprobs: Its logprobs of those, over its whole vocabulary. They are taken as given, not tempered.
         rest: What becomes of the other tokens. "tail" makes them one more bucket on both sides, "renormalize" scales
             both sides to sum to 1 over the K, and "truncate" cuts the sum short, which the JSD refuses.
@@ -221,7 +239,6 @@ def score_logits(
     split = _row_split(logits) if ref_logits is None else _row_split(logits, ref_logits)
     rows = logits.reshape(*split, logits.shape[-1])
     ref_rows = None if ref_logits is None else ref_logits.detach().reshape(*split, ref_logits.shape[-1])
-    inplace = inplace and _may_overwrite(logits)
     task = make_task(targets, picks)
     found = _ScoreLogits.apply(rows, ref_rows, task.dense, task.entries, tp_group, inplace)
     return make_scores(task, operators.Found(*found), labels.shape, rest=rest)

@@ -13,6 +13,7 @@ from megatron_kl.ops.estimators import check_like
 from megatron_kl.ops.kernels import per_token
 from megatron_kl.ops.kernels.contract import NO_COLUMN, Targets
 
+PLACEHOLDER = -9999.0  # what OpenAI-style servers write for a logprob of -inf, or for none
 _MOST_MASS = 1.02  # logprobs that were once rounded to bf16 can sum to nearly this
 _Require = Callable[..., None]  # takes the arguments of `per_token.require`
 
@@ -143,6 +144,11 @@ def _counts(section: _Section, *, firsts: Tensor) -> Tensor:
     return (section.ids >= 0) & (firsts == torch.arange(len(firsts), device=firsts.device))
 
 
+def _possible_ids(ids: Tensor | None, logprobs: Tensor | None) -> Tensor | None:
+    """A top-k reference's ids, with padding in place of those that have no probability."""
+    return ids if ids is None or logprobs is None else ids.masked_fill(logprobs <= PLACEHOLDER, -1)
+
+
 def _check_reference(logprobs: Tensor, *, section: _Section, firsts: Tensor, counts: Tensor, require: _Require) -> None:
     flat = logprobs.flatten()
     mass = torch.where(counts, flat.float().exp(), 0).view(logprobs.shape).sum(1)
@@ -188,7 +194,7 @@ def _arrange(targets: Targets, picks: Picks, *, require: _Require) -> Arranged:
     vocab_size = targets.vocab_size
     section_of = functools.partial(_per_token_section, live=live, vocab_size=vocab_size, require=require)
     labels = section_of("labels", targets.labels[:, None])
-    ref_top = section_of("ref_top_ids", picks.ref_top_ids)
+    ref_top = section_of("ref_top_ids", _possible_ids(picks.ref_top_ids, picks.ref_top_logprobs))
     keep = _keep_section(picks, live=live, vocab_size=vocab_size, require=require)
     sections = [labels, section_of("ids", picks.ids), ref_top, keep]
 

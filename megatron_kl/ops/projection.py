@@ -60,15 +60,26 @@ def _select(hidden: Tensor, *, rows: Tensor | None, span: slice, targets: Target
     return torch.where(targets.live()[:, None], hidden[span], 0)
 
 
+def _chunk_rows(count: int, head: Projection, *, keeps: bool) -> int:
+    """How many of the `count` rows go into one chunk."""
+    rows = min(count, head.chunk_size)
+    if head.dtype == head.weight.dtype:
+        # With nothing to hold besides the kept logits, one GEMM over all rows is the fastest.
+        return count if keeps and head.ref_hidden is None else rows
+    if keeps:
+        return rows
+    # In units of 2 bytes, a row takes 2 for each model's fp32 logits and 1 for their gradient. A chunk takes no more
+    # than it would to keep all rows in half precision, beside one chunk of the reference's.
+    return min(rows, count // 3 if head.ref_hidden is None else (count + rows) // 5)
+
+
 def _chunks(
     targets: Targets, entries: Entries, head: Projection, *, kept: Tensor | None, computed: bool
 ) -> Iterator[_Chunk]:
     """Yield the logits chunk by chunk: in `kept` (already `computed`, or not yet), or else in one reused buffer."""
     count = len(targets.labels)
     width = len(head.weight)
-    # With nothing to hold besides the kept logits, one GEMM over all rows is the fastest.
-    whole = kept is not None and head.ref_hidden is None and head.dtype == head.weight.dtype
-    size = max(1, count if whole else min(count, head.chunk_size))
+    size = max(1, _chunk_rows(count, head, keeps=kept is not None))
     buffer = head.weight.new_empty(size if kept is None else 0, width, dtype=head.dtype)
     if head.ref_weight is not None:
         ref_dtype = torch.promote_types(head.ref_weight.dtype, head.dtype)
@@ -160,8 +171,11 @@ def backpropagate(
     reusable = (overwrite or kept is None) and head.dtype == head.weight.dtype
     grad_hidden = head.hidden.new_zeros(head.hidden.shape if for_hidden else 0)
     grad_weight = accumulator
+    buffer = None
     for chunk in _chunks(targets, entries, head, kept=kept, computed=True):
-        out = chunk.logits if reusable else torch.empty_like(chunk.logits, dtype=head.weight.dtype)
+        if buffer is None and not reusable:  # the first chunk is the largest
+            buffer = torch.empty_like(chunk.logits, dtype=head.weight.dtype)
+        out = chunk.logits if buffer is None else buffer[:, : len(chunk.hidden)]
         sparse.write_gradient(
             chunk.targets,
             chunk.part.entries,

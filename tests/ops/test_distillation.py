@@ -292,22 +292,39 @@ def test_a_small_tail_keeps_its_digits(backend, estimator, tail, ref_tail):
 @pytest.mark.parametrize("estimator", ["full", "forward", "jsd"])
 @pytest.mark.parametrize(("ours", "theirs"), [([1, 4], [1, 4]), ([1, 4], [1]), ([1], [1, 4]), ([0, 1], [0, 5])])
 def test_minus_infinity_on_either_side(backend, estimator, ours, theirs):
-    """The label is 0, which the last case rules out on both sides. An infinite reverse KL has no gradient."""
+    """The label is 0, which the last case rules out on both sides. An infinite reverse KL has no gradient.
+
+    A top-k reference's entries of -inf are dropped.
+    """
     logits, ref_logits = torch.randn(2, 7, generator=torch.Generator().manual_seed(0)).unbind()
     logits[ours] = -math.inf
     ref_logits[theirs] = -math.inf
     q = ref_logits.double().log_softmax(0)
     ids = torch.tensor([1, 2, 4, 5])
+    kept = ids[q[ids].isfinite()]
     for reference in ({"ref_logits": ref_logits}, {"ref_top_ids": ids, "ref_top_logprobs": q[ids]}):
         whole = logits.double().requires_grad_()
         p = whole.log_softmax(0)
         wanted = (
-            divergence(p, q, estimator) if "ref_logits" in reference else top_k_divergence(p, ids, q[ids], estimator)
+            divergence(p, q, estimator) if "ref_logits" in reference else top_k_divergence(p, kept, q[kept], estimator)
         )
         value, gradient = value_and_gradient(logits, 0, backend, estimator=estimator, **reference)
         torch.testing.assert_close(value, wanted, rtol=0, atol=1e-6)
         if wanted.isfinite() or estimator == "forward":
             torch.testing.assert_close(gradient, torch.autograd.grad(wanted, whole)[0], rtol=0, atol=1e-6)
+
+
+@pytest.mark.parametrize("rest", ["tail", "renormalize", "truncate"])
+@pytest.mark.parametrize("nothing", [-math.inf, -9999.0, torch.finfo(torch.float32).min])
+def test_a_top_k_entry_without_probability_is_padding(rest, nothing):
+    """The last entry pads with an id that is there already."""
+    logits = torch.randn(7, generator=torch.Generator().manual_seed(0))
+    logprobs = torch.tensor([-1.0, nothing, -2.0, nothing])
+    got, wanted = (
+        value_and_gradient(logits, 3, "auto", estimator="full", rest=rest, ref_top_ids=ids, ref_top_logprobs=logprobs)
+        for ids in torch.tensor([[1, 3, 4, 1], [1, -1, 4, -1]])
+    )
+    torch.testing.assert_close(got, wanted, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from megatron_kl import score_hidden
+from tests.support.distillation import divergence
 from tests.support.ranks import on_ranks
 from tests.support.scoring import (
     BACKENDS,
@@ -138,6 +139,28 @@ def test_logits_are_rounded_like_the_heads_own_by_default(dtype):
     logits = (hidden.double() @ weight.double().T).to(dtype)
     expected, options = case.expected(logits, logits)
     case.check_values(score_hidden(hidden, weight, case.labels, **options), expected)
+
+
+@pytest.mark.parametrize("top_k", [False, True])
+@pytest.mark.parametrize("estimator", ["full", "forward", "jsd"])
+def test_a_small_divergence_of_bf16_operands_is_not_lost_in_rounding(estimator, top_k):
+    """The logits are near 20, where bf16 has steps of 1/8, and the two models' differ by about 0.02."""
+    generator = torch.Generator().manual_seed(0)
+    hidden, weight, change = (torch.randn(rows, 16, generator=generator) for rows in (12, 40, 12))
+    hidden[:, 0], weight[:, 0], change[:, 0] = 8, 10, 0
+    weight, ref_hidden, hidden = (x.bfloat16().to(DEVICE) for x in (weight / 4, hidden + change / 50, hidden))
+    exact = [x.double().requires_grad_() for x in (hidden, weight)]
+    p = (exact[0] @ exact[1].T).log_softmax(1)
+    q = (ref_hidden.double() @ weight.double().T).log_softmax(1)
+    wanted = divergence(p, q, estimator).sum()
+    reference = {"ref_hidden": ref_hidden, "ref_weight": weight.clone()}
+    if top_k:
+        reference = {"ref_top_ids": torch.arange(40, device=DEVICE).expand(12, 40), "ref_top_logprobs": q.float()}
+    operands = [hidden.requires_grad_(), weight.requires_grad_()]
+    got = score_hidden(*operands, torch.arange(12, device=DEVICE), estimator=estimator, **reference).kl.sum()
+    assert got.item() == pytest.approx(wanted.item(), rel=0.01)
+    for grad, expected in zip(torch.autograd.grad(got, operands), torch.autograd.grad(wanted, exact), strict=True):
+        assert (grad - expected).norm() < 0.03 * expected.norm()
 
 
 @pytest.mark.parametrize(

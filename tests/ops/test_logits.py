@@ -163,6 +163,22 @@ def test_inplace_reuses_the_memory_and_autograd_knows(backend):
     assert leaf.grad.data_ptr() == leaf.data_ptr()
 
 
+@pytest.mark.parametrize("holder", [None, "a view", "a detached copy", "autograd", "a second backward pass"])
+def test_by_default_the_memory_is_reused_only_if_nothing_else_holds_it(holder):
+    leaf, labels = torch.randn(2, 9, device=DEVICE, requires_grad=True), tensor([1, 2])
+    logits, reused = leaf * 1, []
+    address = logits.data_ptr()
+    logits.register_hook(lambda grad: reused.append(grad.data_ptr() == address))
+    holders = {"a view": lambda x: x[0], "a detached copy": torch.Tensor.detach, "autograd": torch.square}
+    held = holders[holder](logits) if holder in holders else None
+    total = score_logits(logits, labels).logprobs.sum()
+    del logits
+    total.backward(retain_graph=holder == "a second backward pass")
+    assert reused == [holder is None]
+    torch.testing.assert_close(leaf.grad, torch.nn.functional.one_hot(labels, 9) - leaf.softmax(1))
+    del held
+
+
 @backends
 def test_infinite_huge_and_nan_logits(backend):
     logits = tensor([[-math.inf, 0, 1, 2], [1e4, 1e4 + 1, 1e4 + 2, -3e38], [0, math.nan, 0, 0]], requires_grad=True)

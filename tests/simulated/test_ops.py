@@ -30,3 +30,23 @@ def _ops():
 
 def test_values_and_gradients_on_two_shards():
     on_strict_ranks(2, _ops)
+
+
+def _older_gemms():
+    from megatron_kl._support import patched
+    from megatron_kl.ops import gemm
+
+    def refuses(*_, **__):
+        raise RuntimeError("this torch has no such out_dtype")
+
+    a, b = torch.randn(2, 5, 5, generator=torch.Generator().manual_seed(0)).bfloat16()
+    wanted = (a.double() @ b.double()).float()
+    for writes_fp32, lacking in [(True, {"addmm": refuses}), (False, {"addmm": refuses, "mm": refuses})]:
+        with patched(gemm, _WRITES_FP32=writes_fp32, _ADDS_TO_FP32=False), patched(torch, **lacking):
+            out = gemm.matmul_into(torch.full((5, 5), torch.nan, device="cuda"), a.cuda(), b.cuda())
+            torch.testing.assert_close(out.cpu(), wanted)
+            torch.testing.assert_close(gemm.matmul_into(out, a.cuda(), b.cuda(), accumulate=True).cpu(), 2 * wanted)
+
+
+def test_products_in_fp32_before_torch_2_10():
+    on_strict_ranks(1, _older_gemms)

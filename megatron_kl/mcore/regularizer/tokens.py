@@ -12,13 +12,12 @@ from megatron_kl._support import warn_once
 from megatron_kl.mcore.model.intercept import Arguments
 from megatron_kl.ops.estimators import check_like
 from megatron_kl.ops.kernels.contract import IGNORE_LABEL
-from megatron_kl.ops.picks import check_picks, make_picks, picks_are_valid
+from megatron_kl.ops.picks import PLACEHOLDER, check_picks, make_picks, picks_are_valid
 from megatron_kl.rl.meters import flattened
 
 PICKS = ("ref_top_ids", "ref_top_logprobs", "keep_ids", "keep_offsets")
 LOGPROBS = ("ref_logprobs", "sampler_logprobs")
 _HARM = {"ref_logprobs": "The KL is then too high", "sampler_logprobs": "The policy ratio is then too high"}
-_PLACEHOLDER = -9999.0  # what OpenAI-style servers write for a logprob that they don't have
 _ROUNDING = 1e-4  # of a logprob that should be 0
 
 
@@ -153,7 +152,7 @@ def _picks_checks(tokens: Tokens, *, vocab_size: int) -> Iterator[_Check]:
 
 
 def _missing_check(name: str, logprobs: Tensor) -> _Check:
-    missing = ~logprobs.isfinite() | (logprobs == _PLACEHOLDER)
+    missing = ~logprobs.isfinite() | (logprobs == PLACEHOLDER)
 
     def report() -> None:
         value = logprobs[missing][0].item()

@@ -4,12 +4,14 @@ import dataclasses
 from collections.abc import Callable, Collection
 
 import torch
+from torch.torch_version import TorchVersion
 
 from megatron_kl._support import MissingExtraError, check_choice, require, warn_once
 from megatron_kl.ops.kernels import native_backend, native_build, torch_backend
 from megatron_kl.ops.kernels.contract import Kernels, Targets
 
 AUTO = "auto"
+_LEAST_TRITON = "3.5"  # the first with triton.constexpr_function
 _SOFTMAX = frozenset({"maximum", "total", "target", "moment", "omitted"})
 _DENSE = frozenset({"ref_maximum", "ref_total", "ref_target", "gap", "ref_gap", "mixture", "ref_mixture"})
 
@@ -25,7 +27,9 @@ class Backend:
 
 
 def _load_triton() -> Kernels:
-    require("triton", "triton")
+    triton = require("triton", "triton")
+    if TorchVersion(triton.__version__) < _LEAST_TRITON:
+        raise MissingExtraError(f"the Triton kernels need Triton {_LEAST_TRITON} or later, not {triton.__version__}")
     from megatron_kl.ops.kernels import triton_backend
 
     return triton_backend
@@ -53,6 +57,14 @@ BACKENDS = [
 
 def check_backend_name(argument: str, name: str) -> None:
     check_choice(argument, name, [AUTO, *(backend.name for backend in BACKENDS)])
+
+
+def check_backend_loads(argument: str, name: str) -> None:
+    """For start-up, when the tensors' device may not be known yet."""
+    check_backend_name(argument, name)
+    for backend in BACKENDS:
+        if backend.name == name:
+            backend.load()
 
 
 def _first_that_fits(device: torch.device, statistics: Collection[str]) -> Backend:

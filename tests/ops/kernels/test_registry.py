@@ -8,7 +8,7 @@ import torch
 
 from megatron_kl import score_logits
 from megatron_kl.ops.kernels import registry
-from megatron_kl.ops.kernels.registry import choose_backend
+from megatron_kl.ops.kernels.registry import check_backend_loads, choose_backend
 from megatron_kl.settings import KLSettings
 
 
@@ -36,6 +36,14 @@ def test_auto_passes_over_a_back_end_that_lacks_a_statistic(monkeypatch):
     assert loads
     with pytest.raises(RuntimeError, match="backend='narrow' doesn't compute moment"):
         score_logits(*arguments, entropy=True, backend="narrow")
+
+
+def test_an_old_triton_is_passed_over_or_named(monkeypatch):
+    monkeypatch.setattr("triton.__version__", "3.4.0+gitc817b9b6")
+    with pytest.warns(UserWarning, match=r"Triton 3\.5 or later, not 3\.4"):
+        assert choose_backend("auto", torch.device("cuda")).name == "torch"
+    with pytest.raises(ImportError, match=r"Triton 3\.5 or later"):
+        check_backend_loads("kl_backend", "triton")
 
 
 def test_the_setting_offers_every_back_end():
