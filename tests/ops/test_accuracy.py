@@ -179,9 +179,8 @@ def test_autocast_casts_the_head_as_it_does_a_linear_layer(backend, hidden_dtype
     hidden, ref_hidden = case.normal(2, 6, 16).to(hidden_dtype)
     weight, ref_weight = case.normal(2, 30, 16)
     inputs = [hidden.clone().requires_grad_(), weight.clone().requires_grad_()]
-    with torch.autocast(DEVICE, torch.bfloat16):
-        logits = torch.nn.functional.linear(*inputs)
-        ref_logits = torch.nn.functional.linear(ref_hidden, ref_weight)
+    logits = torch.nn.functional.linear(*(x.bfloat16().double() for x in inputs))
+    ref_logits = torch.nn.functional.linear(ref_hidden.bfloat16().double(), ref_weight.bfloat16().double())
     expected, options = case.expected(logits, ref_logits)
     with torch.autocast(DEVICE, torch.bfloat16):
         scores = score_hidden(

@@ -58,7 +58,8 @@ def _overlapped(folder):
     kl = KLRegularizer(loop.model, vocab_size=VOCAB)
     weight = loop.chunks.models[0].output_layer.weight
     handed = []
-    weight.register_hook(handed.append)
+    accumulator = torch.autograd.graph.get_gradient_edge(weight).node
+    accumulator.register_prehook(handed.extend)
     kl.forward_backward(**loop.arguments(lm_loss))
     kl.step()
     assert weight.main_grad.any()

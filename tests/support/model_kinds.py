@@ -8,6 +8,7 @@ import copy
 import functools
 
 import torch
+import torch.utils.checkpoint
 from megatron.core import tensor_parallel
 from megatron.core.models.gpt import GPTModel
 from megatron.core.tensor_parallel import ColumnParallelLinear
@@ -107,9 +108,57 @@ class _OwnGradientInForward(_CapsInForward):
         return _HalvedGradient.apply(logits)
 
 
-@functools.wraps(ColumnParallelLinear._forward_impl)
-def _disguised_gemm(self, **options):
-    return 1.5 * ColumnParallelLinear._forward_impl(self, **options)
+def disguised(gemm):
+    """A head whose product is `gemm(stock, options)`, under the name of Megatron's."""
+    stock = ColumnParallelLinear._forward_impl
+    forward = functools.wraps(stock)(lambda self, **options: gemm(functools.partial(stock, self), options))
+    return head(_forward_impl=forward)
+
+
+def _hooked(logits):
+    if logits.requires_grad:
+        logits.register_hook(lambda grad: grad / 2)
+    return logits
+
+
+def megatrons_checkpoint(function, hidden):
+    return tensor_parallel.checkpoint(function, False, hidden)
+
+
+def torchs_checkpoint(function, hidden):
+    return torch.utils.checkpoint.checkpoint(function, hidden, use_reentrant=False)
+
+
+def _checkpointed(checkpoint, *, least_rows=1):
+    """The head's product is recomputed in backward, with a step before it that saves a tensor too."""
+
+    def forward(self, hidden, **options):
+        def product(hidden):
+            return ColumnParallelLinear.forward(self, hidden.tanh(), **options)[0]
+
+        return (checkpoint(product, hidden) if hidden.shape[1] >= least_rows else product(hidden)), None
+
+    return head(forward=forward)
+
+
+def _half_without_gradient(self, hidden, **options):
+    with torch.no_grad():
+        fixed = ColumnParallelLinear.forward(self, hidden, **options)[0]
+    return (fixed + ColumnParallelLinear.forward(self, hidden, **options)[0]) / 2, None
+
+
+class _EditsAView(_CapsInForward):
+    def transform(self, logits):
+        logits = logits.clone()
+        logits.transpose(0, 1).mul_(2)
+        return logits
+
+
+def with_weight_hook(model):
+    """Only every other token's row is trained, as when tokens are added to a model."""
+    if model.post_process:
+        weight = model.output_layer.weight
+        weight.register_hook(lambda grad: grad * (torch.arange(len(weight)) % 2)[:, None])
 
 
 def _with_gate(model):
@@ -128,12 +177,12 @@ def _with_bias(model):
 class LoRALinear(MegatronModule):
     """Around a column-parallel layer. The adapter works on the whole sequence."""
 
-    def __init__(self, layer, rank=4):
+    def __init__(self, layer, rank=4, in_place=False):
         super().__init__(layer.config)
         config = copy.copy(layer.config)
         config.sequence_parallel, config.perform_initialization = False, True
         shared = {"config": config, "init_method": _normal, "bias": False}
-        self.to_wrap, self.enabled = layer, True
+        self.to_wrap, self.enabled, self.in_place = layer, True, in_place
         self.linear_in = ColumnParallelLinear(
             layer.input_size, rank, gather_output=True, disable_grad_reduce=layer.sequence_parallel, **shared
         )
@@ -161,16 +210,20 @@ class LoRALinear(MegatronModule):
         if self.to_wrap.sequence_parallel:
             hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden)
         update = self.linear_out(self.linear_in(hidden)[0])[0] * 2.0
+        if self.in_place:  # as Megatron Bridge 0.8.0 does
+            output = output.clone()
+            output.add_(update.reshape(output.shape))
+            return output, bias
         return output + update.reshape(output.shape), bias
 
 
-def with_lora(model):
+def with_lora(model, in_place=False):
     """On the head and on each layer's first MLP projection, with all else frozen."""
     model.requires_grad_(False)
     for layer in model.decoder.layers:
         layer.mlp.linear_fc1 = LoRALinear(layer.mlp.linear_fc1)
     if model.post_process:
-        model.output_layer = LoRALinear(model.output_layer)
+        model.output_layer = LoRALinear(model.output_layer, in_place=in_place)
 
 
 def with_peft(model, targets=("linear_qkv", "output_layer")):
@@ -193,7 +246,7 @@ def with_peft(model, targets=("linear_qkv", "output_layer")):
     return wrapped
 
 
-def with_mtp(model, depth=2):
+def with_mtp(model, depth=2, has_block=None):
     from megatron.core.transformer import multi_token_prediction as mtp
     from megatron.core.transformer.spec_utils import ModuleSpec
 
@@ -223,7 +276,7 @@ def with_mtp(model, depth=2):
         post_process=model.post_process,
         share_embeddings_and_output_weights=model.share_embeddings_and_output_weights,
         position_embedding_type="rope",
-        mtp_block_spec=block if model.post_process else None,
+        mtp_block_spec=block if (model.post_process if has_block is None else has_block) else None,
     )
 
 
@@ -241,6 +294,8 @@ FUSED = {
     "scaled and capped head": head(lambda _, logits: (logits * 0.8).tanh() * 3 / 2),
     "capped in forward": functools.partial(_subclass, kind=_CapsInForward),
     "lora": with_lora,
+    "lora in place": functools.partial(with_lora, in_place=True),
+    "hook on the weight": with_weight_hook,
     "capped lora": _capped_lora,
     "mtp": with_mtp,
 }
@@ -255,7 +310,18 @@ FROM_LOGITS = {
         "fused head can't serve",
     ),
     "own gradient in forward": (functools.partial(_subclass, kind=_OwnGradientInForward), "applies clone"),
-    "disguised gemm": (head(_forward_impl=_disguised_gemm), "own logits differ"),
+    "disguised gemm": (disguised(lambda gemm, options: 1.5 * gemm(**options)), "own logits differ"),
+    "disguised hook": (disguised(lambda gemm, options: _hooked(gemm(**options))), "for the hidden states differs"),
+    "disguised weight": (
+        disguised(lambda gemm, options: gemm(**options | {"weight": _HalvedGradient.apply(options["weight"])})),
+        "gradient for output_layer.weight differs",
+    ),
+    "tensor hook": (head(lambda _, logits: _hooked(logits)), "applies register_hook"),
+    "checkpoint": (_checkpointed(megatrons_checkpoint), "runs in a checkpoint"),
+    "torch's checkpoint": (_checkpointed(torchs_checkpoint), "runs in a checkpoint"),
+    "checkpoint after the trial": (_checkpointed(megatrons_checkpoint, least_rows=2), "runs in a checkpoint"),
+    "half without gradient": (head(forward=_half_without_gradient), "or without gradients"),
+    "edits a view": (functools.partial(_subclass, kind=_EditsAView), "applies mul_"),
     "only in training": (head(lambda layer, logits: logits.sin() if layer.training else logits), "applies sin"),
     "edits in place": (functools.partial(_subclass, kind=_EditsInPlace), "applies __getitem__"),
 }

@@ -11,8 +11,9 @@ from torch import Tensor
 from megatron_kl.mcore.model.chunks import Chunks
 from megatron_kl.mcore.model.head import Head
 from megatron_kl.mcore.model.intercept import Call, intercepted
-from megatron_kl.mcore.model.request import HeadInput, Request
+from megatron_kl.mcore.model.request import HeadInput, Request, unrounded
 from megatron_kl.ops import groups
+from megatron_kl.ops.divergences import is_dense
 from megatron_kl.ops.kernels.contract import IGNORE_LABEL
 from megatron_kl.ops.scores import Scores
 from megatron_kl.settings import KLSettings
@@ -34,6 +35,7 @@ class DeferredHead:
 
     def __init__(self, chunks: Chunks, settings: KLSettings, *, vocab_size: int | None) -> None:
         self._chunks = chunks
+        self._is_dense = is_dense(settings.kl_estimator or None)
         self.config = chunks.config
         self.head = Head.of(chunks, settings, vocab_size=vocab_size)
         self.held: Held | None = None
@@ -69,7 +71,17 @@ class DeferredHead:
     def score(self, request: Request) -> Scores:
         """`Head.score` on what was held back."""
         assert self.head is not None and self.held is not None
-        return self.head.score(self.held.given, request)
+        given = self.held.given
+        if self._is_dense and not torch.is_grad_enabled():
+            given = unrounded(given)
+        scores = self.head.score(given, request)
+        if isinstance(given, Tensor) and scores.logprobs.requires_grad:
+            # Backward reuses the logits' memory only if nothing else holds them.
+            scores.logprobs.register_hook(self._let_go)
+        return scores
+
+    def _let_go(self, _: Tensor) -> None:
+        self.held = None
 
     def score_slice(self, stand_in: Tensor, request: Request) -> Scores:
         """For a host that has sliced a stand-in with row numbers. The request's labels, and the results, fit that."""

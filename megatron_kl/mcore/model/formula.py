@@ -14,6 +14,8 @@ from megatron_kl.ops import groups
 _MULTIPLY = ("mul", "multiply", "__mul__", "__rmul__")
 _DIVIDE = ("div", "divide", "true_divide", "__truediv__")
 _ADD = ("add", "__add__", "__radd__")
+# Each operation in place, and the one whose result it leaves in its first argument.
+IN_PLACE = {"add_": "add", "mul_": "mul", "div_": "div", "__idiv__": "div", "tanh_": "tanh"}
 _SAME_VALUES = ("contiguous", "clone", "float", "half", "bfloat16")
 
 
@@ -54,6 +56,7 @@ class Formula:
         return Operands(
             hidden=product.hidden,
             weight=product.weight,
+            weight_parts=tuple(each.weight for each in self.products),
             scale=first.factor if self.times_tanh is None else first.factor * self.times_tanh,
             softcap=None if self.times_tanh is None else 1 / first.factor,
             sequence_parallel=product.sequence_parallel,

@@ -10,16 +10,17 @@ import torch
 from torch import Tensor
 
 from megatron_kl._support import announce, patched, warn_once
+from megatron_kl.mcore.model import mtp
 from megatron_kl.mcore.model.chunks import Chunks
-from megatron_kl.mcore.model.head_spec import describe_head, why_computed
+from megatron_kl.mcore.model.head_spec import describe_head, why_applied, why_computed
 from megatron_kl.mcore.model.intercept import Call
-from megatron_kl.mcore.model.lazy_logits import LazyLogits, NeedsWholeVocabularyError, computed
+from megatron_kl.mcore.model.lazy_logits import AutogradMode, LazyLogits, NeedsWholeVocabularyError, computed
 from megatron_kl.mcore.model.output_layer import defined_by_megatron
 from megatron_kl.mcore.model.request import HeadInput, Request
 from megatron_kl.mcore.model.scoring import Scorer
 from megatron_kl.mcore.model.takeover import Takeover
 from megatron_kl.ops import groups
-from megatron_kl.ops.kernels.registry import check_backend_name
+from megatron_kl.ops.kernels.registry import check_backend_loads
 from megatron_kl.ops.scores import Scores
 from megatron_kl.settings import KLSettings
 
@@ -37,7 +38,7 @@ class Head:
 
     def __init__(self, chunks: Chunks, settings: KLSettings, *, vocab_size: int | None) -> None:
         assert chunks.last is not None
-        check_backend_name("kl_backend", settings.kl_backend)
+        check_backend_loads("kl_backend", settings.kl_backend)
         self.model = chunks.last
         self.spec = describe_head(chunks)
         self.vocab_size = self.model.vocab_size if vocab_size is None else vocab_size
@@ -86,10 +87,21 @@ class Head:
     def _attempt(self, run: Callable[[Takeover], T]) -> T:
         """A model that turns out to need the gathered logits which it asked for is run again, and then gets them."""
         try:
-            return run(self._takeover())
+            return self._run(run)
         except NeedsWholeVocabularyError as error:
-            self._give_up(why_computed(*error.args))
-        return run(self._takeover())
+            self._give_up(why_applied(*error.args))
+        return self._run(run)
+
+    def _run(self, run: Callable[[Takeover], T]) -> T:
+        takeover = self._takeover()
+        result = run(takeover)
+        trace = takeover.trace
+        if trace is not None and trace.computed_for is None and trace.is_held:
+            # Whoever reads them later would get those of the weights of that time.
+            if not trace.lacks_columns:
+                trace.compute_all(needed_for="a later use")
+            self._give_up("it keeps its logits after its forward pass")
+        return result
 
     def with_loss(self, call: Call, on_head: Callable[[HeadInput], Tensor]) -> Any:
         """Make a call that has labels, with `on_head` in place of the main head and its cross-entropy."""
@@ -106,8 +118,9 @@ class Head:
         def loss(labels: Tensor, logits: Tensor, **options: Any) -> Any:
             nonlocal scored
             if takeover.in_mtp and labels is not arguments["labels"]:
-                return stock_loss(labels, logits, **options)
+                return mtp.safe_when_empty(stock_loss(labels, logits, **options))
             _check_same_labels(labels, arguments["labels"])
+            _check_same_mode(takeover.mode)
             scored += 1
             return on_head(self._reached(logits, takeover, batch_first=False))
 
@@ -115,7 +128,8 @@ class Head:
             stack.enter_context(patched(self.model, compute_language_model_loss=loss))
             if getattr(self.model, "fuse_linear_cross_entropy", False):  # that kernel would bypass the loss
                 stack.enter_context(patched(self.model, fuse_linear_cross_entropy=False))
-            output = call.run()
+            is_wrapped = self._chunks.policies[-1] is not self.model
+            output = stack.enter_context(mtp.masking_labels(self.model, call, is_wrapped=is_wrapped)).run()
         if scored != 1:
             raise ValueError(
                 f"{type(self._chunks.policies[-1]).__name__} called compute_language_model_loss {scored} times for "
@@ -137,19 +151,21 @@ class Head:
         return self._reached(logits, takeover, batch_first=True)
 
     def _reached(self, logits: Tensor, takeover: Takeover, *, batch_first: bool) -> HeadInput:
-        def own_logits() -> Tensor:
-            values = computed(logits, needed_for="a loss")
+        def sequence_first(values: Tensor) -> Tensor:
             return values.transpose(0, 1) if batch_first else values
 
         if isinstance(logits, LazyLogits) and logits.is_pending and logits.formula.batch_first == batch_first:
-            return dataclasses.replace(logits.formula.operands(self._chunks.tp), own_logits=own_logits)
-        if takeover.trace is None:
+            compute = functools.partial(logits.origin.result, logits.number, needed_for="a loss")
+            operands = logits.formula.operands(self._chunks.tp)
+            return dataclasses.replace(operands, own_logits=lambda: sequence_first(compute()))
+        trace = takeover.trace
+        if trace is None:
             self._give_up("we found no call of its output layer that we could take for the main head's")
-        elif takeover.trace.computed_for is None and not isinstance(logits, LazyLogits) and takeover.trace.has_calls:
+        elif trace.has_calls and trace.computed_for is None and not isinstance(logits, LazyLogits):
             raise ValueError("the model reads its logits behind torch's back: turn kl_fused_head off")
         else:
-            self._give_up(why_computed(takeover.trace.computed_for))
-        return own_logits()
+            self._give_up(why_computed(trace))
+        return sequence_first(computed(logits, needed_for="a loss"))
 
     def score(self, given: HeadInput, request: Request) -> Scores:
         """The results are [b, s] or [b, s, K], as the request's tensors are."""
@@ -162,6 +178,15 @@ def _check_same_labels(reached: Tensor, passed: Tensor) -> None:
         raise ValueError(f"{message}: {tuple(passed.shape)} became {tuple(reached.shape)}")
     if reached is not passed:
         torch._assert_async((reached == passed).all(), message)
+
+
+def _check_same_mode(at_start: AutogradMode) -> None:
+    if at_start.in_function or AutogradMode.now() != at_start:
+        raise ValueError(
+            "the model takes its loss inside a checkpoint, an autograd function, no_grad or saved-tensor hooks of its "
+            "own, where the KL would get no gradient. Take the loss outside. To save the logits' memory, set "
+            "kl_recompute_logits."
+        )
 
 
 def _about_invariance(*, fused: bool) -> str:

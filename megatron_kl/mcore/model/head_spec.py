@@ -1,17 +1,14 @@
 """A model's head as data: what it does to the hidden states, or why it can't be fused. It is found out by a trial."""
 
-import contextlib
 import dataclasses
 import math
 from typing import Any
 
-import torch
-from torch import Tensor
-
-from megatron_kl._support import first_that_applies, patched
+from megatron_kl._support import first_that_applies
 from megatron_kl.mcore.model.chunks import Chunks
-from megatron_kl.mcore.model.lazy_logits import LazyLogits
+from megatron_kl.mcore.model.lazy_logits import LazyLogits, Trace
 from megatron_kl.mcore.model.output_layer import defined_by_megatron, projections, putting_off
+from megatron_kl.mcore.model.trial import Trial
 from megatron_kl.ops import groups
 
 
@@ -68,40 +65,33 @@ def _why_not_to_try(model: Any) -> str | None:
 
 
 def _try_out(chunks: Chunks, model: Any) -> HeadSpec:
-    """Run the layer on a few random rows, as it is and with its GEMMs put off, and compare."""
-    layer = model.output_layer
-    linears = projections(layer)
-    tied = model.shared_embedding_or_output_weight() if model.share_embeddings_and_output_weights else None
-    weight = linears[0].weight if tied is None else tied
-    generator = torch.Generator().manual_seed(0)
-    hidden = torch.randn(4, 1, weight.shape[1], generator=generator, device="cpu").to(weight.device, weight.dtype)
-
-    def logits() -> Tensor:
-        return layer(hidden, weight=tied, runtime_gather_output=False)[0]
-
-    with chunks.scoring(), contextlib.ExitStack() as stack:
-        for module in layer.modules():
-            # DDP's hooks would start a gather of parameters that no forward pass is there to finish.
-            stack.enter_context(patched(module, _forward_pre_hooks={}))
-        try:
-            own = logits()
-            with torch.enable_grad(), putting_off(linears, chunks.tp) as trace:
-                lazy = logits()
-        except Exception as error:  # a layer that wants more than a trial gives is still right on its own path
-            return HeadSpec(opaque_because=f"its head raised {error!r} in a trial")
-        if not isinstance(lazy, LazyLogits) or not lazy.is_pending:
-            return HeadSpec(opaque_because=why_computed(trace.computed_for))
-        operands = lazy.formula.operands(chunks.tp)
-        whole = groups.all_gather(operands.hidden, chunks.tp) if operands.sequence_parallel else operands.hidden
-        fused = operands.product(whole)
-    # The layer rounds a few times where we round once, and in fp32 it may use TF32.
-    tolerance = max(torch.finfo(weight.dtype).eps, 1e-3) * fused.norm()
-    if own.shape != fused.shape or (own.float() - fused).norm() > tolerance:
-        return HeadSpec(opaque_because="its head's own logits differ from the product that it appears to compute")
+    """Run the layer as it is and with its GEMMs put off, and compare the logits and every gradient."""
+    try:
+        trial = Trial(chunks, model)
+        with trial.running():
+            with putting_off(projections(model.output_layer), chunks.tp) as trace:
+                lazy = trial.logits()
+            if not isinstance(lazy, LazyLogits) or not lazy.is_pending:
+                return HeadSpec(opaque_because=why_computed(trace))
+            operands = lazy.formula.operands(chunks.tp)
+            fused = trial.outcome(trial.as_fused(operands))
+        with trial.running():
+            own = trial.outcome(trial.logits())
+    except Exception as error:  # a layer that wants more than a trial gives is still right on its own path
+        return HeadSpec(opaque_because=f"its head raised {error!r} in a trial")
+    if difference := trial.difference(own, fused):
+        return HeadSpec(opaque_because=f"its head's own {difference} from the product that it appears to compute")
     return HeadSpec(scale=operands.scale, softcap=operands.softcap, adapters=len(lazy.formula.products) - 1)
 
 
-def why_computed(operation: str | None) -> str:
-    if operation is None:
+def why_computed(trace: Trace) -> str:
+    """Why the logits of a traced call aren't lazy. It ends the same sentence as `opaque_because`."""
+    if trace.has_gemm_apart:
+        return "its head's product runs in a checkpoint, in an autograd function or without gradients"
+    if trace.computed_for is None:
         return "its logits don't come straight from a ColumnParallelLinear"
+    return why_applied(trace.computed_for)
+
+
+def why_applied(operation: str) -> str:
     return f"it applies {operation} to its logits"

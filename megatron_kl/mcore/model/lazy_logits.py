@@ -5,6 +5,7 @@ that `formula.follow` knows only change that object's formula. Any other makes t
 would have. So a head is fused for what it does in each call, and never for its class or its name.
 """
 
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,7 +13,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from megatron_kl.mcore.model.formula import Formula, follow
+from megatron_kl.mcore.model.formula import IN_PLACE, Formula, follow
+from megatron_kl.ops.logits import saves_through_hooks
 
 _DESCRIPTIONS = ("shape", "dtype", "device", "ndim", "is_cuda", "requires_grad", "size", "dim", "is_floating_point")
 
@@ -30,9 +32,20 @@ class _Call(NamedTuple):
     with_grad: bool
 
 
-def _autograd_mode() -> tuple[bool, bool]:
-    """Forward mode is off inside an autograd function, which shows one even in a pass without gradients."""
-    return torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()
+class AutogradMode(NamedTuple):
+    """Code that runs in another mode than its caller, as in a checkpoint, has another gradient than its formula."""
+
+    with_grad: bool
+    in_function: bool  # this shows an autograd function even in a pass without gradients
+    saves_through_hooks: bool
+
+    @classmethod
+    def now(cls) -> "AutogradMode":
+        return cls(
+            with_grad=torch.is_grad_enabled(),
+            in_function=not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()),
+            saves_through_hooks=saves_through_hooks(),
+        )
 
 
 class NeedsWholeVocabularyError(Exception):
@@ -44,19 +57,33 @@ class Trace:
 
     Attributes:
         computed_for: The operation that had them made after all, if one has.
+        has_gemm_apart: Whether a GEMM ran in another autograd mode than the layer, and so wasn't put off.
         lacks_columns: Whether the model asked for the whole vocabulary, and the logits are only one shard of it.
     """
 
     def __init__(self) -> None:
         self.computed_for: str | None = None
         self.lacks_columns = False
-        self.mode = _autograd_mode()
+        self.has_gemm_apart = False
+        self.mode = AutogradMode.now()
         self._calls: list[_Call] = []
         self._results: list[Tensor] = []
+        self._aliased: set[int] = set()  # the calls whose results may share their memory with another's
+        self._handed_out: list[weakref.ref[LazyLogits]] = []
 
     @property
     def has_calls(self) -> bool:
         return bool(self._calls)
+
+    @property
+    def is_held(self) -> bool:
+        """Whether anything still refers to one of its lazy logits."""
+        return any(lazy() is not None for lazy in self._handed_out)
+
+    def _record(self, function: Callable[..., Tensor], args: Any, kwargs: dict[str, Any]) -> None:
+        # Steps and not the tensors, which refer to the trace: a cycle would keep activations alive.
+        args = [_Step(arg.number) if isinstance(arg, LazyLogits) else arg for arg in args]
+        self._calls.append(_Call(function, args, kwargs, with_grad=torch.is_grad_enabled()))
 
     def put_off(
         self,
@@ -67,16 +94,38 @@ class Trace:
         formula: Formula,
         dtype: torch.dtype,
     ) -> "LazyLogits":
-        # Steps and not the tensors, which refer to the trace: a cycle would keep activations alive.
-        args = [_Step(arg.number) if isinstance(arg, LazyLogits) else arg for arg in args]
-        self._calls.append(_Call(function, args, kwargs, with_grad=torch.is_grad_enabled()))
+        self._record(function, args, kwargs)
         # It only ties the result to the graph, and an empty tensor costs no launch.
         anchor = torch.empty(0, dtype=dtype, device=formula.products[0].hidden.device, requires_grad=True)
         lazy = _Tripwire.apply(anchor).expand(formula.visible_shape).as_subclass(LazyLogits)
         lazy.origin = self
         lazy.number = len(self._calls) - 1
         lazy.formula = formula
+        self._handed_out.append(weakref.ref(lazy))
         return lazy
+
+    def follow(self, name: str, function: Callable[..., Tensor], args: tuple[Any, ...]) -> "LazyLogits | None":
+        """Put off an operation on lazy logits, if a formula describes its result."""
+        formulas = [arg.formula if isinstance(arg, LazyLogits) else arg for arg in args]
+        formula = follow(IN_PLACE.get(name, name), formulas)
+        if formula is None or AutogradMode.now() != self.mode:
+            return None
+        first: LazyLogits = args[0]
+        if name in IN_PLACE:
+            if first.number in self._aliased:  # the edit would reach other lazy logits too
+                return None
+            self._record(function, args, {})
+            first.formula = formula
+            return first
+        blanks = [_without_data(arg) if isinstance(arg, LazyLogits) else arg for arg in args]
+        blank = function(*blanks)
+        result = self.put_off(function, args, {}, formula=formula, dtype=blank.dtype)
+        if blank is blanks[0] or blank._is_view():
+            self._aliased |= {first.number, result.number}
+        return result
+
+    def compute_all(self, *, needed_for: str) -> None:
+        self.result(len(self._calls) - 1, needed_for=needed_for)
 
     def result(self, number: int, *, needed_for: str) -> Tensor:
         """Every call so far is made, in order, so that an edit in place reaches just what it would have."""
@@ -125,13 +174,8 @@ class LazyLogits(Tensor):
             if name in _DESCRIPTIONS:
                 with torch._C.DisableTorchFunctionSubclass():
                     return func(*args, **kwargs)
-            formula = (
-                None if kwargs else follow(name, [arg.formula if isinstance(arg, LazyLogits) else arg for arg in args])
-            )
-            # Code under no_grad, or inside an autograd function, has another gradient than its formula.
-            if formula is not None and _autograd_mode() == trace.mode:
-                dtype = func(*[_without_data(arg) if isinstance(arg, LazyLogits) else arg for arg in args]).dtype
-                return trace.put_off(func, args, kwargs, formula=formula, dtype=dtype)
+            if not kwargs and (result := trace.follow(name, func, args)) is not None:
+                return result
         if trace.lacks_columns:
             raise NeedsWholeVocabularyError(name)
         args, kwargs = tree_map_only(LazyLogits, lambda each: computed(each, needed_for=name), (args, kwargs))

@@ -11,7 +11,7 @@ from torch import Tensor
 from megatron_kl._support import patched
 from megatron_kl.mcore import core
 from megatron_kl.mcore.model.formula import Formula, Product
-from megatron_kl.mcore.model.lazy_logits import LazyLogits, Trace
+from megatron_kl.mcore.model.lazy_logits import AutogradMode, LazyLogits, Trace
 from megatron_kl.ops import groups
 
 
@@ -40,6 +40,9 @@ def putting_off(linears: list[Any], tp_group: groups.Group) -> Iterator[Trace]:
 
 def _gemm(gemm: Callable[..., Tensor], trace: Trace, tp_size: int, /, *args: Any, **options: Any) -> Tensor:
     """Stands in for `ColumnParallelLinear._forward_impl`, which Megatron calls with keywords."""
+    if AutogradMode.now() != trace.mode:
+        trace.has_gemm_apart = True
+        return gemm(*args, **options)
     # Our op sums the hidden states' gradient over the ranks, so it may only replace a GEMM that does too.
     reduces = tp_size == 1 or options.get("allreduce_dgrad") or options.get("sequence_parallel")
     hidden = options.get("input")

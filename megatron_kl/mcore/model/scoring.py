@@ -96,7 +96,7 @@ class Scorer:
     def score(self, given: HeadInput, request: Request) -> Scores:
         """The results are [b, s] or [b, s, K], as the request's tensors are."""
         if isinstance(given, Tensor):
-            scores = self._score_logits(given, request)
+            scores = self._score_logits(given.to(request.labels.device, non_blocking=True), request)
         elif isinstance(request.teacher, Tensor) or self._would_lose_gradient(given):
             assert given.own_logits is not None
             scores = self._score_logits(given.own_logits(), request)
@@ -155,12 +155,10 @@ class Scorer:
         if ref_logits is not None and is_gathered and ref_logits.shape[-1] * tp_size == logits.shape[-1]:
             # This model has gathered its own logits, and the teacher hasn't.
             ref_logits = groups.all_gather(ref_logits.movedim(-1, 0), self._chunks.tp).movedim(0, -1).contiguous()
-        producer = (logits if logits._base is None else logits._base).grad_fn
         return score_logits(
             logits,
             _swapped(request.labels),
             ref_logits=ref_logits,
-            inplace=not hasattr(type(producer), "_saved_result"),  # tanh, for one, needs its result for backward
             **self._keywords(request, scale=1.0, is_split=is_split),
         )
 
@@ -168,14 +166,15 @@ class Scorer:
         teacher = request.teacher
         assert not isinstance(teacher, Tensor)
         if teacher is not None:
-            hidden = self._teachers_hidden(teacher, given.hidden.device, sequence_parallel=given.sequence_parallel)
+            hidden = self._teachers_hidden(teacher, given.weight.device, sequence_parallel=given.sequence_parallel)
             teacher = _at_scale(dataclasses.replace(teacher, hidden=hidden), given.scale)
         weight = given.weight
         main_grad = _main_grad(weight)
         if main_grad is not None and self._chunks.ddp_option("overlap_grad_reduce"):
             weight = _StandInGradient.apply(weight)
         return score_hidden(
-            given.hidden.to(weight.dtype),  # a model may keep its residual stream in fp32
+            # A model may keep its residual stream in fp32, and a teacher's hidden states are kept on the host.
+            given.hidden.to(weight.device, weight.dtype, non_blocking=True),
             weight,
             _swapped(request.labels),
             softcap=given.softcap,
@@ -206,7 +205,8 @@ def _main_grad(weight: Tensor) -> Tensor | None:
     """DDP's buffer, if the op can add the weight's gradient straight to it."""
     main_grad = getattr(weight, "main_grad", None)
     usable = main_grad is not None and main_grad.dtype == torch.float32 and weight.requires_grad
-    return main_grad if usable else None
+    is_hooked = weight._backward_hooks or weight._post_accumulate_grad_hooks  # they must see the gradient
+    return main_grad if usable and not is_hooked else None
 
 
 def _at_scale(operands: Operands, scale: float) -> Operands:

@@ -4,10 +4,8 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
-
 from megatron_kl._support import in_place_of, patched
-from megatron_kl.mcore.model.lazy_logits import Trace
+from megatron_kl.mcore.model.lazy_logits import AutogradMode, Trace
 from megatron_kl.mcore.model.output_layer import projections, putting_off
 from megatron_kl.ops import groups
 
@@ -22,17 +20,18 @@ class Takeover:
 
     Attributes:
         in_mtp: Whether the latest call of the output layer was for multi-token prediction.
+        mode: Autograd's, as the pass began.
         trace: That of the latest call which was put off.
     """
 
     def __init__(self, model: Any, tp_group: groups.Group, *, fuses: bool, is_local: bool) -> None:
         self.in_mtp = False
         self.trace: Trace | None = None
+        self.mode = AutogradMode.now()
         self._model = model
         self._tp_group = tp_group
         self._fuses = fuses
         self._is_local = is_local
-        self._with_grad = torch.is_grad_enabled()
         self._has_mtp_block = getattr(model, "mtp", None) is not None
         # Megatron calls the output layer once for each depth, and then for the main head. A block on an earlier
         # stage has always run. One on this stage says when it has.
@@ -54,7 +53,7 @@ class Takeover:
 
     def _mtp_block(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         config = self._model.config
-        if not self._with_grad and "hidden_states" in kwargs:
+        if not self.mode.with_grad and "hidden_states" in kwargs:
             # Its only result is a gradient. Without the setting, the model goes straight on to its main head.
             self._patches.enter_context(patched(config, mtp_num_layers=None))
             self._wait_for_tied_weight()
@@ -71,8 +70,8 @@ class Takeover:
                     hook(embedding, ())
 
     def _output_layer(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        # Distillation into the MTP heads makes one more call, without gradients.
-        is_aside = torch.is_grad_enabled() != self._with_grad
+        # Distillation into the MTP heads makes one more call, without gradients. A checkpoint will call again.
+        is_aside = AutogradMode.now() != self.mode
         self.in_mtp = self._mtp_calls > 0
         if self.in_mtp and not is_aside:
             self._mtp_calls -= 1

@@ -171,6 +171,9 @@ def _gathering(folder):
             got = KLRegularizer(loop.model, kl_coef=0).forward_backward(**arguments()), loop.grads()
         assert set(used) == {op}
         torch.testing.assert_close(got, wanted, rtol=1e-4, atol=2e-6)
+        kl = KLRegularizer(loop.model, kl_estimator="full")  # at equal weights it adds nothing
+        torch.testing.assert_close((kl.forward_backward(**arguments()), loop.grads()), wanted, rtol=1e-4, atol=2e-6)
+        assert kl.step()["kl/mean"] < 1e-6
 
 
 def test_logits_are_gathered_only_for_code_that_needs_them(tiny):
@@ -178,9 +181,7 @@ def test_logits_are_gathered_only_for_code_that_needs_them(tiny):
 
 
 def _in_bf16(folder):
-    from megatron.core.tensor_parallel import ColumnParallelLinear
-
-    from tests.support.model_kinds import FUSED, head
+    from tests.support.model_kinds import FUSED, disguised
 
     for name, edit in FUSED.items():
         # As Megatron builds a model: the edit first, and then Float16Module around it.
@@ -193,8 +194,7 @@ def _in_bf16(folder):
             KLRegularizer(loop.model, kl_estimator="full").forward_backward(**loop.arguments(lm_loss))
         assert set(used) == {"score_hidden"}, name
 
-    gemm = ColumnParallelLinear._forward_impl
-    edit = head(_forward_impl=functools.wraps(gemm)(lambda self, **options: 1.02 * gemm(self, **options)))
+    edit = disguised(lambda gemm, options: 1.02 * gemm(**options))
     with pytest.warns(UserWarning, match="own logits differ"):
         KLRegularizer(Loop(folder, ROWS, {"tp": 2, "dtype": "bf16"}, edit=lambda chunk: edit(chunk.module)).model)
 
