@@ -82,7 +82,7 @@ class HostSettings(KLSettings):
     kl_vocab_size: int | None = option(None, "the true vocabulary size, to keep padding out of the softmax")
     kl_ref_checkpoint: str | None = option(None, "for pre-training and SFT: the reference is this checkpoint folder")
     kl_off_policy_ratio: bool | None = option(
-        None, "for RL: weight kl_estimator in the loss by the ratio to the old logprobs; by default as the host does"
+        None, "for RL: weight kl_estimator in the loss by the policy's ratio to the sampler; on unless set to false"
     )
 
 

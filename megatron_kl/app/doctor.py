@@ -17,6 +17,7 @@ from megatron_kl import cpu
 from megatron_kl.app import job
 from megatron_kl.app.model.layout import Layout
 from megatron_kl.hosts.common.seams import Adapter
+from megatron_kl.hosts.verl.head import ENGINE
 from megatron_kl.mcore.model.chunks import Chunks
 from megatron_kl.mcore.model.head import Head
 from megatron_kl.ops.kernels import native_build
@@ -55,11 +56,18 @@ def _package(module: str, needs: str = "") -> str:
     return _attempt(load)
 
 
+def _adapter(name: str) -> Adapter:
+    return importlib.import_module(f"megatron_kl.hosts.{name}").ADAPTER
+
+
 def _seams(name: str) -> str:
-    adapter: Adapter = importlib.import_module(f"megatron_kl.hosts.{name}").ADAPTER
+    adapter = _adapter(name)
     missing = adapter.check()
+    tested = f"tested with {', '.join(adapter.tested)}"
+    if name == "verl" and ENGINE in missing:
+        return f"found, but its Megatron engine doesn't import, so no job can use it: {missing[ENGINE]} ({tested})"
     unchecked = f"; unchecked, because they don't import here: {', '.join(missing)}" if missing else ""
-    return f"found, and its seams fit (tested with {', '.join(adapter.tested)}){unchecked}"
+    return f"found, and its seams fit ({tested}){unchecked}"
 
 
 def _host(name: str) -> str:
@@ -82,6 +90,8 @@ def _head() -> str:
 
 
 def _verl_job() -> str:
+    if ENGINE in _adapter("verl").check():
+        return "none of our head, because verl's Megatron engine doesn't import"
     text = os.environ.get("MEGATRON_KL", "")
     if text in ("", "0"):
         return "verl's own head and KL, because MEGATRON_KL isn't set"

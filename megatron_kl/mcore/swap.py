@@ -35,6 +35,18 @@ def _weights(chunks: Chunks, *, frozen_too: bool) -> dict[str, Replicated]:
     return weights
 
 
+def _latest_iteration(folder: Path) -> Path:
+    """The checkpoint that Megatron-LM's --load would take from `folder`, or else `folder` itself."""
+    tracker = folder / "latest_checkpointed_iteration.txt"
+    if not tracker.is_file():
+        return folder
+    latest = tracker.read_text().strip()
+    iteration = folder / (f"iter_{int(latest):07d}" if latest.isdecimal() else "release")
+    if not (latest.isdecimal() or latest == "release") or not iteration.is_dir():
+        raise ValueError(f"{tracker} names the iteration {latest!r}, but that folder has no such checkpoint")
+    return iteration
+
+
 class ModelReference(RollingReference):
     """Rolls by `settings`, or holds the weights of `checkpoint`: a Megatron or Hugging Face folder.
 
@@ -78,6 +90,7 @@ class ModelReference(RollingReference):
 
     def _read(self, folder: Path, snapshot: Snapshot, *, vocab_size: int | None) -> None:
         checkpointing = core("dist_checkpointing")
+        folder = _latest_iteration(folder)
         if checkpointing.check_is_distributed_checkpoint(str(folder)):
             metadata = checkpointing.load_content_metadata(str(folder))
             loaded = checkpointing.load({"model": self._sharded(snapshot, "", self._templates(metadata))}, str(folder))

@@ -15,7 +15,7 @@ from tests.app.train.test_resume import BUILT_IN
 from tests.mcore.hf.test_weights import check_scores, score
 from tests.support.commands import arguments, assert_same_metrics, execute, refusal, train
 from tests.support.models import load, make_rollouts, read_jsonl, write_jsonl
-from tests.support.ranks import on_ranks, run, torchrun_command
+from tests.support.ranks import OLD_MEGATRON, on_ranks, run, torchrun_command
 
 MODULE = [sys.executable, "-m", "megatron_kl"]
 
@@ -242,4 +242,5 @@ def test_doctor():
     assert "Self-check          passed" in output
     assert "Back end            native" in output
     assert "its seams fit" in output
+    assert ("its Megatron engine doesn't import" in output) == (not OLD_MEGATRON)
     assert "GPTModel gets the fused head" in output

@@ -7,7 +7,7 @@ from megatron.core import parallel_state
 from megatron.core.enums import ModelType
 from megatron.core.models import backends
 from megatron.core.packed_seq_params import PackedSeqParams
-from megatron.training import argument_utils, arguments, get_args, global_vars, pretrain
+from megatron.training import argument_utils, arguments, get_args, global_vars, pretrain, training
 
 from megatron_kl.app.model.layers import CausalAttention
 from megatron_kl.rl.sequences import zigzag_positions
@@ -33,6 +33,7 @@ def loss_func(mask, losses):
 def forward_step(data, model):
     tokens, length, cp = next(data), get_args().seq_length, parallel_state.get_context_parallel_group()
     bounds = torch.tensor([0, length // 4, length], dtype=torch.int32)
+    training.update_seqlen_stats_from_cu_seqlens(bounds)
     _, mine = zigzag_positions(bounds, length // cp.size(), cp.size(), cp.rank())
     mask, packed = (mine % 8 > 2)[None].float(), PackedSeqParams("thd", bounds, bounds, bounds, bounds, length, length)
     losses = model(tokens[:, mine], None, None, labels=tokens[:, mine + 1], loss_mask=mask, packed_seq_params=packed)

@@ -164,15 +164,27 @@ def check_released_metric_name(folder, other):
     assert [coefs for coefs in everyones if coefs] == [[SETTINGS["kl_loss_coef"]]]  # one rank logs
 
 
-def check_dropout(folder, other, gaps):
+def check_one_step(folder, other, gaps):
     """With one optimizer step, slime takes the old logprobs from the training pass."""
-    k3 = (torch.expm1(-torch.cat(gaps)) + torch.cat(gaps)).mean().item()
-    for dropout in (0.0, 0.3):
-        actor = Actor(folder, other, {"kl_target": k3 / 1.1})
-        for layer in actor.loop.chunks.models[0].decoder.layers:
-            layer.hidden_dropout = dropout
-        actor.rollout(0, old_pass=False)
-        assert actor.args.kl_loss_coef == pytest.approx(0.5 * 1.1**1.05, rel=1e-4), dropout
+    d = torch.cat(gaps)
+    Actor(folder, other, {"kl_target": 0.1}).rollout(0, old_pass=False)
+    weighted_k3 = (d.exp() * (torch.expm1(-d) + d)).mean().item()  # the reference stands in for the sampler here
+    assert adapter.ADAPTER.hooks.state.controller.last_input == pytest.approx(weighted_k3, rel=1e-3)
+
+
+def check_kl_acts(folder, other):
+    in_reward = {"use_kl_loss": False, "kl_coef": 0.1}
+    with pytest.raises(ValueError, match="grpo ignores --kl-coef"):
+        Actor(folder, other, {"kl_target": 0.1}, **in_reward)
+    Actor(folder, other, {"kl_target": 0.1}, **in_reward, advantage_estimator="reinforce_plus_plus").rollout(0)
+    custom = {"loss_type": "custom_loss", "custom_loss_function_path": f"{loss.__name__}.sft_loss_function"}
+    with pytest.raises(ValueError, match="didn't reach the loss"):
+        Actor(folder, other, {"kl_target": 0.1}, **custom).rollout(0)
+    plain, recomputed = (
+        Actor(folder, other, {"kl_estimator": "k3+"}, recompute_loss_function=again).rollout(0)[0]
+        for again in (False, True)
+    )
+    torch.testing.assert_close(recomputed, plain, rtol=1e-4, atol=2e-6)
 
 
 def check_top_p_replay(folder, other):
@@ -237,7 +249,8 @@ def check(folder, other, saved):
         folder, other, {"kl_target": target, "kl_horizon": 4, "kl_estimator": "k2", "kl_unit": "sequence_mean"}
     ).rollout(0)
     assert get_args().kl_loss_coef == pytest.approx(0.55, rel=1e-4)
-    check_dropout(folder, other, gaps)
+    check_one_step(folder, other, gaps)
+    check_kl_acts(folder, other)
 
     settings = {"kl_target": 0.01, "kl_penalty_step_lag": 2}
     actor, whole = Actor(folder, other, settings, save=str(saved), load=str(saved)), []

@@ -1,5 +1,6 @@
 """Megatron-LM's own training loop: from the megatron-core wheel, and from checkouts in MEGATRON_LM_CHECKOUTS."""
 
+import argparse
 import contextlib
 import functools
 import importlib.metadata
@@ -11,8 +12,10 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from megatron_kl import cpu
+from megatron_kl._support import patched
 from megatron_kl.app import cli
 from tests.hosts import float64_divergence, support
 from tests.hosts.support import ON_A_CPU, TINY_GPT, checkouts, column, environment, logged
@@ -113,6 +116,93 @@ def test_the_other_dense_divergences_train_as_in_float64(name, tp):
 def test_a_beta_without_jsd_is_refused():
     with pytest.raises(AssertionError, match="ValueError: kl_jsd_beta only applies with kl_estimator jsd"):
         pretrain("--train-iters", 1, "--kl-jsd-beta", 0.1, ranks=1)
+
+
+def _from_the_variable(words, settings):
+    """Returns the logged rows, and each iteration's count of tokens."""
+    cpu.enable_megatron_lm()
+    from megatron.training import training
+
+    consume = training.consume_seqlen_stats_in_iteration
+    counts = []
+    training.consume_seqlen_stats_in_iteration = lambda: counts.append(consume()) or counts[-1]
+    os.environ["MEGATRON_KL"] = settings
+    return _pretrain([*ON_A_CPU, *TINY_GPT, *map(str, words)], launcher=True), [tokens for tokens, _ in counts]
+
+
+@wheel
+def test_settings_from_the_variable_a_reference_from_the_folder_of_load_and_stocks_token_counts(tmp_path):
+    pretrain("--train-iters", 2, "--save", tmp_path, "--save-interval", 1, ranks=1)
+
+    def first_row(*words):
+        words = ["--train-iters", 1, "--kl-coef", 0.25, "--load", tmp_path, "--finetune", *words]
+        ((rows, counts),) = on_ranks(1, _from_the_variable, words, f"kl_coef=3,kl_ref_checkpoint={tmp_path}")
+        assert counts == [4 * 32]
+        assert rows[0]["kl/coef"] == 0.25
+        return rows[0]
+
+    assert first_row().get("kl/mean", 0) == 0  # the latest iteration, as --load takes it
+    assert first_row("--kl-ref-checkpoint", tmp_path / "iter_0000001")["kl/mean"] > 1e-3
+
+
+def _refusals(folder):
+    cpu.enable_megatron_lm()
+    import megatron.training
+
+    from megatron_kl.hosts import megatron_lm
+    from megatron_kl.settings import HostSettings
+    from tests.support.loops import Loop
+
+    model = Loop(folder, []).model
+    hooks = megatron_lm._Hooks(HostSettings())
+
+    def train(**given):
+        megatron.training.get_args = lambda: argparse.Namespace(**{"kl_coef": 0.1, "ckpt_format": "torch_dist"} | given)
+        hooks.train(lambda model: None, model=model)
+
+    for given, message in [
+        ({"moe_expert_rank_capacity_factor": 1.5}, "reruns a step that dropped tokens"),
+        ({"non_persistent_ckpt_type": "local"}, "local with --ckpt-format torch_dist can't hold the KL state"),
+        ({"non_persistent_ckpt_type": "global", "ckpt_format": "torch"}, "can't hold the KL state"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            train(**given)
+    with patched(model[0].ddp_config, fp8_param_gather=True), pytest.raises(ValueError, match="fp8_param_gather off"):
+        train()
+    train(non_persistent_ckpt_type="global")
+    with pytest.raises(ValueError, match="can't honour this job's Rerunner"):
+        hooks.train_step(None, forward_step_func=None, forward_backward_func=type("Rerunner", (), {})())
+
+
+@wheel
+def test_what_would_lose_our_state_or_the_jobs_own_schedule_is_refused(tiny):
+    on_ranks(1, _refusals, tiny())
+
+
+def _console():
+    from megatron_kl.hosts import megatron_lm, megatron_rl
+    from megatron_kl.settings import HostSettings
+
+    hooks = megatron_lm._Hooks(HostSettings())
+    hooks.state = object.__new__(megatron_rl.Run)
+    sums = {}
+
+    def add_up(loss_dict, total_loss_dict, skipped_iter):
+        for name, value in {**loss_dict, "advanced iterations": 1}.items():
+            total_loss_dict[name] = total_loss_dict.get(name, 0) + value
+
+    def shown_after(*means):
+        sums.update(dict.fromkeys(sums, 0))
+        for mean in means:
+            losses = {} if mean is None else {"kl/mean": torch.tensor(mean)}
+            hooks.training_log(add_up, loss_dict=losses, total_loss_dict=sums, skipped_iter=0)
+        return float(sums["kl/mean"] / len(means)) if "kl/mean" in sums else None
+
+    return [shown_after(None, 3.0), shown_after(None), shown_after(1.0, None, 2.0, None)]
+
+
+def test_the_console_shows_the_mean_over_rollout_batches_and_not_over_their_steps():
+    assert on_ranks(1, _console) == [[3.0, None, 1.5]]
 
 
 def _install_and_uninstall():

@@ -68,19 +68,25 @@ def test_the_jsd_and_its_beta(tree):
 
 
 @trees
-def test_dropout_does_not_reach_the_controller(tree):
-    words = ["--train-iters", 2, "--lr", 0, "--hidden-dropout", 0.1, "--kl-target", 1e-4, "--kl-estimator"]
-    rows = launch(tree, "adapter", *words, "full")
-    assert min(column(rows, "rl/kl_term")) > 1e-3
-    assert max(column(rows, "kl/mean")) < 1e-8
-    assert rows[1]["kl/coef"] <= rows[0]["kl/coef"]
-    with pytest.raises(AssertionError, match="would read as drift"):
-        launch(tree, "adapter", *words, "forward")
+def test_dropout_is_refused(tree):
+    with pytest.raises(AssertionError, match="it would count as divergence"):
+        launch(tree, "adapter", "--train-iters", 1, "--hidden-dropout", 0.1, "--kl-estimator", "full")
+
+
+@trees
+def test_with_two_steps_a_batch_the_console_shows_the_batchs_kl(tree):
+    def means(interval):
+        words = ["--train-iters", 6, "--global-batch-size", 2, "--kl-estimator", "k3+", "--log-interval", interval]
+        return column(launch(tree, "adapter", *words), "kl/mean")
+
+    each_step = means(1)
+    assert each_step[-1] > 1e-3
+    assert means(2)[-2:] == pytest.approx(each_step[3::2], rel=1e-5)
 
 
 @trees
 def test_a_resume_in_the_checkpoint_format_of_its_readme(tree, tmp_path):
-    settings = ["--ckpt-format", "torch", "--kl-estimator", "k3+", "--kl-off-policy-ratio"]
+    settings = ["--ckpt-format", "torch", "--kl-estimator", "k3+"]
     check_resume(lambda *words: launch(tree, "adapter", *words, *settings), tmp_path)
     assert (tmp_path / "iter_0000003" / "megatron_kl").is_dir()
 

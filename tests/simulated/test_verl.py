@@ -34,7 +34,9 @@ def _token_losses(policy, row, *, old, ref):
     gain = row["reward"] - 0.5
     ppo = torch.maximum(-gain * ratio, -gain * ratio.clamp(0.8, 1.2))
     entropy = -(everything.exp() * everything).sum(-1)
-    return (ppo + 0.5 * (now - ref).square() / 2 - 0.01 * entropy)[torch.tensor(row["loss_mask"]).bool()]
+    return (ppo + 0.5 * ratio.detach() * (now - ref).square() / 2 - 0.01 * entropy)[
+        torch.tensor(row["loss_mask"]).bool()
+    ]
 
 
 def float64_steps(folder):

@@ -1,21 +1,33 @@
 """The base of what an adapter does inside its host's functions."""
 
+import os
 from collections.abc import Iterable, Mapping
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from megatron_kl import flags
 from megatron_kl._support import first_that_applies, warn_once
 from megatron_kl.hosts.common import saving
 from megatron_kl.settings import HostSettings
 
+VARIABLE = "MEGATRON_KL"
 _OF_THE_HEAD = ("kl_recompute_logits", "kl_fp32_logits", "kl_backend", "kl_vocab_size")
 S = TypeVar("S", bound=saving.Saved)
 
 
-def read_settings(source: str, pairs: Iterable[tuple[str, object]]) -> HostSettings:
-    """From keys and values that the user wrote in `source`, which an error names."""
+def read_settings(
+    source: str, pairs: Iterable[tuple[str, object]], defaults: Mapping[str, Any] | None = None
+) -> HostSettings:
+    """From keys and values that the user wrote in `source`, which an error names, over `defaults`."""
     items = [(source, key, str(value).strip()) for key, value in pairs]
-    return HostSettings(**flags.parse_values(HostSettings, items))
+    return HostSettings(**{**(defaults or {}), **flags.parse_values(HostSettings, items)})
+
+
+def read_variable(text: str | None = None) -> dict[str, Any]:
+    """The settings in `text`, by default MEGATRON_KL's: key=value pairs with commas between, or 0 or 1 for none."""
+    if text is None:
+        text = os.environ.get(VARIABLE, "")
+    entries = [entry.partition("=") for entry in text.split(",") if entry.strip() not in ("", "0", "1")]
+    return flags.parse_values(HostSettings, [(VARIABLE, key, value.strip()) for key, _, value in entries])
 
 
 class Hooks(Generic[S]):

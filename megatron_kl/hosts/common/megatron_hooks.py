@@ -15,32 +15,40 @@ from megatron_kl.mcore import core
 
 
 def check_checkpoint_format(args: Any) -> None:
+    """For a job whose coefficient or reference would be lost without our state."""
     if getattr(args, "save", None) and args.ckpt_format not in ("torch_dist", "torch"):
         raise ValueError(f"the KL state is saved with --ckpt-format torch_dist or torch, not {args.ckpt_format}")
+    kind = getattr(args, "non_persistent_ckpt_type", None)
+    if kind is not None and (kind != "global" or args.ckpt_format != "torch_dist"):
+        raise ValueError(
+            f"--non-persistent-ckpt-type {kind} with --ckpt-format {args.ckpt_format} can't hold the KL state, so a "
+            "resume would lose the coefficient and the reference: use global with torch_dist, or leave it out"
+        )
 
 
 class MegatronHooks(Hooks[S]):
-    def generate_state_dict(self, original: Original, **arguments: Any) -> Any:
-        state_dict = original(**arguments)
+    def generate_state_dict(
+        self, original: Original, *, args: Any, iteration: int | None = None, model_sd_kwargs: Any = None, **others: Any
+    ) -> Any:
+        state_dict = original(args=args, iteration=iteration, model_sd_kwargs=model_sd_kwargs, **others)
         # A load asks for this too, with no iteration. Ours is read later, when the adapter has its model.
-        if self.state is None or arguments.get("iteration") is None or arguments["args"].ckpt_format != "torch_dist":
+        if self.state is None or iteration is None or args.ckpt_format != "torch_dist":
             return state_dict
-        options = arguments.get("model_sd_kwargs") or {}
-        ours = saving.entries(self.state, options.get("metadata"))
-        if getattr(arguments["args"], "async_save", False):
+        ours = saving.entries(self.state, (model_sd_kwargs or {}).get("metadata"))
+        if getattr(args, "async_save", False):
             # A background save copies only what is on a GPU, and the next step overwrites a snapshot.
             ours = tree_map(_copied, ours)
         state_dict.update(ours)
         return state_dict
 
-    def save_checkpoint(self, original: Original, **arguments: Any) -> Any:
+    def save_checkpoint(self, original: Original, *, iteration: int, **others: Any) -> Any:
         args = _args()
-        if self.state is not None and args.ckpt_format == "torch" and not arguments.get("non_persistent_ckpt"):
+        if self.state is not None and args.ckpt_format == "torch" and not others.get("non_persistent_ckpt"):
             # First, because Megatron's own save ends by marking the checkpoint as complete.
-            saving.save_beside(self.state, _folder(args.save, arguments["iteration"]))
-        return original(**arguments)
+            saving.save_beside(self.state, _folder(args.save, iteration))
+        return original(iteration=iteration, **others)
 
-    def load_checkpoint(self, original: Original, **arguments: Any) -> Any:
+    def load_checkpoint(self, original: Original, *, optimizer: Any, **others: Any) -> Any:
         checkpointing = core("dist_checkpointing")
         load = checkpointing.load
         loads: list[tuple[str, int | None]] = []
@@ -51,14 +59,14 @@ class MegatronHooks(Hooks[S]):
             return loaded
 
         with patched(checkpointing, load=noting):
-            result = original(**arguments)
+            result = original(optimizer=optimizer, **others)
         iteration = result[0]
         if loads:
             folder, saved_iteration = loads[0]
             # Weights that are only loaded to start from, or as a reference, come back as iteration 0.
             if iteration == saved_iteration and (iteration > 0 or not _args().finetune):
                 self.resumed_from = folder
-        elif arguments.get("optimizer") is not None and not _args().finetune and _args().load:
+        elif optimizer is not None and not _args().finetune and _args().load:
             folder = _folder(_args().load, iteration)
             if Path(folder).is_dir():  # one of --ckpt-format torch
                 self.resumed_from = str(Path(folder) / saving.OWN_FOLDER)

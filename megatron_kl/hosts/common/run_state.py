@@ -2,15 +2,16 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 import torch.distributed as dist
 from torch import Tensor
 
-from megatron_kl._support import announce
+from megatron_kl._support import announce, first_that_applies, warn_once
+from megatron_kl.hosts.common.first_step import FirstStep
 from megatron_kl.mcore.model.chunks import Chunks, Model
 from megatron_kl.mcore.model.deferred import DeferredHead
-from megatron_kl.mcore.model.noise import has_noise
 from megatron_kl.mcore.model.request import Request
 from megatron_kl.mcore.model.teacher import Teacher
 from megatron_kl.mcore.state import KLState
@@ -18,7 +19,7 @@ from megatron_kl.mcore.swap import ModelReference
 from megatron_kl.ops import groups
 from megatron_kl.ops.divergences import has_beta, is_dense
 from megatron_kl.ops.scores import Scores
-from megatron_kl.rl.controllers import make_controller
+from megatron_kl.rl.controllers import AdaptiveKLController, KLController, make_controller
 from megatron_kl.rl.kl_term import KLTerm
 from megatron_kl.rl.schedules import make_schedule
 from megatron_kl.settings import SCHEDULE_SETTINGS, HostSettings
@@ -61,6 +62,11 @@ def reference_settings(settings: HostSettings) -> list[str]:
     return [name for name in SCHEDULE_SETTINGS if getattr(settings, name) is not None]
 
 
+def kl_settings(settings: HostSettings) -> list[str]:
+    """The settings that were given, and that ask for a KL. With none, the job's numbers are the host's."""
+    return [*term_settings(settings), *reference_settings(settings)]
+
+
 def check_coefficient(settings: HostSettings, *, host_coef: float, host_option: str) -> None:
     """What `RunState` would find out about the controller later. `host_option` is where `host_coef` comes from."""
     coef = host_coef if settings.kl_coef is None else settings.kl_coef
@@ -69,29 +75,89 @@ def check_coefficient(settings: HostSettings, *, host_coef: float, host_option: 
             f"kl_target adapts the coefficient by factors, so it can't start from {host_option} 0: "
             "give megatron-kl a kl_coef above 0"
         )
+    if settings.kl_coef is None and coef == 0 and (given := kl_settings(settings)):
+        raise ValueError(
+            f"{given[0]} can't act, because {host_option} is 0: give megatron-kl a kl_coef, or kl_coef 0 to only log"
+        )
     make_controller(dataclasses.replace(settings, kl_coef=coef), group=None)
 
 
-def host_term(settings: HostSettings, *, placement: str, host_ratio: bool = False) -> KLTerm | None:
-    """None leaves the host its own formula. `host_ratio` says whether the host weights that by the policy ratio."""
+def check_sampling(settings: HostSettings, faults: Mapping[str, object]) -> None:
+    """`faults` names what keeps the sampled tokens from showing the policy's KL, and says which of them apply."""
+    fault = first_that_applies(faults)
+    if fault is None or is_dense(settings.kl_estimator or None):
+        return
+    if settings.kl_target is not None:
+        raise ValueError(
+            f"kl_target needs the policy's true KL, which sampled tokens can't show with {fault}. "
+            "Change that, or use a fixed coefficient."
+        )
+    if settings.kl_estimator:
+        warn_once(f"With {fault}, kl_estimator {settings.kl_estimator} averages over the sampler's tokens only.")
+
+
+def check_weights_can_be_swapped(chunks: Chunks) -> None:
+    """A host can't be handed a reference model, as the swap's own error advises."""
+    for option in ("fp8_param_gather", "use_megatron_fsdp", "use_custom_fsdp"):
+        if chunks.ddp_option(option):
+            raise ValueError(
+                f"megatron-kl swaps its reference into the policy's weights, which {option} doesn't allow: "
+                f"switch {option} off. FP8 GEMMs and the distributed optimizer work without it."
+            )
+
+
+def host_term(settings: HostSettings, *, placement: str) -> KLTerm | None:
+    """None leaves the host its own formula."""
     if not settings.kl_estimator:
         return None
-    ratio = host_ratio if settings.kl_off_policy_ratio is None else settings.kl_off_policy_ratio
     return KLTerm.choose(
-        placement=placement, estimator=settings.kl_estimator, off_policy_ratio=ratio, jsd_beta=settings.kl_jsd_beta
+        placement=placement,
+        estimator=settings.kl_estimator,
+        off_policy_ratio=settings.kl_off_policy_ratio is not False,
+        jsd_beta=settings.kl_jsd_beta,
     )
 
 
-class RunState(KLState):
-    """Without a schedule, the host's own reference stays in use. `host_coef` is the default of `kl_coef`."""
+class Measured(NamedTuple):
+    """Some tokens' KL, as a controller observes it. A dense divergence has no ratios."""
 
-    def __init__(self, model: Model, settings: HostSettings, *, host_coef: float) -> None:
+    kl: Tensor
+    log_ratio: Tensor | None = None
+    importance_ratio: Tensor | None = None
+
+
+def measure_samples(
+    controller: KLController, kl: Tensor, *, logprobs: Tensor, ref_logprobs: Tensor, sampler_logprobs: Tensor | None
+) -> Measured:
+    """`kl` is an estimator's value at the policy's `logprobs`, for tokens that the sampler drew."""
+    log_ratio = logprobs.float() - ref_logprobs
+    if sampler_logprobs is None:
+        return Measured(kl, log_ratio)
+    importance_ratio = (logprobs.float() - sampler_logprobs).exp()
+    if isinstance(controller, AdaptiveKLController):  # Ziegler's rule answers the plain mean
+        return Measured(kl * importance_ratio, log_ratio)
+    return Measured(kl, log_ratio, importance_ratio)
+
+
+class RunState(KLState):
+    """Without a schedule, the host's own reference stays in use.
+
+    Args:
+        host_coef: The default of `kl_coef`.
+        checks_loss: Whether the user's settings ask for a KL in the loss, which `first_step` then looks for.
+    """
+
+    def __init__(self, model: Model, settings: HostSettings, *, host_coef: float, checks_loss: bool = False) -> None:
         chunks = Chunks(model)
         if settings.kl_coef is None:
             settings = dataclasses.replace(settings, kl_coef=host_coef)
         schedule = make_schedule(settings).chosen()
-        rolling = ModelReference(chunks, settings) if schedule else None
+        rolling = None
+        if schedule:
+            check_weights_can_be_swapped(chunks)
+            rolling = ModelReference(chunks, settings)
         super().__init__(chunks, settings, rolling=rolling, external=rolling is None)
+        self.first_step = FirstStep(chunks, pending=checks_loss and self.controller.value > 0)
         self.deferred: DeferredHead | None = None
         self._vocab_size = settings.kl_vocab_size
         self._teacher = Teacher(borrowed=True)
@@ -105,18 +171,20 @@ class RunState(KLState):
                 self.deferred = DeferredHead(self.chunks, self.settings, vocab_size=self._vocab_size)
         return self.deferred
 
-    def adapts_under_dropout(self) -> bool:
-        """Whether the coefficient would answer a training pass's noise. A collective, with the model set to train."""
-        if self.settings.kl_target is None:
-            return False
-        return any(groups.gather_objects(has_noise(self.chunks), dist.group.WORLD))
-
     @contextlib.contextmanager
-    def reference_pass(self) -> Iterator[None]:
-        """Around the host's pass on the reference. A rolling one needs the model to hold the policy beforehand."""
+    def reference_pass(self, *, advance: bool = True) -> Iterator[None]:
+        """Around the host's pass on the reference. A rolling one needs the model to hold the policy beforehand.
+
+        `advance` is for a host that may save before the batch's last optimizer step.
+        """
         self._teacher = Teacher(borrowed=True)
-        with contextlib.nullcontext() if self.rolling is None else self.reference_weights(advance=True):
+        with contextlib.nullcontext() if self.rolling is None else self.reference_weights(advance=advance):
             yield
+
+    def show(
+        self, measured: Measured, mask: Tensor, *, seq_tokens: Tensor | None = None, split_over_cp: bool = False
+    ) -> None:
+        self.observe(mask=mask, seq_tokens=seq_tokens, split_over_cp=split_over_cp, **measured._asdict())
 
     def keep_teacher(self, tokens: Tensor) -> None:
         """In the reference's pass: keep what the head holds back for the rows of `tokens`, for a dense divergence."""
@@ -136,4 +204,7 @@ class RunState(KLState):
     def finish(self, updated: bool = True) -> dict[str, float]:
         """Returns those metrics that exist."""
         self.controller.group = dist.group.WORLD  # some hosts rebuild their groups
-        return {name: value for name, value in super().finish(updated).items() if value is not None}
+        metrics = {name: value for name, value in super().finish(updated).items() if value is not None}
+        if metrics.get("kl/mean") == 0:  # the host's reference is still the policy, which says nothing
+            self.controller.value = metrics["kl/coef"]
+        return metrics

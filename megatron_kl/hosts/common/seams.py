@@ -63,7 +63,7 @@ class Adapter(Generic[H]):
         self.unwrap()
         self.hooks = None
 
-    def check(self) -> list[str]:
+    def check(self) -> dict[str, ImportError]:
         """Raises if a seam doesn't fit. Returns the modules that couldn't be imported, unless that is all of them."""
         failures: dict[str, ImportError] = {}
         for seam in self.seams:
@@ -74,7 +74,7 @@ class Adapter(Generic[H]):
         if len(failures) == len({seam.module for seam in self.seams}):
             _, last_error = failures.popitem()
             raise last_error
-        return list(failures)
+        return failures
 
     def note_version(self, version: str) -> None:
         if version not in self.tested:

@@ -9,7 +9,7 @@ import dataclasses
 import sys
 
 from megatron_kl._support import announce
-from megatron_kl.hosts.common.hooks import read_settings
+from megatron_kl.hosts.common.hooks import read_variable
 from megatron_kl.hosts.common.run_state import check_for_rl_host
 from megatron_kl.hosts.common.seams import Adapter
 from megatron_kl.hosts.verl import distillation, driver, head, worker
@@ -40,9 +40,7 @@ ADAPTER: Adapter[_Hooks] = Adapter(
 
 
 def settings_from(text: str) -> HostSettings:
-    entries = [] if text.strip() == "1" else [entry for entry in text.split(",") if entry.strip()]
-    parts = [entry.partition("=") for entry in entries]
-    settings = read_settings("MEGATRON_KL", [(key, value) for key, _, value in parts])
+    settings = HostSettings(**read_variable(text))
     check_for_rl_host(settings, _Hooks.host)
     # verl's own coefficient isn't known yet. Any that fits the bounds will do to check the rest.
     coef = settings.kl_coef or settings.kl_min_coef or settings.kl_max_coef or 1.0

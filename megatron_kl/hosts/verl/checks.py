@@ -1,21 +1,78 @@
 """Refuse the settings that can't act in a verl job, before it samples anything."""
 
-from megatron_kl.hosts.common.run_state import reference_settings, term_settings
+from typing import Any
+
+from megatron_kl._support import first_that_applies
+from megatron_kl.hosts.common.run_state import check_sampling, kl_settings, reference_settings
 from megatron_kl.settings import HostSettings
+
+
+def refusal(settings: HostSettings, reason: str) -> ValueError:
+    return ValueError(f"MEGATRON_KL sets {kl_settings(settings)[0]}, but {reason}")
 
 
 def check_job(settings: HostSettings, *, engine: str, in_loss: bool, in_reward: bool | None) -> None:
     """`engine` is the actor's strategy. `in_reward` is None in a worker, which doesn't see that switch."""
-    of_term = term_settings(settings)
     of_reference = reference_settings(settings)
-    if not in_loss and in_reward is False and (of_term or of_reference):
-        raise ValueError(
-            f"MEGATRON_KL sets {[*of_term, *of_reference][0]}, but verl has no KL term: "
-            "turn on actor_rollout_ref.actor.use_kl_loss or algorithm.use_kl_in_reward"
+    if not in_loss and in_reward is False and kl_settings(settings):
+        raise refusal(
+            settings, "verl has no KL term: turn on actor_rollout_ref.actor.use_kl_loss or algorithm.use_kl_in_reward"
         )
     if not in_loss and settings.kl_off_policy_ratio is not None:
         raise ValueError("kl_off_policy_ratio only applies with actor_rollout_ref.actor.use_kl_loss")
     # The KL in the reward is the driver's, and works with any engine.
-    of_workers = [*of_reference, *of_term] if in_loss else of_reference
+    of_workers = kl_settings(settings) if in_loss else of_reference
     if engine != "megatron" and of_workers:
         raise ValueError(f"MEGATRON_KL sets {of_workers[0]}, which needs verl's Megatron engine, and not {engine}")
+
+
+def check_distillation(settings: HostSettings, loss_config: Any) -> None:
+    if kl_settings(settings) and not loss_config.use_task_rewards:
+        raise refusal(
+            settings,
+            "with distillation_loss.use_task_rewards off, verl drops its whole policy loss, and the KL to the "
+            "reference with it. Turn that on, or use MEGATRON_KL=1 for the fused head alone.",
+        )
+
+
+def has_sampler_logprobs(rollout: Any) -> bool:
+    """Whether the `rollout_log_probs` of this rollout config are those of the distribution that was sampled."""
+    if not rollout.get("calculate_log_probs"):
+        return False
+    if rollout.name == "vllm":
+        mode = rollout.get("logprobs_mode") or "raw_logprobs"
+        return mode == "processed_logprobs" or (mode == "raw_logprobs" and rollout.temperature == 1)
+    return rollout.name == "sglang" or rollout.temperature == 1
+
+
+def check_rollout(settings: HostSettings, config: Any) -> None:
+    """`config` is the whole job's."""
+    rollout = config.actor_rollout_ref.rollout
+    faults = {
+        f"rollout.top_p={rollout.top_p}": rollout.top_p < 1,
+        f"rollout.top_k={rollout.top_k}": rollout.top_k > 0,
+        "rollout.temperature=0": rollout.temperature <= 0,
+        "rollout.calculate_log_probs=False": not rollout.get("calculate_log_probs"),
+        f"{rollout.name}'s raw logprobs at a temperature of {rollout.temperature}": not has_sampler_logprobs(rollout),
+    }
+    check_sampling(settings, faults)
+
+
+def check_reward(settings: HostSettings, config: Any) -> None:
+    """For a job with `use_kl_in_reward`."""
+    if kl_settings(settings) and config.algorithm.adv_estimator == "gdpo":
+        raise refusal(settings, "adv_estimator=gdpo ignores the KL in the reward: use use_kl_loss")
+    trainer = config.trainer
+    is_separate = trainer.get("use_v1") and trainer.v1.trainer_mode == "separate_async"
+    stale = first_that_applies(
+        {
+            "bypass_mode": (config.algorithm.get("rollout_correction") or {}).get("bypass_mode"),
+            "trigger_parameter_sync_step": config.get("async_training", {}).get("trigger_parameter_sync_step", 1) > 1,
+            "parameter_sync_step": is_separate and trainer.v1.separate_async.parameter_sync_step > 1,
+        }
+    )
+    if settings.kl_target is not None and stale is not None:
+        raise ValueError(
+            f"kl_target needs the policy's logprobs, but with this job's {stale} the KL in the reward is an older "
+            "policy's: use use_kl_loss, or a fixed coefficient"
+        )

@@ -1,5 +1,6 @@
 """In verl's launcher and driver: the start-up checks, and the estimator and controller of `use_kl_in_reward`."""
 
+import copy
 import dataclasses
 import functools
 import json
@@ -8,19 +9,18 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from megatron_kl._support import patched, warn_once
-from megatron_kl.hosts.common.hooks import Hooks
-from megatron_kl.hosts.common.run_state import RunState, check_coefficient, host_term
+from megatron_kl.hosts.common.hooks import VARIABLE, Hooks
+from megatron_kl.hosts.common.run_state import RunState, check_coefficient, host_term, kl_settings, measure_samples
 from megatron_kl.hosts.common.seams import Original, Seam
-from megatron_kl.hosts.verl import distillation
-from megatron_kl.hosts.verl.checks import check_job
+from megatron_kl.hosts.verl import checks, distillation
 from megatron_kl.rl.controllers import (
     AdaptiveKLController,
     FixedKLController,
     KLController,
-    PIKLController,
     make_controller,
 )
 from megatron_kl.rl.kl_term import KLTerm
@@ -31,14 +31,30 @@ _CONTROLLER_FILE = "megatron_kl_controller.json"
 class DriverHooks(Hooks[RunState]):
     _reward_term: KLTerm | None = None  # set only while verl takes the KL for its reward
     _text: str  # the settings, as MEGATRON_KL holds them
+    _checks_advantages = False  # until they have shown that they have the reward's KL
+    _has_penalized = False
 
-    def validate_config(self, original: Original, config: Any, **arguments: Any) -> None:
-        original(config, **arguments)
+    def validate_config(self, original: Original, config: Any, **others: Any) -> None:
+        original(config, **others)
+        self._check(config)
+
+    def run_ppo(self, original: Original, config: Any, **others: Any) -> Any:
+        """The fully asynchronous launcher never validates its config."""
+        self._check(config)
+        return original(config, **others)
+
+    def _check(self, config: Any) -> None:
         actor = config.actor_rollout_ref.actor
         in_reward = bool(config.algorithm.get("use_kl_in_reward", False))
-        check_job(self.settings, engine=actor.strategy, in_loss=actor.use_kl_loss, in_reward=in_reward)
+        checks.check_job(self.settings, engine=actor.strategy, in_loss=actor.use_kl_loss, in_reward=in_reward)
+        checks.check_rollout(self.settings, config)
+        if in_reward:
+            checks.check_reward(self.settings, config)
         teaching: Any = config.get("distillation") or {}
-        loss_mode = teaching.distillation_loss.loss_mode if teaching.get("enabled") else ""
+        loss_mode = ""
+        if teaching.get("enabled"):
+            checks.check_distillation(self.settings, teaching.distillation_loss)
+            loss_mode = teaching.distillation_loss.loss_mode
         self.can_fuse(
             {
                 f"the engine {actor.strategy}": actor.strategy != "megatron",
@@ -54,8 +70,8 @@ class DriverHooks(Hooks[RunState]):
         runtime_env = original(**arguments)
         job = json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}"))
         # Ray refuses a variable that both the submitted job and its driver set.
-        if "MEGATRON_KL" not in job.get("runtime_env", {}).get("env_vars", {}):
-            runtime_env["env_vars"]["MEGATRON_KL"] = self._text
+        if VARIABLE not in job.get("runtime_env", {}).get("env_vars", {}):
+            runtime_env["env_vars"][VARIABLE] = self._text
         return runtime_env
 
     def get_kl_controller(self, _original: Original, kl_ctrl: Any) -> KLController:
@@ -63,34 +79,56 @@ class DriverHooks(Hooks[RunState]):
         host_term(settings, placement="reward")  # for its warning, which is of most use before the first rollout
         check_coefficient(settings, host_coef=kl_ctrl.kl_coef, host_option="kl_ctrl.kl_coef")
         coef = kl_ctrl.kl_coef if settings.kl_coef is None else settings.kl_coef
+        self._checks_advantages = bool(kl_settings(settings)) and coef > 0
         if settings.kl_target is None and kl_ctrl.type == "adaptive":
             return AdaptiveKLController(coef, target=kl_ctrl.target_kl, horizon=kl_ctrl.horizon, group=None)
         if settings.kl_unit == "sequence_sum":
             raise ValueError(
                 "with use_kl_in_reward, verl hands the controller the mean of per-sequence means, not sums"
             )
-        controller = make_controller(dataclasses.replace(settings, kl_coef=coef, kl_unit="sequence_mean"), group=None)
-        update = controller.update
-
-        def update_if_informative(current_kl: float | Tensor, n_steps: float | Tensor) -> None:
-            # The driver can't see the workers' weights, but a KL of exactly 0 means that the reference is the policy.
-            if current_kl != 0:
-                update(current_kl, n_steps)
-
-        controller.update = update_if_informative  # type: ignore[method-assign]
-        return controller
+        return make_controller(dataclasses.replace(settings, kl_coef=coef, kl_unit="sequence_mean"), group=None)
 
     def apply_kl_penalty(self, original: Original, data: Any, kl_ctrl: Any, kl_penalty: str = "kl") -> Any:
+        self._has_penalized = True
         with patched(self, _reward_term=host_term(self.settings, placement="reward")):
-            if not isinstance(kl_ctrl, PIKLController):
+            if self.settings.kl_target is None:
                 return original(data, kl_ctrl, kl_penalty)
-            # verl would hand PI control the estimator's mean. It gets the tokens, and verl only its coefficient.
+            # verl would hand the controller the estimator's mean. It gets the tokens, and verl only its coefficient.
             result = original(data, FixedKLController(kl_ctrl.value, group=None), kl_penalty)
             logprobs = data.batch["old_log_probs"]
             ref_logprobs = data.batch["ref_log_prob"]
             kl = sys.modules[_ALGOS].kl_penalty(logprobs, ref_logprobs, kl_penalty)
-        kl_ctrl.observe(kl, data.batch["response_mask"], log_ratio=logprobs.float() - ref_logprobs)
-        kl_ctrl.step()
+        mask = data.batch["response_mask"]
+        sampler_logprobs = data.batch.get("rollout_log_probs", None)
+        measured = measure_samples(
+            kl_ctrl, kl, logprobs=logprobs, ref_logprobs=ref_logprobs, sampler_logprobs=sampler_logprobs
+        )
+        kl_ctrl.observe(mask=mask, **measured._asdict())
+        # While the reference is the policy, a KL of 0 says nothing about the coefficient.
+        kl_ctrl.step(update=bool(kl[mask != 0].any()))
+        return result
+
+    def compute_advantage(self, original: Original, data: Any, **others: Any) -> Any:
+        """Once, the advantages are also taken from other rewards. If they stay the same, they have no KL."""
+        if not self._checks_advantages:
+            return original(data, **others)
+        if not self._has_penalized:
+            raise checks.refusal(self.settings, "this trainer takes its advantages without verl's apply_kl_penalty")
+        other = copy.copy(data)
+        other.batch = data.batch.copy()
+        rewards = data.batch["token_level_rewards"]
+        # Reversed, with ties broken, so that advantages which only rank a group's samples change too.
+        other.batch["token_level_rewards"] = 1e-3 * torch.arange(1, len(rewards) + 1)[:, None] - rewards
+        with torch.random.fork_rng([]):
+            other = original(other, **others)
+        result = original(data, **others)
+        if torch.equal(result.batch["advantages"], other.batch["advantages"]):
+            raise checks.refusal(
+                self.settings,
+                "the KL in the reward didn't reach the advantages in the first step, because this adv_estimator "
+                "ignores token_level_rewards: use use_kl_loss",
+            )
+        self._checks_advantages = False
         return result
 
     def kl_penalty(self, original: Original, logprob: Tensor, ref_logprob: Tensor, kl_penalty: str) -> Tensor:
@@ -108,7 +146,7 @@ class DriverHooks(Hooks[RunState]):
         _load_controller(trainer, step=trainer.global_steps)
         return result
 
-    def compute_advantage(self, original: Original, trainer: Any, **arguments: Any) -> Any:
+    def fit_compute_advantage(self, original: Original, trainer: Any, **arguments: Any) -> Any:
         """FullyAsyncTrainer has its own save and load, in a class that Ray owns. This reaches its instance."""
         if hasattr(trainer, "current_param_version") and "_save_checkpoint" not in vars(trainer):
             _load_controller(trainer, step=trainer.current_param_version)
@@ -152,13 +190,15 @@ _SEPARATE_TRAINER = "verl.experimental.separation.ray_trainer"
 _V1_TRAINER = "verl.trainer.ppo.v1.trainer_base"
 SEAMS = [
     Seam("verl.utils.config", "validate_config", "config", DriverHooks.validate_config),
+    Seam("verl.trainer.main_ppo", "run_ppo", "config", DriverHooks.run_ppo),
     Seam("verl.trainer.constants_ppo", "get_ppo_ray_runtime_env", "", DriverHooks.get_runtime_env),
     Seam(_ALGOS, "get_kl_controller", "kl_ctrl", DriverHooks.get_kl_controller),
     Seam(_ALGOS, "kl_penalty", "logprob ref_logprob kl_penalty", DriverHooks.kl_penalty),
     Seam(_TRAINER, "apply_kl_penalty", "data kl_ctrl kl_penalty", DriverHooks.apply_kl_penalty),
+    Seam(_TRAINER, "compute_advantage", "data", DriverHooks.compute_advantage),
     Seam(_TRAINER, "RayPPOTrainer._save_checkpoint", "self", DriverHooks.save_trainer),
     Seam(_TRAINER, "RayPPOTrainer._load_checkpoint", "self", DriverHooks.load_trainer),
-    Seam(_SEPARATE_TRAINER, "SeparateRayPPOTrainer._fit_compute_advantage", "batch", DriverHooks.compute_advantage),
+    Seam(_SEPARATE_TRAINER, "SeparateRayPPOTrainer._fit_compute_advantage", "batch", DriverHooks.fit_compute_advantage),
     Seam(_V1_TRAINER, "PPOTrainer._save_checkpoint", "self", DriverHooks.save_trainer),
     Seam(_V1_TRAINER, "PPOTrainer._load_checkpoint", "self", DriverHooks.load_trainer),
 ]

@@ -82,12 +82,13 @@ def _gradient_of_megatron_rls_loss(folder, settings):
     return torch.autograd.grad((sampler * loss).sum(), logits)[0][0, 0].item()
 
 
-def test_with_the_ratio_megatron_rls_loss_has_the_true_kls_gradient(tiny):
+def test_by_default_megatron_rls_loss_has_the_true_kls_gradient(tiny):
     logits = torch.tensor([0.8, 0.2], dtype=torch.float64).log().requires_grad_()
     (true,) = torch.autograd.grad(0.5 * (logits.softmax(0) * (2 * logits.softmax(0)).log()).sum(), logits)
-    with_ratio = HostSettings(kl_estimator="k3+", kl_off_policy_ratio=True)
-    assert on_ranks(1, _gradient_of_megatron_rls_loss, tiny(), with_ratio) == [pytest.approx(true[0].item())]
-    (without,) = on_ranks(1, _gradient_of_megatron_rls_loss, tiny(), HostSettings(kl_estimator="k3+"))
+    by_default = HostSettings(kl_estimator="k3+")
+    assert on_ranks(1, _gradient_of_megatron_rls_loss, tiny(), by_default) == [pytest.approx(true[0].item())]
+    without_ratio = HostSettings(kl_estimator="k3+", kl_off_policy_ratio=False)
+    (without,) = on_ranks(1, _gradient_of_megatron_rls_loss, tiny(), without_ratio)
     assert without > 1.5 * true[0]
 
 

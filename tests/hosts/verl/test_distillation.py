@@ -55,7 +55,7 @@ def _checks(folder, teacher):
     from tests.hosts.verl.workers import Job
 
     stock = run_steps(Job(folder, None, f"{ACTOR}.kl_loss_type=k2"), teacher)
-    job = Job(folder, "kl_estimator=k2")  # which wraps verl's loss
+    job = Job(folder, "1", f"{ACTOR}.kl_loss_type=k2")
     with ops_used() as used, no_warning_of_ours():
         ours = run_steps(job, teacher)
     assert set(used) == {"score_hidden"}

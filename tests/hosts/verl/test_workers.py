@@ -88,9 +88,9 @@ def _estimator(folder):
 
     stock = Job(folder, None, f"{ACTOR}.kl_loss_type=k2", distil=True).steps(2)
     assert stock[1]["distillation/loss"].abs().min() > 1e-2
-    assert_same(Job(folder, "kl_estimator=k2", distil=True).steps(2), stock)
+    assert_same(Job(folder, "kl_estimator=k2,kl_off_policy_ratio=false", distil=True).steps(2), stock)
 
-    weighted = Job(folder, "kl_estimator=k2,kl_off_policy_ratio=true", distil=True).step(0)
+    weighted = Job(folder, "kl_estimator=k2", distil=True).step(0)
     # The first optimizer step is on-policy, and the second isn't.
     assert weighted["grad_norm"][0].item() == pytest.approx(stock[0]["grad_norm"][0].item(), rel=1e-4)
     assert weighted["kl_loss"][-1].item() != pytest.approx(stock[0]["kl_loss"][-1].item(), rel=1e-3)

@@ -5,6 +5,7 @@ in building them with ours, in fp32.
 """
 
 import contextlib
+import copy
 import functools
 import os
 import types
@@ -12,7 +13,9 @@ from pathlib import Path
 
 import hydra
 import torch
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
+from omegaconf import OmegaConf
 from verl.trainer.distillation.losses import distillation_ppo_loss
 from verl.utils import megatron_utils, tensordict_utils
 from verl.utils.config import omega_conf_to_dataclass
@@ -29,7 +32,7 @@ from megatron_kl.app.model.layout import Layout
 from megatron_kl.hosts import verl as adapter
 from tests.hosts.verl.test_engine import nested, teachers_top_k
 from tests.support.model_kinds import LoRALinear
-from tests.support.models import make_rollouts
+from tests.support.models import load, logprobs, make_rollouts
 
 ACTOR = "actor_rollout_ref.actor"
 
@@ -65,7 +68,8 @@ class _OurModels:
 
         model_parallel_cuda_manual_seed(0)
         layout = Layout(tp=self.engine_config.tensor_model_parallel_size, dtype="fp32")
-        (model,) = build.build_model(Path(self.model_config.local_path), layout)
+        replay = {"moe_enable_routing_replay": True} if self.enable_routing_replay else {}
+        (model,) = build.build_model(Path(self.model_config.local_path), layout, **replay)
         self.tf_config = model.config
         if self.is_value_model:
             model.output_layer = _ValueHead(model.config.hidden_size, 1, bias=False)
@@ -103,9 +107,19 @@ def _prepare_process():
     EngineRegistry.get_engine_cls = classmethod(lambda _, model_type, backend: engines[model_type])
 
 
-def compose(*overrides):
+@functools.cache
+def _defaults(*groups):
     with hydra.initialize_config_module("verl.trainer.config", version_base=None):
-        return hydra.compose("ppo_trainer", list(overrides))
+        return hydra.compose("ppo_trainer", list(groups))
+
+
+def compose(*overrides):
+    """Hydra takes a second to read verl's files, so it does that once for each engine."""
+    groups = [word for word in overrides if word.startswith("model_engine=")]
+    config = copy.deepcopy(_defaults(*groups))
+    for override in OverridesParser.create().parse_overrides([word for word in overrides if word not in groups]):
+        OmegaConf.update(config, override.key_or_group, override.value(), force_add=override.is_add())
+    return config
 
 
 def configuration(folder, *overrides):
@@ -177,8 +191,11 @@ class Job:
         critic.set_loss_fn(functools.partial(value_loss, config=config))
         return critic
 
-    def step(self, number, *, reference=True):
-        """One rollout batch of two optimizer steps. Returns its logprobs, and its metrics but time and memory."""
+    def step(self, number, *, reference=True, sampler=None, bypass=False, before_update=None, **sizes):
+        """One rollout batch of two optimizer steps. Returns its logprobs, and its metrics but time and memory.
+
+        `sampler` is the folder of the model that drew the tokens. With `epochs=0`, the actor isn't updated.
+        """
         rows = make_rollouts(4, seed=number)
         masks = nested([row["loss_mask"] for row in rows])
         tokens = [row["prompt_ids"] + row["response_ids"] for row in rows]
@@ -208,17 +225,29 @@ class Job:
             torch.distributed.broadcast_object_list(found)
             return nested(found[0])
 
-        columns["old_log_probs"] = scored(self.worker.compute_log_prob(batch()))
+        if sampler is not None:
+            drawn = [logprobs(load(sampler), row, 0.7).detach().float() for row in rows]
+            columns["rollout_log_probs"] = nested(drawn)
+        if bypass:
+            columns["old_log_probs"] = columns["rollout_log_probs"]
+        else:
+            output = self.worker.compute_log_prob(batch())
+            columns["old_log_probs"] = scored(output)
+            if output is not None and "routed_experts" in output:
+                columns["routed_experts"] = output["routed_experts"]
         if reference and self.lora:
             columns["ref_log_prob"] = scored(self.worker.compute_log_prob(batch(no_lora_adapter=True)))
         elif reference:
             columns["ref_log_prob"] = scored(self.worker.compute_ref_log_prob(batch()))
-        sizes = {"global_batch_size": 2, "mini_batch_size": 2}
+        sizes = {"global_batch_size": 2, "mini_batch_size": 2, **sizes}
+        if before_update is not None:
+            before_update(columns)
         outputs = {}
         if self.critic is not None:
             columns["values"] = scored(self.critic.infer_batch(batch()), "values")
             outputs["critic/"] = self.critic.train_mini_batch(batch(**sizes))
-        outputs[""] = self.worker.update_actor(batch(calculate_entropy=True, **sizes, **self.flags))
+        if sizes.get("epochs") != 0:
+            outputs[""] = self.worker.update_actor(batch(calculate_entropy=True, **sizes, **self.flags))
 
         results = {name: columns[name].values() for name in ("old_log_probs", "ref_log_prob") if name in columns}
         for prefix, output in outputs.items():

@@ -1,0 +1,110 @@
+"""The Megatron RL adapter's own logic, in a stand-in for that host, on the real Megatron and against float64."""
+
+import pytest
+import torch
+
+from tests.hosts import oracle
+from tests.hosts.test_slime_hooks import REWARDS
+from tests.support.models import distributions, load
+from tests.support.ranks import on_ranks
+
+
+def exact_kl(policy, reference):
+    p, q = (
+        torch.cat([distributions(model, row, oracle.TEMPERATURE) for row in oracle.ROWS])[oracle.MASK]
+        for model in (policy, reference)
+    )
+    return (p.exp() * (p - q.detach())).sum(-1)
+
+
+def _gradients(models):
+    from tests.hosts.rl_stand_in import Trainer
+
+    old, q, sampler = map(oracle.scored, models)
+
+    def check(trainer, folder, term, temperature=oracle.TEMPERATURE):
+        policy = load(folder)
+        p = oracle.scored(policy, temperature)
+        (term(policy, p) - REWARDS * p).sum().backward()
+        trainer.loop.check_grads(policy)
+
+    ours = {"kl_coef": 2.0, "kl_estimator": "k3+"}
+    for settings, term in [
+        ({"kl_coef": 2.0}, lambda _, p: 2 * oracle.k3(p, q)),
+        (ours, lambda _, p: 2 * oracle.true_kl(p, q, sampler)),
+        ({"kl_estimator": "full"}, lambda policy, _: 0.5 * exact_kl(policy, load(models.reference))),
+    ]:
+        trainer = Trainer(models, settings)
+        trainer.rollout(sampler=models.sampler)
+        check(trainer, models.policy, term)
+
+    # In a second epoch the weights have moved, and the old policy is the sampler.
+    trainer = Trainer(models, ours, grpo_iterations=2)
+    trainer.rollout(meanwhile=models.sampler)
+    check(trainer, models.sampler, lambda _, p: 2 * oracle.true_kl(p, q, old))
+
+    # With no setting, the numbers are the host's, which ignores the temperature.
+    trainer = Trainer(models, {})
+    trainer.rollout()
+    check(trainer, models.policy, lambda _, p: 0.5 * oracle.k3(p, oracle.scored(models.reference, 1)), temperature=1)
+
+
+def test_the_loss_gets_the_term_with_its_true_gradient(tiny):
+    on_ranks(1, _gradients, oracle.Models.of(tiny))
+
+
+def _controller(models):
+    from tests.hosts.rl_stand_in import Trainer
+
+    p, q, sampler = map(oracle.scored, models)
+    true_kl = oracle.true_kl(p, q, sampler).mean().item()
+    (metrics,) = Trainer(models, {"kl_target": 0.01}).rollout(sampler=models.sampler)
+    assert metrics["kl/controller_input"] == pytest.approx(true_kl, rel=1e-3)
+    (metrics,) = Trainer(models, {"kl_target": 0.01, "kl_estimator": "full"}, rl_default_top_p=0.8).rollout()
+    exact = exact_kl(load(models.policy), load(models.reference)).mean().item()
+    assert metrics["kl/controller_input"] == pytest.approx(exact, rel=1e-3)
+
+    zieglers = {"kl_target": true_kl / 1.1, "kl_horizon": 8}
+    trainer = Trainer(models, zieglers, global_batch_size=2, grpo_iterations=3)
+    assert ["kl/mean" in step for step in trainer.rollout(sampler=models.sampler)] == [False] * 5 + [True]
+    assert trainer.run.controller.value == pytest.approx(0.5 * (1 + 0.1 * 4 / 8), rel=1e-4)
+    trainer = Trainer(models, zieglers)
+    trainer.skipped = True
+    trainer.rollout()
+    assert trainer.run.controller.value == 0.5
+
+    trainer = Trainer(models, {"kl_penalty_step_lag": 1})
+    means = [trainer.rollout(meanwhile=models.sampler)[0]["kl/mean"] for _ in range(3)]
+    assert means == pytest.approx([0, oracle.k3(sampler, p).mean().item(), 0], rel=1e-3)
+
+
+def test_the_controller_gets_each_sequence_once_and_the_reference_rolls(tiny):
+    on_ranks(1, _controller, oracle.Models.of(tiny))
+
+
+def _refusals(models):
+    from tests.hosts.rl_stand_in import Trainer
+
+    target = {"kl_target": 0.01}
+    for changes, message in [
+        ({"rl_default_top_p": 0.8}, "can't show with --rl-default-top-p 0.8"),
+        ({"rl_default_top_k": 20}, "can't show with --rl-default-top-k 20"),
+        ({"rl_partial_rollouts": True}, "can't show with --rl-partial-rollouts"),
+        ({"rl_inference_logprobs_is_correction": True}, "logprobs at temperature 1"),
+        ({"edit": oracle.add_dropout}, "TransformerLayer.hidden_dropout is 0.1"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            Trainer(models, target, **changes)
+        Trainer(models, {}, **changes)  # with no setting of ours, the job is the host's
+
+    with pytest.raises(ValueError, match="the training pass is random"):
+        Trainer(models, target, edit=oracle.add_unnamed_noise).rollout()
+    for settings in (target, {"kl_estimator": "k3+"}, {"kl_estimator": "full"}):
+        trainer = Trainer(models, settings)
+        trainer.drops_kl = True
+        with pytest.raises(ValueError, match="didn't reach the loss"):
+            trainer.rollout()
+
+
+def test_a_kl_that_cannot_act_is_refused_at_start_up_or_in_the_first_step(tiny):
+    on_ranks(1, _refusals, oracle.Models.of(tiny))
