@@ -1,10 +1,13 @@
 """A plain Megatron-Core fine-tuning loop. The lines marked `# KL` add an adaptive KL to the starting weights.
 
-torchrun --standalone --nproc-per-node 4 examples/minimal_loop.py
+torchrun --standalone --nproc-per-node 4 examples/minimal_loop.py --steps 75 --save runs/half
+torchrun --standalone --nproc-per-node 4 examples/minimal_loop.py --load runs/half
 """
 
+import argparse
 import os
 from functools import partial
+from pathlib import Path
 
 import torch
 
@@ -12,7 +15,7 @@ import megatron_kl.cpu
 
 megatron_kl.cpu.enable()  # lets Megatron run without a GPU, and does nothing with one
 
-from megatron.core import parallel_state, tensor_parallel
+from megatron.core import dist_checkpointing, parallel_state, tensor_parallel
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
@@ -26,9 +29,10 @@ LENGTH = 16
 MICRO_BATCH = 8
 
 
-def batches():
+def batches(step):
     """Runs of consecutive tokens. The first four positions are a prompt, with no loss."""
-    generator = torch.Generator().manual_seed(parallel_state.get_data_parallel_rank())
+    seed = step * parallel_state.get_data_parallel_world_size() + parallel_state.get_data_parallel_rank()
+    generator = torch.Generator().manual_seed(seed)
     positions = torch.arange(LENGTH).expand(MICRO_BATCH, -1)
     while True:
         tokens = (torch.randint(VOCAB, (MICRO_BATCH, 1), generator=generator) + positions) % VOCAB
@@ -48,7 +52,32 @@ def forward_step(data_iterator, model):
     return losses, partial(loss_func, loss_mask)
 
 
+def sharded_state(model, kl):
+    return {"model": model.module.sharded_state_dict(), "kl": kl.sharded_state_dict()}  # KL
+
+
+def save(folder, *, model, optimizer, kl, step):
+    folder.mkdir(parents=True, exist_ok=True)
+    dist_checkpointing.save({**sharded_state(model, kl), "step": step}, str(folder))
+    torch.save(optimizer.state_dict(), folder / f"optimizer_{torch.distributed.get_rank()}.pt")
+
+
+def load(folder, *, model, optimizer, kl):
+    """Returns the step to go on from."""
+    loaded = dist_checkpointing.load(sharded_state(model, kl), str(folder))
+    model.module.load_state_dict(loaded["model"])
+    optimizer.load_state_dict(torch.load(folder / f"optimizer_{torch.distributed.get_rank()}.pt"))
+    kl.load_state_dict(loaded["kl"])  # KL: without this, the loaded weights would become the reference
+    return loaded["step"]
+
+
 def main():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--steps", type=int, default=150)
+    parser.add_argument("--load", type=Path, help="go on from this checkpoint")
+    parser.add_argument("--save", type=Path, help="a new folder for a checkpoint of the last step")
+    args = parser.parse_args()
+
     torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     torch.distributed.init_process_group("nccl")
     size = torch.distributed.get_world_size()
@@ -67,16 +96,15 @@ def main():
     model = GPTModel(config, get_gpt_layer_local_spec(), VOCAB, LENGTH, pre_process=first, post_process=last).cuda()
     model = DistributedDataParallel(config, DistributedDataParallelConfig(), model)
     optimizer = get_megatron_optimizer(OptimizerConfig(lr=1e-3), [model])
-    # The data wasn't sampled from the model, so only the exact KL is a KL here.
-    kl = KLRegularizer(model, kl_estimator="full", kl_coef=3.0, kl_target=0.05)  # KL
+    kl = KLRegularizer(model, kl_coef=3.0, kl_target=0.05)  # KL
 
-    data = batches()
-    for step in range(150):
+    start = load(args.load, model=model, optimizer=optimizer, kl=kl) if args.load else 0
+    for step in range(start, args.steps):
         model.zero_grad_buffer()
         optimizer.zero_grad()
         reports = kl.forward_backward(  # KL: was get_forward_backward_func()(
             forward_step_func=forward_step,
-            data_iterator=data,
+            data_iterator=batches(step),
             model=model,
             num_microbatches=2,
             seq_length=LENGTH,
@@ -87,6 +115,8 @@ def main():
         if torch.distributed.get_rank() == size - 1 and step % 15 == 14:
             loss = reports[0]["lm loss"].item()
             print(f"step {step}: lm loss {loss:.3f}, KL {metrics['kl/mean']:.4f}, coefficient {metrics['kl/coef']:.3f}")
+    if args.save:
+        save(args.save, model=model, optimizer=optimizer, kl=kl, step=args.steps)
     torch.distributed.destroy_process_group()
 
 

@@ -37,7 +37,8 @@ class KLSettings:
     kl_estimator: str | None = option(
         None,
         "k1, k2, k3, low_var_kl, abs or a registered name, each with an optional +; or full (also called reverse), "
-        "forward or jsd. By default it is k3+ in the loss and k1 elsewhere, full in pre-training, and an RL host's own",
+        "forward or jsd. In the loss the default is k3+ with the sampler's logprobs, and full without. Elsewhere it is "
+        "k1, and in an RL host the host's own",
     )
     kl_jsd_beta: float = option(0.5, "the reference's share of jsd's mixture; 0 is forward and 1 is full")
     kl_rest: Rest = option("tail", "what becomes of the tokens outside a top-k reference")

@@ -11,6 +11,7 @@ import torch
 from megatron_kl._support import patched
 from megatron_kl.mcore import core
 from megatron_kl.mcore.model.chunks import Chunks
+from megatron_kl.mcore.model.modes import refresh_caches
 from megatron_kl.rl.reference import RollingReference
 from megatron_kl.rl.schedules import make_schedule
 from megatron_kl.rl.snapshots import Replicated, Snapshot
@@ -87,6 +88,10 @@ class ModelReference(RollingReference):
         self._chunks.finish_param_gather()
         with super().borrowed():
             yield
+
+    def _show(self, snapshot: Snapshot, *, share: float | None = None) -> None:
+        super()._show(snapshot, share=share)
+        refresh_caches(self._chunks.modes())
 
     def _read(self, folder: Path, snapshot: Snapshot, *, vocab_size: int | None) -> None:
         checkpointing = core("dist_checkpointing")

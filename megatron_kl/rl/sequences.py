@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -29,14 +30,34 @@ def zigzag_positions(boundaries: Tensor, length: int, cp_size: int, cp_rank: int
     return ids, torch.where(offset < 2 * piece, index, local * cp_size + cp_rank)
 
 
-@dataclasses.dataclass(frozen=True)
+class _SumOverRanks(torch.autograd.Function):
+    """Every rank's loss depends on the sum, so the backward pass is an all-reduce too."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, sequences: "Sequences") -> Tensor:
+        ctx.sequences = sequences
+        return groups.all_reduce(values.clone(), sequences.cp_group)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        group = ctx.sequences.cp_group
+        total = groups.all_reduce(grad.clone(memory_format=torch.contiguous_format), group)
+        return (total / groups.size(group) if ctx.sequences.ranks_share_the_loss else total), None
+
+
+@dataclasses.dataclass
 class Sequences:
-    """Per-sequence reductions of per-token values [b, s], without gradient. Each is one all-reduce over `cp_group`."""
+    """Per-sequence reductions of per-token values [b, s], with gradient.
+
+    Each is one all-reduce over `cp_group`, and one more in the backward pass. The gradient is that of the sum of those
+    ranks' losses; or with `ranks_share_the_loss`, of their mean.
+    """
 
     ids: Tensor  # [b, s]: each token's sequence
     index: Tensor  # [b, s]: its place in the flattened, unsplit batch
     ends: Tensor  # [n]: where each sequence ends there
     cp_group: groups.Group
+    ranks_share_the_loss: bool = False
 
     @classmethod
     def of(cls, like: Tensor, boundaries: Tensor | None = None, cp_group: groups.Group = None) -> "Sequences":
@@ -58,8 +79,11 @@ class Sequences:
     def unsplit(self, values: Tensor) -> Tensor:
         """All context-parallel ranks' values, flattened, in their order before the split."""
         whole = values.new_zeros(values.numel() * groups.size(self.cp_group))
-        whole[self.index] = values.detach()
-        return groups.all_reduce(whole, self.cp_group)
+        whole[self.index] = values
+        return self._sum_over_ranks(whole)
+
+    def _sum_over_ranks(self, values: Tensor) -> Tensor:
+        return values if groups.size(self.cp_group) == 1 else _SumOverRanks.apply(values, self)
 
     def _suffix_sums(self, values: Tensor) -> Tensor:
         """fp64 sums from each place of the unsplit batch to its end, and a last 0."""
@@ -87,7 +111,7 @@ class _Rows(Sequences):
     def __init__(self, shape: torch.Size, device: torch.device, cp_group: groups.Group) -> None:
         self._shape = shape
         self._device = device
-        object.__setattr__(self, "cp_group", cp_group)
+        self.cp_group = cp_group
 
     @functools.cached_property
     def _as_pack(self) -> Sequences:
@@ -106,13 +130,13 @@ class _Rows(Sequences):
         return mask.sum(-1, dtype=torch.float32)
 
     def sum(self, values: Tensor) -> Tensor:
-        sums = values.detach().expand(self._shape).sum(-1, dtype=torch.float64)
-        return groups.all_reduce(sums, self.cp_group).to(torch.promote_types(values.dtype, torch.float32))
+        sums = values.expand(self._shape).sum(-1, dtype=torch.float64)
+        return self._sum_over_ranks(sums).to(torch.promote_types(values.dtype, torch.float32))
 
     def to_go(self, values: Tensor) -> Tensor:
         if groups.size(self.cp_group) > 1:
             return super().to_go(values)
-        return values.detach().expand(self._shape).flip(-1).cumsum(-1, dtype=torch.float64).flip(-1).to(values.dtype)
+        return values.expand(self._shape).flip(-1).cumsum(-1, dtype=torch.float64).flip(-1).to(values.dtype)
 
     def spread(self, per_sequence: Tensor) -> Tensor:
         if per_sequence.shape != (len(self),):

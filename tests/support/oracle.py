@@ -111,7 +111,8 @@ class Oracle:
         self.vocab_size = options.get("vocab_size") or min(m.config.vocab_size for m in (self.policy, self.fixed) if m)
         self.average = copy.deepcopy(self.policy)
         self.placement = options.get("kl_placement", "loss")
-        self.estimator = options.get("kl_estimator", "k3+" if self.placement == "loss" else "k1")
+        in_loss = "k3+" if all(row.get("logprobs") is not None for row in rows) else "full"
+        self.estimator = options.get("kl_estimator", in_loss if self.placement == "loss" else "k1")
 
     def run(self):
         return [self._step(step) for step in range(self.option("steps"))]

@@ -144,14 +144,17 @@ class TrainOptions(RegularizerSettings, PromptOptions, JobOptions):
         if self.batch_size % check_integer("--group-size", size, 1 if distils else 2):
             raise ValueError(f"--batch-size {self.batch_size} would split a group: use a multiple of {size}")
 
-    def resolved(self, *, distils: bool, top_k_teacher: bool = False) -> "TrainOptions":
-        """With the defaults that depend on the data filled in. `distils` says that there are no rewards."""
+    def resolved(self, *, distils: bool, exact: bool = False) -> "TrainOptions":
+        """With the defaults that depend on the data filled in.
+
+        `distils` says that there are no rewards, and `exact` that a sampled estimator wouldn't serve.
+        """
         values: dict[str, Any] = {"kl_coef": float(self.kl_coef), "group_size": int(self.group_size)}
         if distils and isinstance(self.kl_coef, _DefaultFloat):
             values["kl_coef"] = 1.0
         if distils and self.prompts is not None and isinstance(self.group_size, _DefaultInt):
             values["group_size"] = 1
-        if (distils or top_k_teacher) and self.kl_estimator is None and self.kl_placement == "loss":
+        if (distils or exact) and self.kl_estimator is None and self.kl_placement == "loss":
             values["kl_estimator"] = "forward" if distils and self.prompts is None else "full"
         if self.lr_decay_style != "constant" and self.lr_decay_iters is None:
             values["lr_decay_iters"] = self.steps  # so that a resume with other --steps names the new curve

@@ -48,7 +48,8 @@ def compare(
         scores = reference_head.score(given, dataclasses.replace(requests[index], top_k=options.ref_top_k))
         return scores, teacher.keep(given)
 
-    references = replay.score(reference, reference_head, score_reference)
+    with reference.scoring():
+        references = replay.score(reference, reference_head, score_reference, shares_draws=False)
 
     def score_policy(index: int, given: HeadInput) -> dict[str, Tensor | None]:
         assert policy_head is not None
@@ -73,8 +74,10 @@ def compare(
             "ref_top_kl": policy_head.score(given, request).kl,
         }
 
+    with policy.scoring():
+        scored = replay.score(policy, policy_head, score_policy)
     results = []
-    for index, columns in enumerate(replay.score(policy, policy_head, score_policy)):
+    for index, columns in enumerate(scored):
         examples = microbatches[index]
         rows: list[Scored] = [{} for _ in examples]
         for name, values in columns.items():

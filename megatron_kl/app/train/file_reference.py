@@ -44,6 +44,13 @@ def reference_field(rollouts: Sequence[Rollout], options: TrainOptions, model: M
             "file with --ref-top-k, or pass --ref-model and --no-precomputed-reference"
         )
     _check_logprobs(rollouts, options)
+    has_samples = all(rollout.logprobs is not None for rollout in rollouts)
+    if options.kl_estimator is None and options.kl_placement == "loss" and not has_samples:
+        raise ValueError(
+            f"the ref_logprobs in {options.rollouts} give a KL only on tokens that the policy sampled, and the file "
+            "lacks the sampler's logprobs. If it did sample them, pass --kl-estimator k3+. If not, pass --ref-model "
+            "and --no-precomputed-reference."
+        )
     return "ref_logprobs"
 
 

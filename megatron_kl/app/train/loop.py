@@ -62,7 +62,8 @@ def _data(options: TrainOptions, model: ModelFiles, vocab_size: int) -> tuple[Pr
         source = PromptSource(options, model, vocab_size)
     else:
         source = FileSource(options, model, vocab_size)
-        options = options.resolved(distils=source.distils, top_k_teacher="ref_top_ids" in source.fields)
+        exact = "ref_top_ids" in source.fields or "sampler_logprobs" not in source.fields
+        options = options.resolved(distils=source.distils, exact=exact)
     check_settings(options)
     for message in options.idle(distils=source.distils):
         warn_once(message)

@@ -11,6 +11,9 @@ from torch import Tensor
 
 from megatron_kl._support import first_that_applies, patched
 from megatron_kl.mcore import core
+from megatron_kl.mcore.model.modes import Modes, in_modes
+from megatron_kl.mcore.model.no_trace import forward_alone, state_restored
+from megatron_kl.mcore.model.streams import global_streams, rewound
 from megatron_kl.ops import groups
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -64,6 +67,13 @@ class Chunks:
         # Looked up each time, because some hosts move the model.
         return next(self.models[0].parameters()).device
 
+    def modules(self) -> list[torch.nn.Module]:
+        """Those of the policies, parents first."""
+        return [module for policy in self.policies for module in policy.modules()]
+
+    def modes(self) -> Modes:
+        return {module: module.training for chunk in self.wrapped for module in chunk.modules()}
+
     def bypasses_forward(self) -> str | None:
         """The setting, if any, with which Megatron's schedule doesn't call the model's forward for each micro-batch."""
         graphs = f"{getattr(self.config, 'cuda_graph_scope', '')} {getattr(self.config, 'cuda_graph_impl', '')}"
@@ -90,6 +100,12 @@ class Chunks:
     cp = property(lambda self: self._group("cp"))
     pp = property(lambda self: self._group("pp"))
     dp_cp = property(lambda self: self._group("dp_cp"))
+
+    @property
+    def data_parallel(self) -> groups.Group:
+        """The ranks that hold other tokens of a batch: `dp_cp`, and the ranks over which weights are sharded too."""
+        group = getattr(self.models[0].pg_collection, "dp_cp_gtp_remat", None)
+        return self.dp_cp if group is None else group
 
     @property
     def counts_tokens(self) -> bool:
@@ -131,14 +147,26 @@ class Chunks:
         return contextlib.nullcontext()
 
     @contextlib.contextmanager
+    def leaving_no_trace(self) -> Iterator[None]:
+        """For passes without gradients that the job wouldn't run without us. The random streams are the caller's."""
+        modules = self.modules()
+        with state_restored(modules), forward_alone(modules, self.config):
+            yield
+
+    @contextlib.contextmanager
+    def without_noise(self) -> Iterator[None]:
+        """Evaluation mode. Afterwards each module's mode and the global random streams are as they were."""
+        evaluating = dict.fromkeys(self.modes(), False)
+        # Megatron's routers add their jitter in evaluation mode too.
+        with (
+            in_modes(evaluating),
+            patched(self.config, moe_input_jitter_eps=None),
+            rewound(global_streams(self.device)),
+        ):
+            yield
+
+    @contextlib.contextmanager
     def scoring(self) -> Iterator[None]:
-        """No dropout and no gradient. Afterwards each module's mode and the random streams are as they were."""
-        modes = {module: module.training for chunk in self.wrapped for module in chunk.modules()}
-        try:
-            for chunk in self.wrapped:
-                chunk.eval()
-            with torch.no_grad(), torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
-                yield
-        finally:
-            for module, mode in modes.items():
-                module.training = mode
+        """No gradient, no noise and no trace."""
+        with self.without_noise(), self.leaving_no_trace():
+            yield

@@ -54,6 +54,9 @@ class Takeover:
     def _mtp_block(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         config = self._model.config
         if not self.mode.with_grad and "hidden_states" in kwargs:
+            has_noise = config.hidden_dropout or config.attention_dropout or config.moe_input_jitter_eps
+            if has_noise and self._model.mtp.training:
+                forward(*args, **kwargs)  # for its random draws, after which the next micro-batch's come
             # Its only result is a gradient. Without the setting, the model goes straight on to its main head.
             self._patches.enter_context(patched(config, mtp_num_layers=None))
             self._wait_for_tied_weight()

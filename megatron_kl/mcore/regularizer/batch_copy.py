@@ -10,16 +10,16 @@ import copy
 import dataclasses
 import enum
 import functools
+import io
 import types
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from megatron_kl._support import warn_once
 from megatron_kl.mcore.regularizer.array_copy import Array, copy_arrays
 
 T = TypeVar("T")
@@ -149,9 +149,12 @@ def _do_nothing(_: object) -> None:
 
 
 def _deep_copy_or_share(value: T) -> T:
-    if isinstance(value, types.GeneratorType):
-        warn_once("A batch holds a generator, which can't be replayed: only the first pass gets its items. Use a list.")
     try:
         return copy.deepcopy(value)
     except Exception:  # each class refuses in its own way
+        if isinstance(value, Iterator) and not isinstance(value, io.IOBase):
+            raise ValueError(
+                f"a batch holds a {type(value).__name__}, which can be read only once, and the forward step runs "
+                "several times on each batch. Put its items in a list."
+            ) from None
         return value

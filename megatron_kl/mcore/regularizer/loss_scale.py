@@ -25,7 +25,7 @@ class LossScale:
 
     def factor(self, num_tokens: Tensor | int | None) -> Tensor | float:
         """The inverse of that, given the token count that `loss_func` returns, if any."""
-        replicas = groups.size(self.chunks.dp_cp)
+        replicas = groups.size(self.chunks.data_parallel)
         cp_size = groups.size(self.chunks.cp)
         if self.chunks.config.calculate_per_token_loss:
             return self.num_microbatches / cp_size if num_tokens is None else max(self.total_tokens, 1)

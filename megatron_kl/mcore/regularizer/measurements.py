@@ -1,6 +1,6 @@
 """What is measured on the weights that a rollout batch starts with: the controller's input, and the mismatch."""
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -28,6 +28,12 @@ class _Tokens(NamedTuple):
     sampler_logprobs: Tensor | None
     importance_weights: Tensor | None
     clipped: Tensor | None
+
+    def ratio_to_sampler(self) -> Tensor | None:
+        """The policy's probability over the sampler's, and 0 where masked."""
+        if self.sampler_logprobs is None:
+            return None
+        return torch.where(self.mask, (self.logprobs - self.sampler_logprobs).clamp(max=MAX_EXPONENT).exp(), 0)
 
 
 class Measurements:
@@ -102,15 +108,24 @@ class Measurements:
 
     def _show_controller(self, tokens: _Tokens) -> None:
         log_ratio = None
+        importance_ratio = None
         if tokens.dense_kl is not None:
             kl = tokens.dense_kl
         elif tokens.ref_logprobs is not None:
             kl = self._term.estimate(tokens.logprobs, tokens.ref_logprobs)
             log_ratio = tokens.logprobs - tokens.ref_logprobs
+            importance_ratio = tokens.ratio_to_sampler()
         else:
             return
         if self._controller is None:
-            self._state.observe(kl, tokens.mask, seq_tokens=tokens.seq_tokens, log_ratio=log_ratio, split_over_cp=True)
+            self._state.observe(
+                kl,
+                tokens.mask,
+                seq_tokens=tokens.seq_tokens,
+                log_ratio=log_ratio,
+                importance_ratio=importance_ratio,
+                split_over_cp=True,
+            )
         else:
             self._controller.observe(kl, tokens.mask, seq_tokens=tokens.seq_tokens)
 
@@ -129,8 +144,7 @@ class Measurements:
         clipped = tokens.clipped
         if weights is None or clipped is None:
             # Without a correction, the mismatch is described by the weights as they are.
-            ratio = (tokens.logprobs - tokens.sampler_logprobs).clamp(max=MAX_EXPONENT).exp()
-            weights = torch.where(tokens.mask, ratio, 0)
+            weights = cast(Tensor, tokens.ratio_to_sampler())
             clipped = torch.zeros_like(tokens.mask)
         meter.observe(
             trainer=tokens.logprobs, sampler=tokens.sampler_logprobs, mask=tokens.mask, weights=weights, clipped=clipped

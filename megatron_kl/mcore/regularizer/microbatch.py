@@ -58,7 +58,7 @@ class MicroBatch(Inputs):
 
     @property
     def ref_logprobs(self) -> Tensor | None:
-        """The reference's logprobs. None with full, forward and jsd, and where no reference is kept."""
+        """The reference's logprobs. None if kl_estimator names full, forward or jsd, or no reference is kept."""
         return self.reference.logprobs
 
     @property

@@ -21,15 +21,16 @@ def place_penalties(
     minibatches: list[MiniBatch], chunks: Chunks, settings: RegularizerSettings, *, term: KLTerm, coef: float
 ) -> None:
     """Give each micro-batch its `penalty`. A collective over the last stage's data- and context-parallel ranks."""
-    if chunks.last is None:
-        return
     microbatches = [micro for minibatch in minibatches for micro in minibatch.microbatches]
+    # A batch that is scored again keeps its penalties, which the loop may have taken already.
+    if not microbatches or microbatches[0].penalty is not None:
+        return
     # The whole batch at once, so that the launches don't grow with its micro-batches.
     masks = [micro.mask for micro in microbatches]
     mask = flattened(masks)
     kl = _measured(microbatches, term, mask=mask, source=settings.kl_source)
     if settings.kl_placement == "advantage":
-        totals = groups.all_reduce(masked_totals(kl, mask), chunks.dp_cp)
+        totals = groups.all_reduce(masked_totals(kl, mask), chunks.data_parallel)
         centred = -coef * centred_penalty(kl, mask, totals).float()
         penalties = [Penalty(values=part, per_sequence=False) for part in split_like(centred, masks)]
     else:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from megatron_kl.mcore.model.head import Head
 from megatron_kl.mcore.model.request import HeadInput, Request
+from megatron_kl.mcore.regularizer.checks import check_extra_passes
 from megatron_kl.mcore.regularizer.inputs import logprobs_request
 from megatron_kl.mcore.regularizer.measurements import Measurements
 from megatron_kl.mcore.regularizer.microbatch import Current, MicroBatch, MiniBatch
@@ -21,7 +22,7 @@ from megatron_kl.settings import RegularizerSettings
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Policy:
-    """What stays the same from one rollout batch to the next."""
+    """What the passes of one rollout batch have in common."""
 
     state: KLState
     head: Head | None
@@ -55,6 +56,7 @@ def start_pass(policy: Policy, minibatch: MiniBatch, measurements: Measurements,
         return _started(micro, measurements, logprobs=scores.logprobs, dense_kl=scores.kl)
 
     if policy.term.dense or not reference_is_policy:
+        check_extra_passes(policy.state.chunks)
         minibatch.microbatches[:] = minibatch.replay.score(policy.state.chunks, policy.head, score)
         return
     # The reference's pass has already scored these very weights, over the same keep sets.
@@ -116,7 +118,7 @@ class LossPass:
             old_logprobs = micro.sampler_logprobs
 
         request = dataclasses.replace(policy.request(micro), entropy=policy.entropy)
-        if self._in_loss and micro.ref_logprobs is not None:
+        if self._in_loss and not policy.term.dense and micro.ref_logprobs is not None:
             request = dataclasses.replace(
                 request,
                 estimator=policy.term.estimator,
@@ -154,6 +156,8 @@ class LossPass:
             placement = self._policy.term.placement
             raise RuntimeError(f"the KL is placed in the {placement}, but the loop never called {method}()")
 
+        # Megatron scales a (loss, report) as the whole sequences' loss, and a sum as this rank's part of it.
+        current.sequences.ranks_share_the_loss = len(rest) == 1
         if len(rest) == 1 and current.scale.needs_token_count():
             loss = current.scale.as_sum(loss)
             rest = [current.num_tokens(), *rest]

@@ -1,6 +1,7 @@
 """Let a forward step read its `data_iterator` again and again, while the loop's own object is read once."""
 
 import collections
+import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sized
 from typing import Any, cast
@@ -9,11 +10,17 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from megatron_kl.mcore.regularizer.batch_copy import Shared, copy_batch
 
+Context = Callable[[], contextlib.AbstractContextManager[object]]
+
 
 class Recording:
-    """Of one chunk's `data_iterator`. Megatron takes anything for that: None, a batch, or several iterators too."""
+    """Of one chunk's `data_iterator`. Megatron takes anything for that: None, a batch, or several iterators too.
 
-    def __init__(self, source: Any) -> None:
+    Each call of an iterator's methods, real or replayed, is made inside `reading()`.
+    """
+
+    def __init__(self, source: Any, *, reading: Context) -> None:
+        self._reading = reading
         self._iterators: list[_RecordedIterator] = []
         if any(map(_is_iterator, tree_leaves(source))):
             source = tree_map(self._recorded, source)
@@ -23,7 +30,7 @@ class Recording:
     def _recorded(self, leaf: Any) -> Any:
         if not _is_iterator(leaf):
             return leaf
-        self._iterators.append(_RecordedIterator(leaf))
+        self._iterators.append(_RecordedIterator(leaf, reading=self._reading))
         return self._iterators[-1]
 
     def from_the_start(self, *, may_read_on: bool) -> Any:
@@ -46,7 +53,8 @@ class _RecordedIterator(Shared):
     It keeps copies, because loaders reuse their buffers, and hands out copies, because forward steps edit their batch.
     """
 
-    def __init__(self, source: Iterator[Any]) -> None:
+    def __init__(self, source: Iterator[Any], *, reading: Context) -> None:
+        self._reading = reading
         self._source = source
         self._may_read_on = True
         self._results: dict[str, list[Any]] = collections.defaultdict(list)
@@ -75,7 +83,8 @@ class _RecordedIterator(Shared):
     def _call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         if self._is_new(name) and not self._may_read_on:
             raise RuntimeError("the forward step read more from its data iterator than it did the first time")
-        return self._replayed(name, lambda: getattr(self._source, name)(*args, **kwargs))
+        with self._reading():
+            return self._replayed(name, lambda: getattr(self._source, name)(*args, **kwargs))
 
     def _is_new(self, name: str) -> bool:
         return self._positions[name] == len(self._results[name])

@@ -2,23 +2,24 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
-
-from torch import Tensor
 
 from megatron_kl._support import patched
 from megatron_kl.mcore.model.chunks import Chunks, Model
 from megatron_kl.mcore.model.head import Head
+from megatron_kl.mcore.model.no_trace import forward_alone, routing_freely
 from megatron_kl.mcore.model.request import HeadInput
 from megatron_kl.mcore.model.resplit import Resplit
 from megatron_kl.mcore.model.teacher import Teacher
-from megatron_kl.mcore.regularizer.checks import check_model, check_teacher
+from megatron_kl.mcore.regularizer.checks import check_dense_teacher, check_model, check_teacher
 from megatron_kl.mcore.regularizer.inputs import logprobs_request
 from megatron_kl.mcore.regularizer.microbatch import MiniBatch, ReferenceScores
+from megatron_kl.mcore.regularizer.twin import is_twin, with_noise_of
 from megatron_kl.mcore.state import KLState
 from megatron_kl.ops import groups
+from megatron_kl.ops.divergences import is_dense
 from megatron_kl.rl.schedules import make_schedule
 from megatron_kl.settings import RegularizerSettings
 
@@ -62,9 +63,10 @@ class ReferenceSource:
 
 
 class ReferencePass:
-    """`chunks` and `head` are the policy's. `dense` keeps hidden states, in place of logprobs.
+    """`chunks` and `head` are the policy's. `vocab_size` is the true size, or None if the user didn't give it.
 
-    `vocab_size` is the true size, or None if the user didn't give it.
+    Attributes:
+        shares_draws: Whether the reference has the policy's architecture, and so gets the training pass's noise.
     """
 
     def __init__(
@@ -74,13 +76,12 @@ class ReferencePass:
         head: Head | None,
         settings: RegularizerSettings,
         *,
-        dense: bool,
         vocab_size: int | None,
     ) -> None:
         source.check(settings)
+        self.shares_draws = not source.precomputed
         self._source = source
         self._settings = settings
-        self._dense = dense
         self._chunks = chunks
         self._head = head
         self._policy = chunks
@@ -89,55 +90,70 @@ class ReferencePass:
         with groups.failing_together(chunks.world):
             self._chunks = Chunks(source.model)
             check_model(self._chunks)
-            check_teacher(self._chunks, chunks, vocab_size=vocab_size, dense=dense)
+            check_teacher(self._chunks, chunks, vocab_size=vocab_size)
+            if is_dense(settings.kl_estimator):
+                check_dense_teacher(self._chunks, chunks)
         with groups.failing_together(chunks.world):
             self._head = Head.of(self._chunks, settings, vocab_size=vocab_size)
+        self.shares_draws = is_twin(self._chunks, chunks)
 
-    def run(self, minibatches: list[MiniBatch], state: KLState, *, held_out: bool) -> None:
-        """Give each micro-batch its `reference`. A `held_out` batch leaves `state` as it is."""
+    def run(self, minibatches: list[MiniBatch], state: KLState, *, dense: bool, held_out: bool) -> None:
+        """Give each micro-batch its `reference`, in the modes that the policy is in.
+
+        `dense` keeps hidden states. A `held_out` batch leaves `state` as it is.
+        """
         if self._source.precomputed:
             return
-        teacher = Teacher(borrowed=True, resplit=Resplit.between(teacher=self._chunks, policy=self._policy))
-        with self._as_reference(state, held_out=held_out):
+        if dense:
+            check_dense_teacher(self._chunks, self._policy)
+        resplit = Resplit.between(teacher=self._chunks, policy=self._policy)
+        teacher = Teacher(borrowed=True, resplit=resplit) if dense else None
+        # A loop that names no estimator doesn't know which it will get, so it has the logprobs with either.
+        with_logprobs = not dense or self._settings.kl_estimator is None
+        with (
+            self._policy.leaving_no_trace(),
+            routing_freely(self._chunks.modules()),
+            self._as_reference(state, held_out=held_out),
+        ):
             for minibatch in minibatches:
-                _record(minibatch, self._score(minibatch, teacher))
+                _record(minibatch, self._score(minibatch, teacher=teacher, with_logprobs=with_logprobs))
             if state.rolling is None or not self._settings.kl_log_initial:
                 return
-            is_initial = state.rolling.source_step == 0 and not self._dense
+            is_initial = state.rolling.source_step == 0 and with_logprobs
             if not is_initial:
                 state.rolling.show_initial()
             for minibatch in minibatches:
                 found = [micro.reference for micro in minibatch.microbatches]
-                initial = [scores.logprobs for scores in found] if is_initial else self._logprobs(minibatch)
+                initial = found if is_initial else self._score(minibatch, teacher=None, with_logprobs=True)
                 pairs = zip(found, initial, strict=True)
-                _record(minibatch, [scores._replace(initial_logprobs=logprobs) for scores, logprobs in pairs])
+                _record(minibatch, [scores._replace(initial_logprobs=first.logprobs) for scores, first in pairs])
 
     def _as_reference(self, state: KLState, *, held_out: bool) -> AbstractContextManager[object]:
         if state.rolling is not None:
             return state.rolling.borrowed() if held_out else state.reference_weights()
         if self._source.context is not None:
             return self._source.context()
+        return self._own_model()
+
+    @contextlib.contextmanager
+    def _own_model(self) -> Iterator[None]:
+        chunks = self._chunks
+        noise = with_noise_of(self._policy, twin=chunks) if self.shares_draws else chunks.without_noise()
         # The teacher gets the policy's batches, so its stages have to exchange shapes if the policy's do.
-        if self._policy.config.variable_seq_lengths:
-            return patched(self._chunks.config, variable_seq_lengths=True)
-        return contextlib.nullcontext()
+        varies = self._policy.config.variable_seq_lengths or chunks.config.variable_seq_lengths
+        with noise, forward_alone(chunks.modules(), chunks.config), patched(chunks.config, variable_seq_lengths=varies):
+            yield
 
-    def _score(self, minibatch: MiniBatch, teacher: Teacher) -> list[ReferenceScores]:
-        if not self._dense:
-            return [ReferenceScores(logprobs=logprobs) for logprobs in self._logprobs(minibatch)]
-
-        def keep(_: int, given: HeadInput) -> ReferenceScores:
-            return ReferenceScores(teacher=teacher.keep(given))
-
-        return minibatch.replay.score(self._chunks, self._head, keep)
-
-    def _logprobs(self, minibatch: MiniBatch) -> list[Tensor]:
-        def score(index: int, given: HeadInput) -> Tensor:
+    def _score(self, minibatch: MiniBatch, *, teacher: Teacher | None, with_logprobs: bool) -> list[ReferenceScores]:
+        def score(index: int, given: HeadInput) -> ReferenceScores:
             assert self._head is not None
+            kept = None if teacher is None else teacher.keep(given)
+            if not with_logprobs:
+                return ReferenceScores(teacher=kept)
             request = logprobs_request(minibatch.microbatches[index], temperature=self._settings.temperature)
-            return self._head.score(given, request).logprobs
+            return ReferenceScores(logprobs=self._head.score(given, request).logprobs, teacher=kept)
 
-        return minibatch.replay.score(self._chunks, self._head, score)
+        return minibatch.replay.score(self._chunks, self._head, score, shares_draws=self.shares_draws)
 
 
 def _record(minibatch: MiniBatch, results: list[ReferenceScores]) -> None:

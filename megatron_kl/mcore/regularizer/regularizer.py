@@ -9,13 +9,19 @@ from megatron_kl._support import check_integer, suggestion, warn_once
 from megatron_kl.mcore import core
 from megatron_kl.mcore.model.chunks import Chunks, Model
 from megatron_kl.mcore.model.head import Head
+from megatron_kl.mcore.model.modes import Modes, in_modes
+from megatron_kl.mcore.model.streams import held_streams, rewound
 from megatron_kl.mcore.regularizer.checks import (
+    check_extra_passes,
     check_model,
     check_passed_reference,
     check_passed_sampler,
     check_settings,
+    check_swap,
+    term_for_batch,
     term_of,
 )
+from megatron_kl.mcore.regularizer.guards import STEP, CallGuard, check_draws_line_up, check_equal_models_agree
 from megatron_kl.mcore.regularizer.microbatch import Current, MiniBatch
 from megatron_kl.mcore.regularizer.policy_passes import LossPass, Policy
 from megatron_kl.mcore.regularizer.reference_pass import Context, ReferencePass, ReferenceSource
@@ -119,7 +125,7 @@ class KLRegularizer:
         # The settings are spelled out above for editors. A test holds that list to the dataclass.
         self.settings = _settings_from(locals(), misspelt)
         check_settings(self.settings)
-        term = term_of(self.settings)
+        self._term = term_of(self.settings)
         self._chunks = Chunks(model)
         self._vocab_size = _true_vocab_size(self._chunks, vocab_size)
         self._uses_kl = kl_coef > 0 or kl_log_always or kl_log_initial
@@ -132,11 +138,12 @@ class KLRegularizer:
         self._source = ReferenceSource(
             checkpoint=ref_checkpoint, model=ref_model, context=ref_context, precomputed=ref_precomputed
         )
-        self._reference_pass = ReferencePass(
-            self._source, self._chunks, head, self.settings, dense=term.dense, vocab_size=vocab_size
-        )
+        self._reference_pass = ReferencePass(self._source, self._chunks, head, self.settings, vocab_size=vocab_size)
+        if self._uses_kl and ref_model is None and not ref_precomputed:
+            check_extra_passes(self._chunks)
         rolling = None
         if self._uses_kl and self._source.swaps:
+            check_swap(self._chunks)
             rolling = ModelReference(
                 self._chunks,
                 self.settings,
@@ -145,9 +152,14 @@ class KLRegularizer:
                 vocab_size=vocab_size,
             )
         self._state = KLState(self._chunks, self.settings, rolling=rolling, external=bool(self._source.chosen()))
-        self._policy = Policy(state=self._state, head=head, settings=self.settings, term=term, entropy=entropy)
+        self._policy = Policy(state=self._state, head=head, settings=self.settings, term=self._term, entropy=entropy)
         self._errors = SharedErrors(self._chunks.world)
+        self._guard = CallGuard(self._chunks)
+        self._has_trained = False
+        self._has_seen_mask = False
+        self._training_modes: Modes = {}  # of the latest training pass
         self._batch: RolloutBatch | None = None
+        self._has_one_pass = False  # whether the open batch is forward_backward's, which no rank can train again
         self._running: LossPass | None = None
 
     @property
@@ -184,8 +196,11 @@ class KLRegularizer:
         check_integer("num_microbatches", arguments.get("num_microbatches"))
         if forward_only:
             return self._forward_only(**arguments)
-        (minibatch,) = self.prepare(**arguments)
-        results = self.train(minibatch)
+        self._check_no_batch_is_open()
+        self._guard.agree_on(0)
+        (minibatch,) = self._open_batch(**arguments)
+        self._has_one_pass = True
+        results = self._train(minibatch)
         minibatch.release_teacher()
         return results
 
@@ -201,7 +216,7 @@ class KLRegularizer:
         else:
             # Validation data may come without the precomputed reference that the training data has.
             if surveyed.has_reference:
-                check_passed_reference(surveyed.passed, term=self._policy.term, precomputed=self._source.precomputed)
+                check_passed_reference(surveyed.passed, term=self._term, precomputed=self._source.precomputed)
             batch = self._with_reference(surveyed, meter=self._meter())
             batch.prepare()
             return self._run(batch.forward_only_pass())
@@ -220,18 +235,46 @@ class KLRegularizer:
 
         `num_microbatches` may be a list, with an entry for each optimizer step. Other keywords go to the schedule.
         """
+        self._check_no_batch_is_open()
+        # The model may still be in evaluation mode from sampling, and these passes need the training pass's noise.
+        with in_modes(self._training_modes):
+            return self._open_batch(
+                forward_step_func=forward_step_func,
+                data_iterator=data_iterator,
+                num_microbatches=num_microbatches,
+                model=model,
+                **schedule,
+            )
+
+    def _check_no_batch_is_open(self) -> None:
         if self._batch is not None:
             raise RuntimeError("the last rollout batch is still open: call KLRegularizer.step() after the optimizer's")
+
+    def _open_batch(self, *, model: Model | None = None, **arguments: Any) -> list[MiniBatch]:
         self._check_is_ours(model)
         if self.controller.value > 0 and not self._uses_kl:
             raise ValueError("no reference was kept, because kl_coef started at 0: set kl_log_always to raise it later")
-        surveyed = self._survey(_replays(forward_step_func, data_iterator, num_microbatches, **schedule))
-        check_passed_reference(surveyed.passed, term=self._policy.term, precomputed=self._source.precomputed)
+        surveyed = self._survey(_replays(**arguments))
+        self._check_batch(surveyed)
         check_passed_sampler(surveyed.passed, self.settings)
+        self._score_for_training(surveyed)
+        self._has_one_pass = False
+        return list(surveyed.minibatches)
+
+    def _check_batch(self, surveyed: Survey) -> None:
+        check_passed_reference(surveyed.passed, term=self._term, precomputed=self._source.precomputed)
+        # A loop that masks by labels of -100 may have a batch without any, later on.
+        self._has_seen_mask |= surveyed.has_mask
+        if self._uses_kl and not self._has_seen_mask:
+            raise ValueError(
+                "the model got no loss_mask= and no label of -100, so the KL would cover prompts and padding too. "
+                "Pass the mask of your loss to the model as loss_mask=, also if it is 1 everywhere."
+            )
+
+    def _score_for_training(self, surveyed: Survey) -> None:
         batch = self._with_reference(surveyed, meter=None)
         batch.prepare()
         self._batch = batch
-        return list(batch.minibatches)
 
     def train(self, minibatch: MiniBatch) -> list[Any]:
         """Forward and backward for one of `prepare`'s minibatches. Returns what the schedule returns.
@@ -241,11 +284,39 @@ class KLRegularizer:
         batch = self._batch
         if batch is None or minibatch not in batch.minibatches:
             raise RuntimeError("train() takes one of the minibatches that prepare() returned, until step() ends them")
+        self._training_modes = self._chunks.modes()
+        index = batch.minibatches.index(minibatch)
+        if self._guard.agree_on(index, needs_scoring=self._training_modes != batch.modes):
+            if batch.trained:
+                raise ValueError(
+                    "the model has gone from train() to eval() or back within one rollout batch, so the reference's "
+                    "pass had other noise than this one would. Keep one mode from the first train() until step()."
+                )
+            self._state.discard()
+            batch.forget_scores()
+            self._score_for_training(batch.survey)
+        return self._train(minibatch)
+
+    def _train(self, minibatch: MiniBatch) -> list[Any]:
+        batch = self._batch
+        assert batch is not None
         training = batch.training_pass(minibatch)
         results = self._run(training)
         batch.trained += 1
+        self._guard.note_training_pass()
         training.check_token_counts()
+        if not self._has_trained:
+            self._check_noise_is_shared(minibatch)
+        self._has_trained = True
         return results
+
+    def _check_noise_is_shared(self, minibatch: MiniBatch) -> None:
+        """After the first training pass, which is before any update."""
+        rolling = self._state.rolling
+        if rolling is None and self._uses_kl and self._reference_pass.shares_draws:
+            check_draws_line_up(minibatch, self._chunks)
+        if rolling is not None and rolling.equals_policy and not self._chunks.config.moe_enable_routing_replay:
+            check_equal_models_agree(minibatch, self._chunks)
 
     def evaluate(
         self,
@@ -273,9 +344,9 @@ class KLRegularizer:
         if not self._uses_kl:
             raise ValueError("no reference was kept, because kl_coef started at 0: set kl_log_always to evaluate")
         meter = self._meter()
-        with self._chunks.scoring():
+        with self._chunks.without_noise(), rewound(held_streams(self._chunks.modules())):
             surveyed = self._survey(_replays(forward_step_func, data_iterator, num_microbatches, **schedule))
-            check_passed_reference(surveyed.passed, term=self._policy.term, precomputed=self._source.precomputed)
+            self._check_batch(surveyed)
             batch = self._with_reference(surveyed, meter=meter)
             batch.measure()
         measured = batch.finish()
@@ -307,14 +378,25 @@ class KLRegularizer:
     def _with_reference(self, surveyed: Survey, *, meter: KLController | None) -> RolloutBatch:
         """Run the reference's pass. A batch with a `meter` is held out, and changes no state."""
         has_reference = self._uses_kl and (surveyed.has_reference or not self._source.precomputed)
+        term = self._term
         if has_reference:
-            self._reference_pass.run(surveyed.minibatches, self._state, held_out=meter is not None)
-        rolling = self._state.rolling
-        is_between_steps = self._batch is None
-        reference_is_policy = is_between_steps and rolling is not None and rolling.source_step == self.steps_done
+            term = term_for_batch(term, self.settings, passed=surveyed.passed, precomputed=self._source.precomputed)
+            self._reference_pass.run(surveyed.minibatches, self._state, dense=term.dense, held_out=meter is not None)
         return RolloutBatch(
-            self._policy, surveyed, has_reference=has_reference, reference_is_policy=reference_is_policy, meter=meter
+            dataclasses.replace(self._policy, term=term),
+            surveyed,
+            has_reference=has_reference,
+            reference_is_policy=self._reference_is_policy(),
+            meter=meter,
         )
+
+    def _reference_is_policy(self) -> bool:
+        """Whether the reference's pass can stand in for one on the starting weights."""
+        rolling = self._state.rolling
+        # The first batch runs both, to compare them. Only the policy replays routes.
+        if rolling is None or not self._has_trained or self._chunks.config.moe_enable_routing_replay:
+            return False
+        return self._batch is None and rolling.source_step == self.steps_done
 
     def _run(self, loss_pass: LossPass) -> list[Any]:
         self._running = loss_pass
@@ -341,8 +423,15 @@ class KLRegularizer:
         batch = self._batch
         if batch is None or batch.trained == 0:
             raise RuntimeError("KLRegularizer.step() follows forward_backward(), or prepare() and train()")
+        if updated not in (True, False):
+            raise TypeError(
+                f"updated must be True or False, got {updated!r}. It is the first result of a Megatron optimizer's "
+                "step(). With a torch optimizer, call step() with no argument."
+            )
+        if not self._has_one_pass:
+            self._guard.agree_on(STEP)
         measured = batch.finish()
-        metrics = self._state.finish(updated=updated)
+        metrics = self._state.finish(updated=bool(updated))
         self._batch = None
         return {**metrics, **measured}
 

@@ -1,6 +1,8 @@
 """Run the same micro-batches through the user's forward step and Megatron's schedule more than once."""
 
+import collections
 import contextlib
+import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
@@ -15,7 +17,9 @@ from megatron_kl.mcore.model.chunks import Chunks
 from megatron_kl.mcore.model.head import Head
 from megatron_kl.mcore.model.intercept import Arguments, Call, intercepted
 from megatron_kl.mcore.model.request import HeadInput
+from megatron_kl.mcore.model.streams import Streams, held_streams
 from megatron_kl.mcore.regularizer.batch_copy import copy_batch
+from megatron_kl.mcore.regularizer.draws import Draws, StepDraws
 from megatron_kl.mcore.regularizer.recording import Recording
 
 # Per-token data that a forward step may pass to the model. It is meant for us, and the model never sees it.
@@ -38,20 +42,34 @@ class Replay:
     ) -> None:
         sources = data_iterator if isinstance(data_iterator, list) else [data_iterator]
         self.num_microbatches = num_microbatches
-        self._recordings = [Recording(source) for source in sources]
+        self._recordings = [Recording(source, reading=self._reading) for source in sources]
         self._forward_step = forward_step
-        self._schedule = schedule
+        # With first_val_step=False, FP8 layers would keep the weights that they quantised in the pass before.
+        self._schedule = {name: value for name, value in schedule.items() if name != "first_val_step"}
         self._labels: list[Tensor] = []
         self._policy_config: Any = None
+        self._draws = Draws({})
+        self._step: StepDraws | None = None  # while the forward step runs
 
-    def survey(self, chunks: Chunks) -> list[Arguments]:
-        """Read the batches, and return what the forward step passes to the last stage. The model doesn't run."""
+    @property
+    def draws_diverged(self) -> bool:
+        """Whether two passes have drawn different amounts of random numbers for one micro-batch."""
+        return self._draws.diverged
+
+    def survey(self, chunks: Chunks, *, streams: Streams) -> list[Arguments]:
+        """Read the batches, and return what the forward step passes to the last stage. The model doesn't run.
+
+        From here on, every pass gets the same draws from the model's `streams` and from the forward step's own.
+        """
         _check_keywords(_schedule_of(chunks), self._schedule)
         if len(self._recordings) != len(chunks.wrapped):
             raise ValueError(f"{len(chunks.wrapped)} model chunks need a list of as many data iterators")
+        self._draws = Draws(streams | held_streams([self._forward_step]))
         calls: list[Arguments] = []
 
         def note(call: Call) -> Tensor:
+            assert self._step is not None
+            self._step.next_stretch()  # as the model's call does in the other passes
             if not call.has_head:
                 return torch.zeros(0, device=chunks.device)
             arguments = call.arguments()
@@ -74,11 +92,12 @@ class Replay:
     def _read(self, chunks: Chunks) -> None:
         """A refusal waits for the last micro-batch, because other stages may join this one's broadcasts of data."""
         iterators = self._from_the_start(may_read_on=True)
+        forward_step = self._with_same_draws(is_first=True)
         refusal = None
         for _ in range(self.num_microbatches):
             for iterator, chunk in zip(iterators, chunks.wrapped, strict=True):
                 try:
-                    self._forward_step(iterator, chunk)
+                    forward_step(iterator, chunk)
                 except NothingToScoreError as error:
                     refusal = error
                 except StopIteration as error:
@@ -86,17 +105,41 @@ class Replay:
         if refusal is not None:
             raise refusal
 
-    def score(self, chunks: Chunks, head: Head | None, visit: Callable[[int, HeadInput], T]) -> list[T]:
-        """A pass without gradients. Returns `visit(index, what reached the head)` for each micro-batch."""
+    def _with_same_draws(self, *, is_first: bool = False) -> Callable[..., Any]:
+        """The forward step, for one pass. Each chunk gets its micro-batches in order, whatever the schedule."""
+        places: dict[int, int] = {}
+        calls: collections.Counter[int] = collections.Counter()
+
+        def forward_step(data_iterator: Any, chunk: Any, *args: Any) -> Any:
+            place = places.setdefault(id(chunk), len(places))
+            calls[place] += 1
+            self._step = StepDraws(self._draws, step=(place, calls[place]), is_first=is_first)
+            try:
+                with self._step.running():
+                    return self._forward_step(data_iterator, chunk, *args)
+            finally:
+                self._step = None
+
+        return forward_step
+
+    def _reading(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext() if self._step is None else self._step.aside()
+
+    def score(
+        self, chunks: Chunks, head: Head | None, visit: Callable[[int, HeadInput], T], *, shares_draws: bool = True
+    ) -> list[T]:
+        """A pass without gradients. Returns `visit(index, what reached the head)` for each micro-batch.
+
+        The caller chooses the model's modes, and sees to it that the pass leaves no trace.
+        """
         results = []
 
         def on_head(index: int, given: HeadInput) -> Tensor:
             results.append(visit(index, given))
             return torch.zeros_like(self._labels[index], dtype=torch.float32)
 
-        # Megatron's routers add their jitter in eval mode too.
-        with chunks.scoring(), patched(chunks.config, moe_input_jitter_eps=None):
-            self.run(chunks, head, on_head=on_head, on_loss=None, forward_only=True)
+        with torch.no_grad():
+            self.run(chunks, head, on_head=on_head, on_loss=None, forward_only=True, shares_draws=shares_draws)
         return results
 
     def run_unscored(self, chunks: Chunks) -> list[Any]:
@@ -112,6 +155,7 @@ class Replay:
         on_head: Callable[[int, HeadInput], Tensor],
         on_loss: Callable[..., Any] | None,
         forward_only: bool,
+        shares_draws: bool = True,
     ) -> list[Any]:
         """One pass of Megatron's schedule, whose result it returns. Callbacks get the micro-batch's index first.
 
@@ -119,12 +163,20 @@ class Replay:
             on_head: Gives the last stage's output, in place of the cross-entropy.
             on_loss: Gets the user's `loss_func` and its arguments, and stands in for it. Without it none is called.
             forward_only: As the schedule takes it.
+            shares_draws: Whether the model has the policy's architecture, and so gets the policy's random draws.
         """
         index = -1
+        users_step = self._with_same_draws()
+
+        def with_draws(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            assert self._step is not None
+            with self._step.in_model() if shares_draws else self._step.aside():
+                return forward(*args, **kwargs)
 
         def call_model(call: Call) -> Any:
             nonlocal index
-            call = call.without(EXTRA_ARGUMENTS)
+            forward = functools.partial(with_draws, call.forward)
+            call = dataclasses.replace(call.without(EXTRA_ARGUMENTS), forward=forward)
             if head is None or not call.has_head:
                 return call.run()
             index += 1
@@ -135,7 +187,7 @@ class Replay:
             return head.with_loss(call, on_head=functools.partial(on_head, index))
 
         def forward_step(data_iterator: Any, chunk: Any, *args: Any) -> tuple[Any, LossFunc | None]:
-            output, loss_func = self._forward_step(data_iterator, chunk, *args)
+            output, loss_func = users_step(data_iterator, chunk, *args)
             if on_loss is None or loss_func is None:
                 return output, None
             return output, functools.partial(on_loss, index, loss_func)

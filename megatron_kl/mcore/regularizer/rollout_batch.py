@@ -1,15 +1,12 @@
 """Which passes on the policy's weights a rollout batch needs, and when."""
 
-import torch
-import torch.distributed as dist
+import dataclasses
 
-from megatron_kl.mcore.model.noise import has_noise
 from megatron_kl.mcore.regularizer.measurements import Measurements
 from megatron_kl.mcore.regularizer.microbatch import MiniBatch
 from megatron_kl.mcore.regularizer.placement import place_penalties
 from megatron_kl.mcore.regularizer.policy_passes import LossPass, Policy, start_pass
 from megatron_kl.mcore.regularizer.survey import Survey
-from megatron_kl.ops import groups
 from megatron_kl.rl.controllers import KLController
 
 
@@ -31,12 +28,14 @@ class RolloutBatch:
         reference_is_policy: bool,
         meter: KLController | None = None,
     ) -> None:
+        self.survey = survey
         self.minibatches = survey.minibatches
         self.trained = 0  # optimizer steps so far
         self._policy = policy
         self._chunks = policy.state.chunks
         self._has_sampler_logprobs = survey.has_sampler_logprobs
         self._has_reference = has_reference
+        self.modes = self._chunks.modes()  # in which its scoring passes run
         self._reference_is_policy = reference_is_policy
         self._measurements = Measurements(policy.state, policy.settings, policy.term, controller=meter)
         self._unmeasured = list(self.minibatches)
@@ -59,17 +58,20 @@ class RolloutBatch:
         anchors_are_given = self._has_sampler_logprobs and not self._policy.settings.recompute_old_logprobs
         if anchors_are_given and not self._has_reference:
             return
-        for minibatch in [each for each in self._unmeasured if each is not but]:
-            start_pass(self._policy, minibatch, self._measurements, reference_is_policy=self._reference_is_policy)
-            self._unmeasured.remove(minibatch)
+        due = [each for each in self._unmeasured if each is not but]
+        if not due:
+            return
+        with self._chunks.leaving_no_trace():
+            for minibatch in due:
+                start_pass(self._policy, minibatch, self._measurements, reference_is_policy=self._reference_is_policy)
+                self._unmeasured.remove(minibatch)
 
     def training_pass(self, minibatch: MiniBatch) -> LossPass:
         """A collective. Before the first optimizer step, it measures whatever that step's own pass won't."""
         is_first = self.trained == 0
         is_start = is_first and minibatch in self._unmeasured
-        is_noisy = self._agree_on(minibatch, is_noisy=is_start and self._has_reference and has_noise(self._chunks))
         if is_first:
-            self.measure(but=None if is_noisy else minibatch)
+            self.measure(but=minibatch)
         return LossPass(self._policy, minibatch, self._measurements, is_start=is_start, forward_only=False)
 
     def forward_only_pass(self) -> LossPass:
@@ -77,17 +79,10 @@ class RolloutBatch:
         is_start = minibatch in self._unmeasured
         return LossPass(self._policy, minibatch, self._measurements, is_start=is_start, forward_only=True)
 
-    def _agree_on(self, minibatch: MiniBatch, *, is_noisy: bool) -> bool:
-        """Check that all ranks train the same minibatch, and return whether any rank's part of the model is noisy."""
-        index = self.minibatches.index(minibatch)
-        local = torch.tensor([index, -index, is_noisy], device="cpu").to(self._chunks.device, non_blocking=True)
-        highest, negated_lowest, any_is_noisy = groups.all_reduce(local, self._chunks.world, dist.ReduceOp.MAX).tolist()
-        if highest != -negated_lowest:
-            raise ValueError(
-                f"some ranks train minibatch {-negated_lowest} and some {highest}, but a minibatch's loss is "
-                "normalised over all ranks: shuffle them with the same seed everywhere"
-            )
-        return bool(any_is_noisy)
+    def forget_scores(self) -> None:
+        """So that its minibatches can be scored again."""
+        for minibatch in self.minibatches:
+            minibatch.microbatches[:] = [dataclasses.replace(micro, start=None) for micro in minibatch.microbatches]
 
     def finish(self) -> dict[str, float | None]:
         """Show the KL to the controller or the meter, and return the other metrics. A collective."""

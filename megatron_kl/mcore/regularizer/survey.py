@@ -9,6 +9,8 @@ from torch import Tensor
 
 from megatron_kl.mcore.model.chunks import Chunks
 from megatron_kl.mcore.model.intercept import Arguments
+from megatron_kl.mcore.model.no_trace import state_restored
+from megatron_kl.mcore.model.streams import model_streams
 from megatron_kl.mcore.regularizer.inputs import Inputs, read_inputs
 from megatron_kl.mcore.regularizer.loss_scale import LossScale
 from megatron_kl.mcore.regularizer.microbatch import MicroBatch, MiniBatch, ReferenceScores
@@ -26,6 +28,7 @@ class Survey(NamedTuple):
 
     minibatches: list[MiniBatch]
     passed: frozenset[str]  # those of EXTRA_ARGUMENTS that the forward step passes, equal on all ranks
+    has_mask: bool  # whether any micro-batch on any rank has a loss_mask, or a label of -100
 
     @property
     def has_sampler_logprobs(self) -> bool:
@@ -57,13 +60,18 @@ def survey(
     """
     calls: list[Arguments] = []
     refusal = None
+    modules = chunks.modules()
+    streams = model_streams(modules, chunks.device)
     with (errors or SharedErrors(chunks.world)).block():
         try:
-            calls = [call for replay in replays for call in replay.survey(chunks)]
+            with state_restored(modules):  # the forward step may queue routes, which no pass is there to use
+                calls = [call for replay in replays for call in replay.survey(chunks, streams=streams)]
         except NothingToScoreError as error:
             refusal = str(error)
         inputs = read_inputs(calls, vocab_size=vocab_size, cp_group=chunks.cp)
-    passed = _passed(chunks, calls, refusal=refusal)
+    pairs = zip(calls, inputs, strict=True)
+    has_mask = any(call["loss_mask"] is not None or each.num_scored < each.labels.numel() for call, each in pairs)
+    passed, has_mask = _passed(chunks, calls, refusal=refusal, has_mask=has_mask)
 
     remaining = iter(inputs)
     steps = [list(itertools.islice(remaining, replay.num_microbatches)) for replay in replays]
@@ -73,21 +81,24 @@ def survey(
         scale = LossScale(chunks=chunks, num_microbatches=replay.num_microbatches, total_tokens=count.tokens)
         microbatches = _weighted(step, step_lengths, settings, count=count, scale=scale)
         minibatches.append(MiniBatch(replay, microbatches, num_tokens=count.tokens, num_sequences=count.sequences))
-    return Survey(minibatches, passed=passed)
+    return Survey(minibatches, passed=passed, has_mask=has_mask)
 
 
-def _passed(chunks: Chunks, calls: list[Arguments], *, refusal: str | None) -> frozenset[str]:
-    """Each rank of the last stage counts, because they would make other collectives if they differed."""
+def _passed(
+    chunks: Chunks, calls: list[Arguments], *, refusal: str | None, has_mask: bool
+) -> tuple[frozenset[str], bool]:
+    """`Survey.passed` and `Survey.has_mask`. Ranks that differed in the first would make different collectives."""
     passing = [sum(call[name] is not None for call in calls) for name in EXTRA_ARGUMENTS]
-    local = torch.tensor([refusal is not None, len(calls), *passing], device="cpu")
-    refusals, total, *counts = groups.all_reduce(local.to(chunks.device, non_blocking=True), chunks.world).tolist()
+    local = torch.tensor([refusal is not None, has_mask, len(calls), *passing], device="cpu")
+    reduced = groups.all_reduce(local.to(chunks.device, non_blocking=True), chunks.world)
+    refusals, masks, total, *counts = reduced.tolist()
     if refusals:
         raise NothingToScoreError(next(filter(None, groups.gather_objects(refusal, chunks.world))))
     given = dict(zip(EXTRA_ARGUMENTS, counts, strict=True))
     for name, count in given.items():
         if 0 < count < total:
             raise ValueError(f"{count} of {total} micro-batches pass {name}: all must, or none, on every rank")
-    return frozenset(name for name, count in given.items() if count)
+    return frozenset(name for name, count in given.items() if count), masks > 0
 
 
 def _lengths(step: list[Inputs], *, cp_group: groups.Group) -> list[Tensor]:

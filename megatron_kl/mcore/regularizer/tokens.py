@@ -17,7 +17,7 @@ from megatron_kl.rl.meters import flattened
 
 PICKS = ("ref_top_ids", "ref_top_logprobs", "keep_ids", "keep_offsets")
 LOGPROBS = ("ref_logprobs", "sampler_logprobs")
-_HARM = {"ref_logprobs": "The KL is then too high", "sampler_logprobs": "The policy ratio is then too high"}
+_HARM = {"ref_logprobs": "The KL would be too high", "sampler_logprobs": "The policy ratio would be too high"}
 _ROUNDING = 1e-4  # of a logprob that should be 0
 
 
@@ -118,9 +118,6 @@ def check_and_count(tokens: Tokens, logprobs: Mapping[str, Tensor | None], *, vo
         check.report()
     counts = numbers[len(checks) :]
     scored = counts[: len(tokens.calls)]
-    for call, count in zip(tokens.calls, scored, strict=True):
-        if call["loss_mask"] is None and count == call["labels"].numel():
-            warn_once("The model got no loss_mask= and no label of -100, so the KL covers every token, padding too.")
     return Counts(scored=scored, with_set=counts[len(tokens.calls) :], has_weighted_mask=bool(findings[0]))
 
 
@@ -170,8 +167,11 @@ def _teacher_checks(tokens: Tokens) -> Iterator[_Check]:
 
 def _sets_check(name: str, logprobs: Tensor, *, set_sizes: Tensor) -> _Check:
     """Over a set of one id, every model's logprob is 0. Nothing else tells how given logprobs were normalised."""
-    notice = (
-        f"{name} isn't 0 where a keep set has one id, so it seems to be over the whole vocabulary. {_HARM[name]}, "
-        "because the policy's logprobs are over the keep sets. Pass logprobs that are over those sets too."
-    )
-    return _Check(((set_sizes == 1) & (logprobs < -_ROUNDING)).any(), functools.partial(warn_once, notice))
+
+    def report() -> None:
+        raise ValueError(
+            f"{name} isn't 0 where a keep set has one id, so it is over the whole vocabulary. {_HARM[name]}, "
+            "because the policy's logprobs are over the keep sets. Pass logprobs that are over those sets too."
+        )
+
+    return _Check(((set_sizes == 1) & (logprobs < -_ROUNDING)).any(), report)

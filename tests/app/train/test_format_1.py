@@ -21,11 +21,12 @@ from tests.support.ranks import on_ranks
 WITH_REFERENCE = FORMAT_1 / "with_reference"
 REFERENCE = WITH_REFERENCE / "reference"
 INPUTS = {"model": SMALL["model"], "rollouts": SMALL["rollouts"]}
+AS_STORED = {"kl_estimator": "k3+"}  # the default of those versions, also for rollouts without logprobs
 
 
 def test_a_lagged_run_goes_on_in_another_layout(tmp_path):
     run = shutil.copytree(FORMAT_1 / "run", tmp_path / "run")
-    got = train(2, run, config=FORMAT_1 / "run" / "config.yaml", steps=6, resume=True, **INPUTS)
+    got = train(2, run, config=FORMAT_1 / "run" / "config.yaml", steps=6, resume=True, **INPUTS, **AS_STORED)
     assert_same_metrics(got, read_jsonl(FORMAT_1 / "uninterrupted.jsonl"))
 
 
@@ -34,7 +35,7 @@ def _resumed(tmp):
     (run / "hf" / "README.md").write_text("mine")
     rollouts = shutil.copy(SMALL["rollouts"], tmp / "rollouts.jsonl")
     options = {"config": WITH_REFERENCE / "run" / "config.yaml", "rollouts": rollouts, "pp": 1, "steps": 4}
-    options |= {"resume": True, "keep_checkpoints": 1}
+    options |= {"resume": True, "keep_checkpoints": 1, **AS_STORED}
     changed = with_last_value_changed(REFERENCE, tmp / "changed", "model.embed_tokens.weight")
     before = contents(run)
     assert "--ref-model's weights differ" in refused(small_run, run, **options, ref_model=changed)
@@ -64,6 +65,7 @@ def _replaced(tmp):
     run = shutil.copytree(FORMAT_1 / "run", tmp / "run")
     said = small_run(run, config=FORMAT_1 / "run" / "config.yaml", resume=True, steps=3, entropy_coef=0.5)
     assert "--entropy-coef was 0.0, is 0.5" in said
+    assert "--kl-estimator was None, is full" in said
     shutil.copytree(SMALL["model"], run / "hf")
     (run / ".megatron-kl.json").unlink()
     assert "in the way of the export" in refused(small_run, run, overwrite=True)

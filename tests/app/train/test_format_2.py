@@ -9,6 +9,7 @@ import shutil
 import safetensors.torch
 import torch
 
+from tests.app.train.test_format_1 import AS_STORED
 from tests.support.commands import assert_same_metrics, exported
 from tests.support.folders import FORMAT_1, small_run
 from tests.support.models import read_jsonl
@@ -20,7 +21,7 @@ FORMAT_2 = FORMAT_1.with_name("format_2")
 def _resumed(run):
     reference = FORMAT_1 / "with_reference" / "reference"
     options = {"config": FORMAT_2 / "run" / "config.yaml", "ref_model": reference, "export": True}
-    said = small_run(run, **options, pp=1, steps=6, resume=True)
+    said = small_run(run, **options, **AS_STORED, pp=1, steps=6, resume=True)
     assert "changed data" not in said
     assert "step 0" not in said
 

@@ -73,7 +73,7 @@ def check(loop, estimator, **settings):
         loop.model, kl_coef=COEF, kl_estimator=estimator, vocab_size=VOCAB, temperature=TEMPERATURE, **settings
     )
     references = []
-    with loop.chunks.scoring():
+    with torch.no_grad():
         on_own_logits(loop, lambda q, _: references.append(q) or q[..., 0], forward_only=True)
     kl.forward_backward(**loop.arguments(lm_loss))
     kl.step()

@@ -160,8 +160,14 @@ def test_what_a_batch_only_refers_to_is_shared(tmp_path):
         others = [threading.Lock(), queue.Queue(), logging.getLogger(), enum.Enum("Split", "train").train, object()]
         batch = [file, torch.nn.Linear(1, 1), torch.utils.data.TensorDataset(torch.ones(1)), *others]
         assert all(a is b for a, b in zip(batch, copy_batch(batch), strict=True))
-    with pytest.warns(UserWarning, match="holds a generator"):
-        copy_batch({"rows": (row for row in batch)})
+
+
+@pytest.mark.parametrize(
+    "wrap", [iter, enumerate, lambda rows: map(str, rows), lambda rows: zip(rows, "ab", strict=True)]
+)
+def test_what_can_be_read_only_once_is_refused(wrap):
+    with pytest.raises(ValueError, match="can be read only once"):
+        copy_batch({"rows": [wrap(row for row in range(2))]})
 
 
 def test_random_streams_iterators_and_unusual_tensors():

@@ -383,9 +383,11 @@ def _warnings(folder, rows):
     loop = Loop(folder, rows)
     kept, top_k = ("loss_mask", "keep_ids"), ("loss_mask", "ref_top_ids", "ref_top_logprobs")
     teacher = {"ref_precomputed": True, "kl_estimator": "forward"}
+    for settings, name in [({}, "sampler_logprobs"), ({"ref_precomputed": True}, "ref_logprobs")]:
+        arguments = loop.arguments(fields=kept, change=lambda b, name=name: {name: b["labels"] * 0 - 0.1})
+        with pytest.raises(ValueError, match=f"{name} isn't 0"):
+            KLRegularizer(loop.model, **settings).forward_backward(**arguments)
     for settings, fields, change, message in [
-        ({}, kept, lambda b: {"sampler_logprobs": b["labels"] * 0 - 0.1}, "sampler_logprobs isn't 0"),
-        ({"ref_precomputed": True}, kept, lambda b: {"ref_logprobs": b["labels"] * 0 - 0.1}, "ref_logprobs isn't 0"),
         (teacher, top_k, lambda b: {"ref_top_ids": b["ref_top_ids"] * 0 - 1}, "nothing but padding"),
         ({**teacher, "kl_rest": "truncate", "kl_target": 0.1}, top_k, None, "Use kl_rest tail with a target"),
     ]:
@@ -402,5 +404,5 @@ def test_bad_teachers_sets_and_settings_fail_on_every_rank(tiny, rows):
     on_ranks(4, _bad_input, tiny(**SMALL), rows, tiny(**SMALL, **WIDE), tiny(**SMALL, vocab_size=90))
 
 
-def test_data_that_is_probably_a_mistake_gets_a_warning(tiny, rows):
+def test_data_that_is_a_mistake_is_refused_or_gets_a_warning(tiny, rows):
     on_ranks(1, _warnings, tiny(**SMALL), rows)

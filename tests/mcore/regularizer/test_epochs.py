@@ -1,4 +1,4 @@
-"""The controller counts each token once, on the starting weights and without dropout."""
+"""The controller counts each token once, on the starting weights."""
 
 import pytest
 import torch
@@ -47,6 +47,8 @@ def _epochs(start, moved, other):
         loop.check_grads(policy)
         with pytest.raises(ValueError, match="some ranks train minibatch 0 and some 1"):
             kl.train(minibatches[dist.get_rank()])
+        with pytest.raises(ValueError, match=r"some ranks call step\(\) while others train minibatch 2"):
+            kl.train(minibatches[2]) if dist.get_rank() else kl.step()
 
         expected = _divergences(load(start), reference, ROWS, estimator).mean().item()
         assert kl.step()["kl/mean"] == pytest.approx(expected, rel=1e-4)
@@ -57,42 +59,3 @@ def _epochs(start, moved, other):
 
 def test_minibatches_train_in_any_order_and_any_number_of_times(tiny):
     on_ranks(2, _epochs, *(tiny(drift=drift, num_hidden_layers=2) for drift in (0.0, 0.02, 0.06)))
-
-
-def _drop_on_the_first_stage(model):
-    if model.pre_process:
-        model.embedding.embedding_dropout.p = 0.3
-
-
-def _means(loop, other):
-    means = []
-    for settings in [
-        {},
-        {"ref_checkpoint": other, "kl_estimator": "k2"},
-        {"ref_checkpoint": other, "kl_estimator": "full"},
-        {"ref_checkpoint": other, "kl_placement": "reward"},
-    ]:
-        kl = KLRegularizer(loop.model, vocab_size=VOCAB, kl_target=0.01, **settings)
-
-        def loss_func(mask, output, kl=kl):
-            assert kl.settings.kl_placement != "loss" or torch.equal(kl.current.old_logprobs, kl.current.logprobs)
-            return zero_loss(mask, kl.current.penalize_advantages(output))
-
-        loop.model[0].eval()  # as after sampling
-        (minibatch,) = kl.prepare(**loop.arguments(loss_func))
-        loop.model[0].train()
-        kl.train(minibatch)
-        means += [kl.step()["kl/mean"], kl.controller.value]
-    return means
-
-
-def _noise(folder, other):
-    layout, rows = {"pp": 2}, ROWS[:2]
-    calm = _means(Loop(folder, rows, layout), other)
-    assert calm[0] == 0
-    for noise in ({"hidden_dropout": 0.1}, {"edit": _drop_on_the_first_stage}, {"moe_input_jitter_eps": 0.3}):
-        assert _means(Loop(folder, rows, layout, **noise), other) == pytest.approx(calm, rel=1e-5), noise
-
-
-def test_dropout_and_router_jitter_do_not_reach_the_controller(tiny):
-    on_ranks(2, _noise, *(tiny("qwen3_moe", drift=drift, num_hidden_layers=2) for drift in (0.0, 0.02)))

@@ -32,7 +32,7 @@ def _as_in_training(loop, other):
     for settings, fields, change in [
         ({"ref_checkpoint": other, **sampled}, ["sampler_logprobs"], _ignoring_labels),
         ({"ref_checkpoint": other, "kl_placement": "advantage"}, ["keep_ids"], None),
-        ({"ref_precomputed": True}, ["ref_logprobs"], None),
+        ({"ref_precomputed": True, "kl_estimator": "k3+"}, ["ref_logprobs"], None),
         ({"ref_precomputed": True, "kl_estimator": "forward"}, ["ref_top_ids", "ref_top_logprobs"], None),
     ]:
         kl = KLRegularizer(loop.model, vocab_size=VOCAB, temperature=0.5, entropy=True, **settings)

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from megatron_kl import KLRegularizer
 from tests.support.loops import Loop, lm_loss, zero_loss
 from tests.support.models import VOCAB, load, logprobs, make_rollouts
-from tests.support.ranks import OLD_MEGATRON, ROOT, on_ranks, run, torchrun_command
+from tests.support.ranks import OLD_MEGATRON, on_ranks, run, torchrun_command
 
 ROWS = make_rollouts()
 
@@ -25,7 +25,7 @@ def _loss_forms(folder, other, layout):
     (0.3 * torch.cat(gaps).square().mean() / 2).backward()
     for per_token, loss_func in itertools.product((False, True), (zero_loss, lambda _, output: (0 * output.sum(), {}))):
         loop = Loop(folder, ROWS, layout, calculate_per_token_loss=per_token)
-        kl = KLRegularizer(loop.model, kl_coef=0.3, vocab_size=VOCAB, ref_checkpoint=other)
+        kl = KLRegularizer(loop.model, kl_coef=0.3, kl_estimator="k3+", vocab_size=VOCAB, ref_checkpoint=other)
         kl.forward_backward(**loop.arguments(loss_func))
         loop.check_grads(oracle)
 
@@ -103,7 +103,7 @@ def _reference_modes(steps, other, scratch):
 
     for row in loop.rows:
         row["ref_logprobs"] = logprobs(models[1], row).tolist()
-    kl = KLRegularizer(loop.model, vocab_size=VOCAB, ref_precomputed=True)
+    kl = KLRegularizer(loop.model, vocab_size=VOCAB, kl_estimator="k3+", ref_precomputed=True)
     _check_reference(loop, _seen_by_the_loss(loop, kl, fields=("loss_mask", "ref_logprobs")), models[1])
 
 
@@ -191,7 +191,7 @@ def test_the_mismatch_and_the_kl_to_step_0(tiny):
 
 
 def _same_as_stock(loop, warning=None, **settings):
-    """With the reference equal to the policy, k3+ has no gradient, and the loop must be Megatron's own."""
+    """With the reference equal to the policy, the KL has no gradient, and the loop must be Megatron's own."""
     from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 
     with pytest.warns(UserWarning, match=warning) if warning and loop.chunks.last else contextlib.nullcontext():
@@ -229,8 +229,7 @@ def _unusual_models(folder, moe):
         "calculate_per_token_loss": True,
     }
     _same_as_stock(Loop(moe, ROWS, layout, **balanced))
-    noisy = _same_as_stock(Loop(folder, ROWS, layout, hidden_dropout=0.1), kl_coef=0, kl_log_always=True)
-    assert noisy["kl/mean"] == 0  # only the training pass had dropout, and it drew what Megatron's own did
+    assert _same_as_stock(Loop(folder, ROWS, layout, hidden_dropout=0.1))["kl/mean"] == 0
 
 
 def test_head_with_bias_or_adapter_frozen_head_moe_auxiliary_loss_and_dropout(tiny):
@@ -282,6 +281,7 @@ def _with_mtp(model):
 
 def _multi_token_prediction(folder):
     _same_as_stock(Loop(folder, ROWS, {"tp": 2}, edit=_with_mtp))
+    _same_as_stock(Loop(folder, ROWS, {"tp": 2}, edit=_with_mtp, hidden_dropout=0.1))
 
 
 @pytest.mark.skipif(not OLD_MEGATRON, reason="later versions can't build it without Transformer Engine")
@@ -308,6 +308,27 @@ def _newer_models(folder):
 @pytest.mark.skipif(OLD_MEGATRON, reason="megatron-core 0.16 has neither")
 def test_scaled_logits_and_hybrid_model(tiny):
     on_ranks(2, _newer_models, tiny())
+
+
+def _weight_shards(folder, other):
+    """The groups are real. The layers stay replicated, because the sharded ones need Transformer Engine's kernels."""
+    from megatron.core import parallel_state, tensor_parallel
+
+    tensor_parallel.layers.resolve_gtp_remat_group = lambda *_, **__: None
+    grads = []
+    for shards in (1, 2):
+        parallel_state.initialize_model_parallel(gtp_remat_size=shards)
+        loop = Loop(folder, ROWS)
+        assert len(loop.rows) == len(ROWS) / 2
+        KLRegularizer(loop.model, ref_checkpoint=other).forward_backward(**loop.arguments())
+        grads.append(loop.grads())
+        parallel_state.destroy_model_parallel()
+    torch.testing.assert_close(*grads, rtol=1e-4, atol=1e-7)
+
+
+@pytest.mark.skipif(OLD_MEGATRON, reason="megatron-core 0.16 has no such axis")
+def test_ranks_that_shard_the_weights_count_as_data_parallel(tiny):
+    on_ranks(2, _weight_shards, *(tiny(drift=drift, num_hidden_layers=2) for drift in (0.0, 0.05)))
 
 
 def _router_bias_and_exception(folder):
@@ -382,12 +403,29 @@ def _silent_mistakes(folder):
     loop = Loop(folder, ROWS)
     with pytest.raises(RuntimeError, match=r"never called penalize_advantages\(\)"):
         KLRegularizer(loop.model, kl_placement="reward").forward_backward(**loop.arguments())
+    calls = itertools.count()
     with pytest.raises(RuntimeError, match="other labels"):
         KLRegularizer(loop.model).forward_backward(
-            **loop.arguments(change=lambda b: {"labels": torch.randint_like(b["labels"], 9)})
+            **loop.arguments(change=lambda b: {"labels": torch.full_like(b["labels"], next(calls))})
         )
-    with pytest.warns(UserWarning, match="no loss_mask="):
-        KLRegularizer(loop.model).forward_backward(**loop.arguments(change=lambda _: {"loss_mask": None}))
+    kl = KLRegularizer(loop.model)
+
+    def by_labels(batch):
+        return {"loss_mask": None, "labels": batch["labels"].masked_fill(batch["position_ids"] == 0, -100)}
+
+    def unmasked(batch):
+        return {"loss_mask": None, "labels": batch["labels"].clamp(min=0)}
+
+    with pytest.raises(ValueError, match="no loss_mask="):
+        kl.forward_backward(**loop.arguments(change=unmasked))
+    for change in (by_labels, unmasked):  # a loop that masks by its labels may have a batch with nothing to mask
+        kl.forward_backward(**loop.arguments(change=change))
+        with pytest.raises(TypeError, match="updated must be True or False, got None"):
+            kl.step(torch.optim.SGD(loop.model[0].parameters(), lr=0).step())
+        kl.step()
+    loop.chunks.config.hybrid_context_parallel = True
+    with pytest.raises(ValueError, match="hybrid_context_parallel isn't supported"):
+        KLRegularizer(loop.model)
 
 
 def test_mistakes_that_would_be_silent(tiny):
@@ -395,9 +433,14 @@ def test_mistakes_that_would_be_silent(tiny):
 
 
 @pytest.mark.slow
-def test_the_example_loop_holds_its_target_in_at_most_ten_lines():
-    assert (ROOT / "examples/minimal_loop.py").read_text().count("  # KL") <= 10
-    lines = re.findall(r"lm loss (\S+), KL (\S+),", run(torchrun_command(2, "examples/minimal_loop.py")).stdout)
+def test_the_example_loop_holds_its_target_across_a_restart(tmp_path):
+    def printed(*arguments):
+        output = run(torchrun_command(2, "examples/minimal_loop.py", *arguments)).stdout
+        return re.findall(r"lm loss (\S+), KL (\S+),", output)
+
+    lines = printed("--steps", 75, "--save", tmp_path / "half") + printed("--load", tmp_path / "half")
     assert len(lines) == 10
     assert float(lines[-1][0]) < 4.0
+    # A reference that had moved to the loaded weights would let the loss fall further.
+    assert float(lines[-1][0]) == pytest.approx(float(lines[4][0]), abs=0.1)
     assert float(lines[-1][1]) == pytest.approx(0.05, rel=0.25)
