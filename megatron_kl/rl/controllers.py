@@ -13,14 +13,23 @@ from torch import Tensor
 from megatron_kl._support import check_choice, check_format, check_number, warn_once
 from megatron_kl.ops import groups
 from megatron_kl.ops.estimators import check_like
-from megatron_kl.rl.approach import Approach
 from megatron_kl.rl.batch_kl import UNITS, BatchKL, ObservedTokens
+from megatron_kl.rl.pi_rule import PAUSE, PIRule
 from megatron_kl.settings import KLSettings
 
 _DEFAULT_RANGE = 1000.0
 _FORMAT_VERSION = 1
 _MOST_CHANGE = 2.0
 _PATIENCE = 100  # updates in a row on one side of the target before it counts as out of reach
+_STILL_BATCHES = 3  # the first two may have a KL of 0, where the learning rate warms up from 0
+_ADVICE_ABOVE = (
+    "Raise the target, or lower the learning rate. Under a long lag, the optimizer's momentum can keep the KL up at "
+    "any coefficient: use a moving average or a reset."
+)
+_ADVICE_BELOW = (
+    "The policy moves too little to get there: check its learning rate and its rewards, and how far a moving "
+    "reference falls behind."
+)
 
 
 class KLController:
@@ -103,12 +112,15 @@ class KLController:
             )
         self.last_input = self._input_from(batch)
         if update and self.last_input is not None:
-            self.update(self.last_input, batch.sequences)
+            self._answer(self.last_input, batch.sequences)
         return batch.mean(batch.observed, self.unit).value
 
     def _input_from(self, batch: BatchKL) -> float | None:
         """The KL for `update` to answer. None leaves the coefficient as it is."""
         return batch.mean(batch.observed, self.unit).value
+
+    def _answer(self, kl: float, sequences: float) -> None:
+        self.update(kl, sequences)
 
     def update(self, current_kl: float | Tensor, n_steps: float | Tensor) -> None:
         """Answer a mean KL that was measured on `n_steps` sequences."""
@@ -167,6 +179,7 @@ class _TargetController(KLController):
         if not self.min_coef <= self.value <= self.max_coef:
             raise ValueError(f"coef {coef} must lie between min_coef {min_coef} and max_coef {max_coef}")
         self._streak = 0  # updates in a row far above (+) or below (-) the target
+        self._still_batches = 0  # in a row with a KL of exactly 0
 
     def _wanted(self, ratio: float, sequences: float) -> float:
         """The coefficient that the rule asks for when the KL is `ratio` times the target."""
@@ -174,6 +187,20 @@ class _TargetController(KLController):
 
     def _bounded(self, coef: float) -> float:
         return min(max(coef, self.min_coef), self.max_coef)
+
+    def _answer(self, kl: float, sequences: float) -> None:
+        if self._has_moved(kl):
+            self.update(kl, sequences)
+
+    def _has_moved(self, kl: float) -> bool:
+        """No coefficient holds a policy at a KL of exactly 0, so that says nothing about it."""
+        self._still_batches = self._still_batches + 1 if kl == 0 else 0
+        if self._still_batches == _STILL_BATCHES:
+            warn_once(
+                f"The KL has been exactly 0 for {_STILL_BATCHES} updates, so the policy doesn't move, and the "
+                "coefficient stays as it is. Check that the optimizer gets gradients and changes the model's weights."
+            )
+        return kl != 0
 
     def update(self, current_kl: float | Tensor, n_steps: float | Tensor) -> None:
         ratio = float(current_kl) / self.target
@@ -191,12 +218,7 @@ class _TargetController(KLController):
         elif ratio < 0.5:
             side = -1
         self._streak = self._streak + side if self._streak * side > 0 else side
-        advice = (
-            "Raise the target, or lower the learning rate. Under a long lag, the optimizer's momentum can keep the KL "
-            "up at any coefficient: use a moving average or a reset."
-            if ratio > 1
-            else "Lower the target, or let a moving reference fall further behind."
-        )
+        advice = _ADVICE_ABOVE if ratio > 1 else _ADVICE_BELOW
         where = f"{'above' if ratio > 1 else 'below'} its target of {self.target:g}"
         if self.value == (self.max_coef if ratio > 1 else self.min_coef) and ratio != 1:
             warn_once(f"The KL coefficient sits at its bound of {self.value:g}, with the KL still {where}. {advice}")
@@ -236,18 +258,17 @@ class AdaptiveKLController(_TargetController):
 
 
 class PIKLController(_TargetController):
-    """Proportional-integral control in log space, once per batch.
+    """Proportional-integral control of the coefficient's logarithm, once per batch.
 
-        error = clip(log(kl / target), +-2)        base *= e^(ki error)        coef = base e^(kp error)
+    `ki` scales the answer to the KL's distance from its target, and `kp` the answer to its change, which damps the
+    overshoot that comes from the KL lagging the coefficient. Both adapt: the slower the policy is to reach its target,
+    the harder a change is answered, and each crossing of the target lowers the gain, which ends swings.
 
-    The proportional term answers at once, which damps the overshoot that comes from the KL lagging the
-    coefficient. Against wind-up, `base` stands still while it would only push the coefficient past a bound.
-
-    Once the error has reached its clip, and until the KL is back at the target, the rule answers the error that is
-    expected 12 batches on, with three times `ki`.
+    While the KL climbs towards its target for the first time, the coefficient isn't lowered. Where raising it doesn't
+    lower the KL, it goes back down.
 
     It steers by the true KL. Where `observe` gets `log_ratio`, or values of both signs, which can only be k1, `kl` is
-    an estimate from those with far less noise than their mean. A KL that is negative or not finite moves nothing.
+    an estimate from those with far less noise than their mean. A KL that is 0, negative or not finite moves nothing.
     """
 
     @groups.required_with_several_ranks("group")
@@ -266,12 +287,11 @@ class PIKLController(_TargetController):
         super().__init__(coef, target, min_coef, max_coef, unit, group)
         self.kp = check_number("kp", kp, allow_zero=True)
         self.ki = check_number("ki", ki)
-        self._base = self.value
-        self._approach = Approach()
+        self._rule = PIRule(base=self.value, floor=self.value)
 
     def _input_from(self, batch: BatchKL) -> float | None:
         observed = batch.mean(batch.weighted, self.unit)
-        is_sampled = batch.has_log_ratios or (batch.observed_is_signed and self._negative_is_suspect)
+        is_sampled = batch.has_log_ratios or batch.observed_is_signed
         if not is_sampled:
             return observed.value if observed.value >= 0 else None
         # Noise takes the mean of k1 below 0 in many batches. Further below, the tokens aren't the policy's.
@@ -281,43 +301,44 @@ class PIKLController(_TargetController):
         return true_kl if math.isfinite(true_kl) else None
 
     def update(self, current_kl: float | Tensor, n_steps: float | Tensor) -> None:
-        """Answer a mean KL as it is given. One below 0 is impossible, and moves nothing."""
-        if float(current_kl) >= 0:
-            super().update(current_kl, n_steps)
+        """Answer a mean KL as it is given. One of 0 or less moves nothing."""
+        kl = float(current_kl)
+        if kl >= 0 and self._has_moved(kl):
+            super().update(kl, n_steps)
 
     def _wanted(self, ratio: float, sequences: float) -> float:
-        error = self._approach.expected_error(math.log(max(ratio, sys.float_info.min)))
-        proportional = math.exp(self.kp * error)
-        wanted = self._base * proportional
-        has_room = wanted < self.max_coef if error > 0 else wanted > self.min_coef
-        if has_room:
-            self._base = self._bounded(self._base * math.exp(self.ki * self._approach.integral_boost * error))
-        wanted = self._base * proportional
-        if not self.value / _MOST_CHANGE <= wanted <= self.value * _MOST_CHANGE:
-            self._approach.ease_off()
-        return wanted
+        return self._rule.answer(ratio, kp=self.kp, ki=self.ki, bounded=self._bounded)
+
+    def _warn_if_stuck(self, ratio: float) -> None:
+        if self._rule.paused_batches:
+            warn_once(
+                f"Raising the KL coefficient didn't bring the KL down to its target of {self.target:g}, so it goes "
+                f"back down for up to {PAUSE} updates. {_ADVICE_ABOVE}"
+            )
+        elif self._rule.arrived or not self._rule.is_on_its_way:
+            super()._warn_if_stuck(ratio)
 
     def state_dict(self) -> dict[str, Any]:
-        """It includes `base` and `approach`."""
-        return {**super().state_dict(), "base": self._base, "approach": dataclasses.asdict(self._approach)}
+        """It includes all that the rule remembers, under `rule`."""
+        return {**super().state_dict(), "rule": dataclasses.asdict(self._rule)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Without a `base` it starts from the saved coefficient, and without an `approach` as if it had settled."""
+        """Without a `rule`, it goes on from the saved coefficient as if the first approach were over."""
+        saved_rule = PIRule.restored(state["rule"]) if "rule" in state else None
         super().load_state_dict(state)
-        self._base = self._bounded(check_number("the saved base", state.get("base", self.value)))
-        self._approach = Approach.restored(state.get("approach", {}))
+        self._rule = saved_rule or PIRule(base=self.value, floor=self.value, arrived=True)
 
 
 def make_controller(settings: KLSettings, group: groups.Group) -> KLController:
     """Fixed without a target, Ziegler's rule with a horizon, and PI otherwise; bounded at 1000x either side."""
+    is_truncated = settings.kl_rest == "truncate"
+    if is_truncated and settings.kl_target is not None:
+        raise ValueError(
+            "kl_target can't steer by kl_rest truncate, whose sum isn't a divergence and can be negative while the "
+            "policy is far from the reference. Use kl_rest tail with a target."
+        )
     controller = _controller(settings, group)
-    if settings.kl_rest == "truncate":
-        controller._negative_is_suspect = False
-        if settings.kl_target is not None:
-            warn_once(
-                "With kl_rest truncate the sum isn't a divergence. It can be negative while the policy is far from the "
-                "reference, and the coefficient then doesn't rise. Use kl_rest tail with a target."
-            )
+    controller._negative_is_suspect = not is_truncated
     return controller
 
 

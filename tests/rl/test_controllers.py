@@ -116,7 +116,7 @@ def test_one_update_at_most_halves_or_doubles_and_never_reaches_zero():
     assert controller.value > 0
 
 
-@pytest.mark.parametrize(("kl", "bound"), [(0.0, 1e-4), (9.0, 100)])
+@pytest.mark.parametrize(("kl", "bound"), [(0.06, 1e-4), (0.14, 100)])
 @pytest.mark.parametrize("horizon", [None, 10])
 def test_default_bounds_warn_and_leave_no_windup(kl, bound, horizon):
     controller = make_controller(KLSettings(kl_coef=0.1, kl_target=0.1, kl_horizon=horizon), None)
@@ -124,8 +124,24 @@ def test_default_bounds_warn_and_leave_no_windup(kl, bound, horizon):
         [controller.update(kl, 10) for _ in range(500)]
     assert controller.value == pytest.approx(bound)
     assert ["sits at its bound" in str(warning.message) for warning in caught] == [True]
-    controller.update(0.11 if kl == 0 else 0.09, 10)
+    controller.update(0.11 if kl < 0.1 else 0.09, 10)
     assert controller.value != pytest.approx(bound, rel=0.05)
+
+
+@pytest.mark.parametrize("horizon", [None, 10])
+def test_a_policy_that_does_not_move_is_named_and_moves_nothing(horizon):
+    controller = make_controller(KLSettings(kl_coef=0.1, kl_target=0.1, kl_horizon=horizon), None)
+    before = controller.state_dict()
+
+    def run():
+        for _ in range(200):
+            controller.observe(torch.zeros(2, 3), None)
+            assert controller.step() == controller.last_input == 0
+
+    with pytest.warns(UserWarning, match="the policy doesn't move") as caught:
+        run()
+    assert len(caught) == 1
+    assert controller.state_dict() == before
 
 
 def test_a_target_out_of_reach_is_reported():
@@ -136,13 +152,13 @@ def test_a_target_out_of_reach_is_reported():
 
 def test_the_pi_rule():
     controller = PIKLController(1.0, 0.1, kp=2, ki=0.1)
-    for updates in (1, 2):
-        controller.update(0.1 * math.exp(0.2), 8)
-        assert math.log(controller.value) == pytest.approx(2 * 0.2 + 0.1 * 0.2 * updates)
-    controller.update(0.1, 8)
-    assert math.log(controller.value) == pytest.approx(0.04)
-    controller.update(0, 8)
-    assert controller.value == pytest.approx(math.exp(0.04) / 2)
+    controller.update(0.12, 8)
+    assert math.log(controller.value) == pytest.approx(0.1 * 2.5 * 0.2)
+    controller.update(0.13, 8)
+    slowness = 1 + 1 / 30
+    level = 1.2 + 0.1 / (3 + (slowness - 1) / 4)
+    change = 2 * slowness * math.log((level + 0.05) / 1.25)
+    assert math.log(controller.value) == pytest.approx(0.1 * 2.5 * (0.2 + level - 1) + (1 + 3) * change)
 
 
 @pytest.mark.parametrize("make", [lambda: AdaptiveKLController(0.1, 0.1, 100), lambda: PIKLController(0.1, 0.45)])
@@ -181,6 +197,7 @@ def test_a_clearly_negative_k1_names_the_sampling_settings(recwarn):
         (lambda: FixedKLController(0.1, unit="batch"), "token, sequence_mean"),
         (lambda: FixedKLController(0.1).observe(KL, MASK[0]), "shape"),
         (lambda: FixedKLController(0.1).observe(KL, MASK, importance_ratio=KL), "needs log_ratio"),
+        (lambda: make_controller(KLSettings(kl_target=0.1, kl_rest="truncate"), None), "Use kl_rest tail"),
         (lambda: make_controller(KLSettings(kl_horizon=10), None), "set kl_target"),
     ],
 )

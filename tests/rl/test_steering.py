@@ -1,6 +1,5 @@
 """PI control steers by the true KL, whatever the estimator, and ignores what can't be one."""
 
-import json
 import math
 
 import pytest
@@ -126,22 +125,6 @@ def test_the_2019_rule_answers_the_estimators_own_mean_as_verl_does():
     controller.observe(values, None, log_ratio=values)
     assert controller.step() == pytest.approx(-0.05)
     assert controller.value == pytest.approx(0.098)
-
-
-def test_looking_ahead_brakes_before_the_target_and_survives_a_resume():
-    hurried, resumed, settled = (PIKLController(1.0, 1.0) for _ in range(3))
-    for step in range(14):
-        hurried.update(math.exp(-3 + 0.2 * step), 8)
-    state = json.loads(json.dumps(hurried.state_dict()))
-    resumed.load_state_dict(state)
-    settled.load_state_dict({name: state[name] for name in ("format_version", "value", "base")})  # as 0.1.0 saved it
-    for controller in (hurried, resumed, settled):
-        controller.update(math.exp(-0.2), 8)
-    assert resumed.state_dict() == hurried.state_dict()
-    assert hurried.value > 2 * settled.value
-    assert settled.state_dict()["base"] == pytest.approx(state["base"] * math.exp(-0.2 * 0.05))
-    with pytest.raises(ValueError, match=r"damaged.*haste"):
-        resumed.load_state_dict({**state, "approach": {"haste": math.nan}})
 
 
 def test_observe_copies_its_input_and_sums_a_long_batch_in_parts(monkeypatch):

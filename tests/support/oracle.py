@@ -78,24 +78,44 @@ def _true_kl(observed, log_ratios, mode):
 
 
 class _PI:
-    """The rule of docs/controllers.md, far from the coefficient's bounds."""
+    """The rule of docs/controllers.md, far from the coefficient's bounds, and for runs too short to back off."""
 
     def __init__(self, coef):
-        self.base, self.haste, self.slope, self.errors = coef, 0, 0, []
+        self.base, self.floor, self.gain, self.level, self.slope = coef, coef, 1, None, 0
+        self.seen, self.far, self.arrived, self.recent, self.noise, self.least_stall = [], 0, False, 0, 0, 1e-6
 
     def answer(self, coef, ratio):
-        error = math.log(ratio)
-        self.haste = 1 if abs(error) > 2 else self.haste
-        for last in self.errors[-1:]:
-            self.slope = 0.7 * self.slope + 0.3 * _clip(error - last, 0.5)
-            self.haste *= 0.8 if error * last < 0 else 1
-        self.errors.append(error)
-        error = _clip(error + 12 * self.haste * self.slope, 2)
-        self.base *= math.exp(0.05 * (1 + 2 * self.haste) * error)
-        wanted = self.base * math.exp(error)
-        allowed = min(max(wanted, coef / 2), 2 * coef)
-        self.haste *= 1 if allowed == wanted else 0.8
-        return allowed
+        self.seen.append(ratio)
+        self.far += not self.arrived and not 0.5 < (self.level or 0) < 2
+        slowness = min(1 + self.far / 30, 9)
+        before = ratio if self.level is None else self.level
+        self.level = before + (ratio - before) * 4 / (11 + slowness)
+        crossed = (self.level - 1) * (before - 1) < 0
+        slope = math.log(self.level + 0.05) - math.log(before + 0.05)
+        swings = crossed or slope * self.slope < -0.03
+        self.slope, self.arrived = slope, self.arrived or crossed
+        self.gain = max(0.8 * self.gain, 0.1) if swings else min(1.01 * self.gain, 1)
+        change = math.exp(self.gain * slowness * slope)
+        self.base *= change * math.exp(0.05 * (0.5 + 2 * self.gain) * min(self.level - 1, 4))
+        least = self._floor(ratio) if self.level < 1 and not self.arrived else 0
+        self.base = max(self.base, least)
+        return min(max(self.base * change**3, least, coef / 2), 2 * coef)
+
+    def _floor(self, ratio):
+        count = len(self.seen)
+        self.recent += (ratio - self.recent) * 8 / (count + 7)
+        self.noise += (abs(ratio - self.level) - self.noise) * 8 / (count + 7)
+        climbs = self.recent + 9 * self.noise / count**0.5 >= 1.75 * statistics.fmean(self.seen)
+        if count < 7 or climbs:
+            return self.floor
+        if self.level > 0.5:
+            self.arrived = True
+            return 0
+        if self.recent > self.least_stall:
+            factor = max(self.level, 0.01)
+            self.base = self.floor = max(self.base, self.floor) * factor
+            self.least_stall = self.recent / factor**0.25
+        return self.floor
 
 
 class Oracle:
@@ -196,7 +216,7 @@ class Oracle:
             return
         if self.estimator not in DENSE:
             kl = _true_kl(kls, [start[1] - ref[1] for start, ref in zip(starts, refs, strict=True)], unit)
-        if kl is not None:
+        if kl:
             self.coef = self.pi.answer(self.coef, kl / target)
 
     def _penalised(self, rows, refs, kls):

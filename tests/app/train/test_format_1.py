@@ -13,10 +13,11 @@ import torch
 
 from megatron_kl.app import cli
 from megatron_kl.app.run_folder import config_file
-from tests.support.commands import assert_same_metrics, execute, exported, train
+from tests.support.commands import assert_same_metrics, execute, exported
 from tests.support.folders import FORMAT_1, SMALL, contents, refused, small_run, steps_in, with_last_value_changed
 from tests.support.models import read_jsonl
 from tests.support.ranks import on_ranks
+from tests.support.recorded_coefficients import follow_recorded_coefficients
 
 WITH_REFERENCE = FORMAT_1 / "with_reference"
 REFERENCE = WITH_REFERENCE / "reference"
@@ -24,10 +25,16 @@ INPUTS = {"model": SMALL["model"], "rollouts": SMALL["rollouts"]}
 AS_STORED = {"kl_estimator": "k3+"}  # the default of those versions, also for rollouts without logprobs
 
 
+def _lagged(run):
+    follow_recorded_coefficients(FORMAT_1 / "uninterrupted.jsonl", resumed_at=3)
+    options = {"config": FORMAT_1 / "run" / "config.yaml", "steps": 6, "resume": True, "save_interval": 0}
+    execute("train", output=run, **options, **INPUTS, **AS_STORED)
+
+
 def test_a_lagged_run_goes_on_in_another_layout(tmp_path):
     run = shutil.copytree(FORMAT_1 / "run", tmp_path / "run")
-    got = train(2, run, config=FORMAT_1 / "run" / "config.yaml", steps=6, resume=True, **INPUTS, **AS_STORED)
-    assert_same_metrics(got, read_jsonl(FORMAT_1 / "uninterrupted.jsonl"))
+    on_ranks(2, _lagged, run)
+    assert_same_metrics(read_jsonl(run / "metrics.jsonl"), read_jsonl(FORMAT_1 / "uninterrupted.jsonl"))
 
 
 def _resumed(tmp):

@@ -14,11 +14,13 @@ from tests.support.commands import assert_same_metrics, exported
 from tests.support.folders import FORMAT_1, small_run
 from tests.support.models import read_jsonl
 from tests.support.ranks import on_ranks
+from tests.support.recorded_coefficients import follow_recorded_coefficients
 
 FORMAT_2 = FORMAT_1.with_name("format_2")
 
 
 def _resumed(run):
+    follow_recorded_coefficients(FORMAT_2 / "uninterrupted.jsonl", resumed_at=3)
     reference = FORMAT_1 / "with_reference" / "reference"
     options = {"config": FORMAT_2 / "run" / "config.yaml", "ref_model": reference, "export": True}
     said = small_run(run, **options, **AS_STORED, pp=1, steps=6, resume=True)

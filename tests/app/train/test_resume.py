@@ -169,6 +169,7 @@ def _poisoned(options):
 
 
 def test_a_nan_gradient_on_one_stage_skips_the_step_on_all(tmp_path, options):
+    options = {**options, "kl_horizon": 16}  # this rule moves the coefficient at every update
     said = on_ranks(2, _poisoned, {**options, "output": tmp_path / "run", "steps": 4, "pp": 2, "save_interval": 0})
     assert said == [["step 2: the gradient wasn't finite, so all ranks skipped 1 update(s)."]] * 2
     rows = read_jsonl(tmp_path / "run" / "metrics.jsonl")

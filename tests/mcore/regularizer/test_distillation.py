@@ -389,7 +389,6 @@ def _warnings(folder, rows):
             KLRegularizer(loop.model, **settings).forward_backward(**arguments)
     for settings, fields, change, message in [
         (teacher, top_k, lambda b: {"ref_top_ids": b["ref_top_ids"] * 0 - 1}, "nothing but padding"),
-        ({**teacher, "kl_rest": "truncate", "kl_target": 0.1}, top_k, None, "Use kl_rest tail with a target"),
     ]:
         with pytest.warns(UserWarning, match=message):
             KLRegularizer(loop.model, **settings).forward_backward(**loop.arguments(fields=fields, change=change))
