@@ -242,6 +242,7 @@ def score_hidden(
         old_logprobs=old_logprobs,
         has_dense_reference=ref_hidden is not None,
         ref_top_logprobs=ref_top_logprobs,
+        policy_wants_gradient=wants_gradient(hidden, weight),
         reference_wants_gradient=reference_wants_gradient,
         dense_arguments="ref_hidden and ref_weight",
         estimator=estimator,

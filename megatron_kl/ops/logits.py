@@ -221,6 +221,7 @@ def score_logits(
         old_logprobs=old_logprobs,
         has_dense_reference=ref_logits is not None,
         ref_top_logprobs=ref_top_logprobs,
+        policy_wants_gradient=wants_gradient(logits),
         reference_wants_gradient=wants_gradient(ref_logprobs, ref_logits, ref_top_logprobs),
         dense_arguments="ref_logits",
         estimator=estimator,

@@ -31,7 +31,7 @@ _COARSE_TAIL = (
 )
 _DETACHED = (
     "The reference requires a gradient, but none flows to it: only the policy is trained. For KL(reference || policy), "
-    "pass estimator='forward' and don't swap the arguments. Detach the reference to silence this."
+    "pass estimator='forward' and don't swap the arguments. Otherwise, detach the reference."
 )
 
 
@@ -89,6 +89,7 @@ def make_targets(
     old_logprobs: Tensor | None,
     has_dense_reference: bool,
     ref_top_logprobs: Tensor | None,
+    policy_wants_gradient: bool,
     reference_wants_gradient: bool,
     dense_arguments: str,
     estimator: str,
@@ -158,9 +159,15 @@ def make_targets(
     if old_logprobs is not None and ref_logprobs is None:
         raise ValueError("old_logprobs weights a sampled estimator, so it needs ref_logprobs")
 
+    if reference_wants_gradient and not policy_wants_gradient:
+        raise ValueError(_DETACHED)
+    has_coarse_tail = rest == "tail" and ref_top_logprobs is not None and ref_top_logprobs.element_size() < 4
+    if has_coarse_tail and at_beta(estimator, jsd_beta) == REVERSE_KL:  # it alone takes the tail's logarithm unbounded
+        raise ValueError(_COARSE_TAIL)
+
     notices = {
         _DETACHED: reference_wants_gradient,
-        _COARSE_TAIL: rest == "tail" and ref_top_logprobs is not None and ref_top_logprobs.element_size() < 4,
+        _COARSE_TAIL: has_coarse_tail,
         "jsd_beta has no effect without estimator='jsd'.": jsd_beta != DEFAULT_BETA and not has_beta(estimator),
         "rest has no effect without ref_top_ids.": rest != RESTS[0] and not has_top_k_reference,
     }

@@ -507,11 +507,20 @@ def test_an_option_without_effect_gets_a_warning(options, monkeypatch):
         score_logits(torch.zeros(1, 4), torch.tensor([0]), **DENSE, **FORWARD, **options)
 
 
-def test_a_tail_from_half_precision_gets_a_warning(monkeypatch):
+def test_swapped_models_are_refused():
+    with pytest.raises(ValueError, match="don't swap the arguments"):
+        score_logits(
+            torch.zeros(1, 4), torch.tensor([0]), ref_logits=torch.ones(1, 4, requires_grad=True), estimator="full"
+        )
+
+
+def test_a_tail_from_half_precision_is_refused_for_the_reverse_kl_and_otherwise_gets_a_warning(monkeypatch):
     monkeypatch.setattr(_support, "_warned", set())
     top = {**TOP_2, "ref_top_logprobs": TOP_2["ref_top_logprobs"].bfloat16()}
     with pytest.warns(UserWarning, match="half precision"):
         score_logits(torch.zeros(1, 4), torch.tensor([0]), **top, **FORWARD)
+    with pytest.raises(ValueError, match="half precision"):
+        score_logits(torch.zeros(1, 4), torch.tensor([0]), **top, estimator="reverse")
 
 
 def check_compiled(name, compiler, lengths=(4,), group=None):

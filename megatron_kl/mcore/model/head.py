@@ -15,10 +15,11 @@ from megatron_kl.mcore.model.chunks import Chunks
 from megatron_kl.mcore.model.head_spec import describe_head, why_applied, why_computed
 from megatron_kl.mcore.model.intercept import Call
 from megatron_kl.mcore.model.lazy_logits import AutogradMode, LazyLogits, NeedsWholeVocabularyError, computed
-from megatron_kl.mcore.model.output_layer import defined_by_megatron
+from megatron_kl.mcore.model.output_layer import defined_by_megatron, projections
 from megatron_kl.mcore.model.request import HeadInput, Request
 from megatron_kl.mcore.model.scoring import Scorer
 from megatron_kl.mcore.model.takeover import Takeover
+from megatron_kl.mcore.model.trial import Trial
 from megatron_kl.ops import groups
 from megatron_kl.ops.kernels.registry import check_backend_loads
 from megatron_kl.ops.scores import Scores
@@ -70,6 +71,16 @@ class Head:
         """Once for the job."""
         announce(f"{self.path()}.", on_this_rank=self._chunks.counts_tokens and groups.rank(self._chunks.dp_cp) == 0)
 
+    def check_loss(self) -> None:
+        """Refuse now what `with_loss` would, if a trial shows it. Earlier stages can't hear of an error in a pass."""
+        is_stock = defined_by_megatron(self.model, "_postprocess")
+        if is_stock or groups.size(self._chunks.pp) == 1 or not projections(self.model.output_layer):
+            return
+        trial = Trial(self._chunks, self.model)
+        with trial.running():
+            for mode in trial.modes_at_loss():
+                _check_keeps_gradient(mode, at_start=AutogradMode.now())
+
     def _give_up(self, reason: str) -> None:
         if self.obstacle is None:
             self.obstacle = reason
@@ -120,7 +131,7 @@ class Head:
             if takeover.in_mtp and labels is not arguments["labels"]:
                 return mtp.safe_when_empty(stock_loss(labels, logits, **options))
             _check_same_labels(labels, arguments["labels"])
-            _check_same_mode(takeover.mode)
+            _check_keeps_gradient(AutogradMode.now(), at_start=takeover.mode)
             scored += 1
             return on_head(self._reached(logits, takeover, batch_first=False))
 
@@ -180,8 +191,8 @@ def _check_same_labels(reached: Tensor, passed: Tensor) -> None:
         torch._assert_async((reached == passed).all(), message)
 
 
-def _check_same_mode(at_start: AutogradMode) -> None:
-    if at_start.in_function or AutogradMode.now() != at_start:
+def _check_keeps_gradient(at_loss: AutogradMode, *, at_start: AutogradMode) -> None:
+    if at_start.in_function or (at_start.with_grad and at_loss != at_start):
         raise ValueError(
             "the model takes its loss inside a checkpoint, an autograd function, no_grad or saved-tensor hooks of its "
             "own, where the KL would get no gradient. Take the loss outside. To save the logits' memory, set "

@@ -10,6 +10,7 @@ from torch import Tensor
 from megatron_kl._support import patched
 from megatron_kl.mcore import core
 from megatron_kl.mcore.model.chunks import Chunks
+from megatron_kl.mcore.model.lazy_logits import AutogradMode
 from megatron_kl.mcore.model.output_layer import projections
 from megatron_kl.mcore.model.request import Operands
 from megatron_kl.ops import groups
@@ -33,6 +34,7 @@ class Trial:
 
     def __init__(self, chunks: Chunks, model: Any) -> None:
         self._chunks = chunks
+        self._model = model
         self._layer = model.output_layer
         self._tied = model.shared_embedding_or_output_weight() if model.share_embeddings_and_output_weights else None
         self._weight = projections(self._layer)[0].weight if self._tied is None else self._tied
@@ -41,21 +43,21 @@ class Trial:
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         """Around one run. Each gets the same random draws, and stand-ins for the parameters and buffers."""
-        modes = {module: module.training for module in self._layer.modules()}
+        modes = {module: module.training for module in self._model.modules()}
         with self._chunks.scoring(), torch.inference_mode(False), torch.enable_grad(), contextlib.ExitStack() as stack:
             hidden = _noise(_ROWS, 1, self._weight.shape[1], like=self._weight).requires_grad_()
             self._inputs = {"the hidden states": hidden}
             if self._tied is not None:
                 self._inputs["the tied weight"] = _stand_in(self._tied)
+            for module, is_training in modes.items():
+                # DDP's hooks would start a gather of parameters that no forward pass is there to finish.
+                stack.enter_context(patched(module, training=is_training, _forward_pre_hooks={}))
             for prefix, module in self._layer.named_modules(prefix="output_layer"):
                 parameters = {name: None if p is None else _stand_in(p) for name, p in module._parameters.items()}
                 self._inputs |= {f"{prefix}.{name}": p for name, p in parameters.items() if p is not None}
                 attributes = {
-                    "training": modes[module],
                     "_parameters": parameters,
                     "_buffers": {name: None if b is None else b.clone() for name, b in module._buffers.items()},
-                    # DDP's hooks would start a gather of parameters that no forward pass is there to finish.
-                    "_forward_pre_hooks": {},
                     **{name: False for name in _ACCUMULATING if name in vars(module)},
                 }
                 stack.enter_context(patched(module, **attributes))
@@ -65,6 +67,26 @@ class Trial:
         """What the layer returns."""
         weight = self._inputs.get("the tied weight")
         return self._layer(self._inputs["the hidden states"], weight=weight, runtime_gather_output=False)[0]
+
+    def modes_at_loss(self) -> list[AutogradMode]:
+        """Autograd's mode wherever a GPTModel's `_postprocess` takes a loss. One that needs more input shows none."""
+        modes = []
+        hidden = self._inputs["the hidden states"]
+        length = _ROWS * (groups.size(self._chunks.tp) if self._model.config.sequence_parallel else 1)
+        labels = torch.zeros(1, length, dtype=torch.long, device=hidden.device)
+        unused = dict.fromkeys(("position_ids", "rotary_pos_emb", "rotary_pos_cos", "rotary_pos_sin"))
+
+        def loss(labels: Tensor, logits: Tensor, **_: Any) -> Tensor:
+            modes.append(AutogradMode.now())
+            return logits[..., 0].T.float()
+
+        with (
+            patched(self._model, compute_language_model_loss=loss),
+            patched(self._model.config, mtp_num_layers=None),
+            contextlib.suppress(Exception),
+        ):
+            self._model._postprocess(hidden_states=hidden, input_ids=labels, labels=labels, **unused)
+        return modes
 
     def as_fused(self, operands: Operands) -> Tensor:
         """The logits that the fused head takes `operands` for, with its sum of their gradient over the ranks."""

@@ -132,6 +132,8 @@ class KLRegularizer:
         with groups.failing_together(self._chunks.world):
             check_model(self._chunks)
             head = Head.of(self._chunks, self.settings, vocab_size=vocab_size)
+            if head is not None:
+                head.check_loss()
         if head is not None:
             head.announce_path()
 

@@ -52,7 +52,7 @@ def test_the_trial_leaves_no_trace(tiny):
     on_ranks(2, _trial, tiny(num_hidden_layers=2, tie_word_embeddings=True))
 
 
-def _checkpointed_losses(folder):
+def _checkpointed_losses(folder, layout):
     from megatron.core.models.gpt import GPTModel
 
     from tests.support.model_kinds import megatrons_checkpoint, torchs_checkpoint
@@ -63,18 +63,21 @@ def _checkpointed_losses(folder):
             return checkpoint(functools.partial(GPTModel._postprocess, self, **options), hidden_states)
 
         def head_alone(self, hidden_states, labels, checkpoint=checkpoint, **_):
+            if not self.post_process:
+                return hidden_states
             logits = checkpoint(lambda hidden: self.output_layer(hidden.tanh())[0], hidden_states)
             return self.compute_language_model_loss(labels, logits)
 
-        loop = Loop(folder, ROWS, edit=_subclassed(_postprocess=whole))
+        loop = Loop(folder, ROWS, layout, edit=_subclassed(_postprocess=whole))
         with pytest.raises(ValueError, match="takes its loss inside a checkpoint"):
             KLRegularizer(loop.model, kl_estimator=estimator).forward_backward(**loop.arguments(lm_loss))
-        loop = Loop(folder, ROWS, edit=_subclassed(_postprocess=head_alone), calculate_per_token_loss=True)
-        assert check(loop, estimator) == "score_logits"
+        loop = Loop(folder, ROWS, layout, edit=_subclassed(_postprocess=head_alone), calculate_per_token_loss=True)
+        assert check(loop, estimator) in ("score_logits", None)
 
 
-def test_a_checkpoint_may_hold_the_head_but_not_the_loss(tiny):
-    on_ranks(1, _checkpointed_losses, tiny(num_hidden_layers=2))
+@pytest.mark.parametrize("stages", [1, 2])
+def test_a_checkpoint_may_hold_the_head_but_not_the_loss(tiny, stages):
+    on_ranks(stages, _checkpointed_losses, tiny(num_hidden_layers=2), {"pp": stages})
 
 
 def _several_heads(folder):
