@@ -73,6 +73,16 @@ def check_reference_width(width: int, *, problem: str, vocab_size: int | None, g
         raise ValueError(f"{problem}, and vocab_size is {vocab_size}. Do they have the same tokenizer?")
 
 
+def _has_coarse_tail(ref_top_logprobs: Tensor | None, *, rest: str) -> bool:
+    return rest == "tail" and ref_top_logprobs is not None and ref_top_logprobs.element_size() < 4
+
+
+def check_tail(ref_top_logprobs: Tensor | None, *, estimator: str, jsd_beta: float, rest: str) -> None:
+    """The reverse KL alone has no bound where rounding takes the reference's tail away."""
+    if _has_coarse_tail(ref_top_logprobs, rest=rest) and at_beta(estimator, jsd_beta) == REVERSE_KL:
+        raise ValueError(_COARSE_TAIL)
+
+
 def wants_gradient(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(isinstance(tensor, Tensor) and tensor.requires_grad for tensor in tensors)
 
@@ -161,13 +171,11 @@ def make_targets(
 
     if reference_wants_gradient and not policy_wants_gradient:
         raise ValueError(_DETACHED)
-    has_coarse_tail = rest == "tail" and ref_top_logprobs is not None and ref_top_logprobs.element_size() < 4
-    if has_coarse_tail and at_beta(estimator, jsd_beta) == REVERSE_KL:  # it alone takes the tail's logarithm unbounded
-        raise ValueError(_COARSE_TAIL)
+    check_tail(ref_top_logprobs, estimator=estimator, jsd_beta=jsd_beta, rest=rest)
 
     notices = {
         _DETACHED: reference_wants_gradient,
-        _COARSE_TAIL: has_coarse_tail,
+        _COARSE_TAIL: _has_coarse_tail(ref_top_logprobs, rest=rest),
         "jsd_beta has no effect without estimator='jsd'.": jsd_beta != DEFAULT_BETA and not has_beta(estimator),
         "rest has no effect without ref_top_ids.": rest != RESTS[0] and not has_top_k_reference,
     }

@@ -10,7 +10,7 @@ from megatron_kl._support import patched
 from megatron_kl.mcore.model.chunks import Chunks, Model
 from megatron_kl.mcore.model.head import Head
 from megatron_kl.mcore.model.no_trace import forward_alone, routing_freely
-from megatron_kl.mcore.model.request import HeadInput
+from megatron_kl.mcore.model.request import HeadInput, unrounded
 from megatron_kl.mcore.model.resplit import Resplit
 from megatron_kl.mcore.model.teacher import Teacher
 from megatron_kl.mcore.regularizer.checks import check_dense_teacher, check_model, check_teacher
@@ -116,7 +116,7 @@ class ReferencePass:
             self._as_reference(state, held_out=held_out),
         ):
             for minibatch in minibatches:
-                _record(minibatch, self._score(minibatch, teacher=teacher, with_logprobs=with_logprobs))
+                _record(minibatch, self._score(minibatch, dense=dense, teacher=teacher, with_logprobs=with_logprobs))
             if state.rolling is None or not self._settings.kl_log_initial:
                 return
             is_initial = state.rolling.source_step == 0 and with_logprobs
@@ -124,7 +124,7 @@ class ReferencePass:
                 state.rolling.show_initial()
             for minibatch in minibatches:
                 found = [micro.reference for micro in minibatch.microbatches]
-                initial = found if is_initial else self._score(minibatch, teacher=None, with_logprobs=True)
+                initial = found if is_initial else self._score(minibatch, dense=dense, teacher=None, with_logprobs=True)
                 pairs = zip(found, initial, strict=True)
                 _record(minibatch, [scores._replace(initial_logprobs=first.logprobs) for scores, first in pairs])
 
@@ -144,14 +144,17 @@ class ReferencePass:
         with noise, forward_alone(chunks.modules(), chunks.config), patched(chunks.config, variable_seq_lengths=varies):
             yield
 
-    def _score(self, minibatch: MiniBatch, *, teacher: Teacher | None, with_logprobs: bool) -> list[ReferenceScores]:
+    def _score(
+        self, minibatch: MiniBatch, *, dense: bool, teacher: Teacher | None, with_logprobs: bool
+    ) -> list[ReferenceScores]:
         def score(index: int, given: HeadInput) -> ReferenceScores:
             assert self._head is not None
             kept = None if teacher is None else teacher.keep(given)
             if not with_logprobs:
                 return ReferenceScores(teacher=kept)
             request = logprobs_request(minibatch.microbatches[index], temperature=self._settings.temperature)
-            return ReferenceScores(logprobs=self._head.score(given, request).logprobs, teacher=kept)
+            scores = self._head.score(unrounded(given) if dense else given, request)
+            return ReferenceScores(logprobs=scores.logprobs, teacher=kept)
 
         return minibatch.replay.score(self._chunks, self._head, score, shares_draws=self.shares_draws)
 

@@ -18,6 +18,7 @@ from megatron_kl.mcore.regularizer.replay import EXTRA_ARGUMENTS, NothingToScore
 from megatron_kl.mcore.regularizer.shared_errors import SharedErrors
 from megatron_kl.mcore.regularizer.tokens import split_like
 from megatron_kl.ops import groups
+from megatron_kl.ops.scores import check_tail
 from megatron_kl.rl.aggregation import aggregation_weights
 from megatron_kl.rl.meters import flattened
 from megatron_kl.settings import RegularizerSettings
@@ -69,6 +70,11 @@ def survey(
         except NothingToScoreError as error:
             refusal = str(error)
         inputs = read_inputs(calls, vocab_size=vocab_size, cp_group=chunks.cp)
+        if estimator := settings.kl_estimator:
+            for call in calls:
+                check_tail(
+                    call["ref_top_logprobs"], estimator=estimator, jsd_beta=settings.kl_jsd_beta, rest=settings.kl_rest
+                )
     pairs = zip(calls, inputs, strict=True)
     has_mask = any(call["loss_mask"] is not None or each.num_scored < each.labels.numel() for call, each in pairs)
     passed, has_mask = _passed(chunks, calls, refusal=refusal, has_mask=has_mask)

@@ -40,6 +40,36 @@ def test_in_a_loop(tiny):
     on_ranks(1, _in_a_loop, tiny(num_hidden_layers=2, drift=1e-4), tiny(num_hidden_layers=2))
 
 
+def _at_equal_weights(folder):
+    loop = Loop(folder, ROWS, {"dtype": "bf16"})
+    kl = KLRegularizer(loop.model, vocab_size=VOCAB)
+
+    def loss_func(mask, output):
+        torch.testing.assert_close(kl.current.logprobs, kl.current.ref_logprobs, rtol=0, atol=1e-5)
+        return zero_loss(mask, output)
+
+    kl.forward_backward(**loop.arguments(loss_func))
+
+
+def test_the_references_logprobs_are_as_unrounded_as_the_policys(tiny):
+    on_ranks(1, _at_equal_weights, tiny(num_hidden_layers=2))
+
+
+def _coarse_tail(folder):
+    def teacher(batch):
+        ids = batch["labels"][..., None]
+        return {"ref_top_ids": ids, "ref_top_logprobs": torch.full(ids.shape, -1, dtype=torch.bfloat16)}
+
+    loop = Loop(folder, ROWS, {"pp": 2})
+    kl = KLRegularizer(loop.model, kl_estimator="full", ref_precomputed=True)
+    with pytest.raises(ValueError, match="half precision"):
+        kl.forward_backward(**loop.arguments(change=teacher))
+
+
+def test_every_stage_refuses_a_tail_from_half_precision(tiny):
+    on_ranks(2, _coarse_tail, tiny(num_hidden_layers=2), timeout=60)
+
+
 def _commands(folder, **options):
     execute("score", output=folder / "scored.jsonl", **options)
     execute("train", output=folder / "run", steps=1, kl_estimator="full", save_interval=0, **options)

@@ -28,6 +28,8 @@ def _trial(folder):
 
     def forward(self, hidden, **options):
         self.calls += 1
+        with tensor_parallel.get_cuda_rng_tracker().fork():
+            hidden = torch.nn.functional.dropout(hidden, 0.5, self.training)
         hidden = torch.nn.functional.dropout(hidden, 0.5, self.training)
         return tensor_parallel.ColumnParallelLinear.forward(self, hidden, **options)
 
