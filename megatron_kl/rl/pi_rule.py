@@ -121,7 +121,9 @@ class PIRule:
             drop = min(1 / level, _MOST_DROP)
             self.floor = max(self.base, self.floor) / drop
             self.base = self.floor
-            self.least_stall = self.recent * drop**0.25  # there is no further drop unless this one shows
+            self.mean = 0.0  # so that the KL has time to answer
+            # A drop of 10 times or more isn't repeated unless it raises the KL, which may be mere rounding.
+            self.least_stall = min(self.recent * drop**0.25, 0.1)
 
     def _back_off_if_futile(self) -> None:
         """Once the KL is most of the loss, a higher coefficient only drowns the rest."""

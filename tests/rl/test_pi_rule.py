@@ -119,8 +119,13 @@ def test_it_does_not_back_off_from_a_rise_that_works(policy, start):
 
 def test_a_kl_that_stays_low_at_any_coefficient_lowers_it_only_once():
     with pytest.warns(UserWarning, match="moves too little"):
-        _, coefs = run(PIKLController(1, 1), lambda _: 0.1, 1000)
-    assert min(coefs) == pytest.approx(0.1, rel=0.1)
+        _, coefs = run(PIKLController(1, 1), lambda _: 0.02, 1000)
+    assert min(coefs) == pytest.approx(0.02, rel=0.1)
+
+
+def test_it_comes_down_from_a_coefficient_whose_own_instability_keeps_the_kl_up():
+    kls, _ = run(PIKLController(10, 1), lambda coef: 0.25 if coef > 4 else coef**-2, 100)
+    assert settling_step(kls) < 60
 
 
 @pytest.mark.parametrize("start", [0.1, 10])

@@ -114,7 +114,7 @@ class _PI:
         if self.recent > self.least_stall:
             factor = max(self.level, 0.01)
             self.base = self.floor = max(self.base, self.floor) * factor
-            self.least_stall = self.recent / factor**0.25
+            self.least_stall, self.seen = min(self.recent / factor**0.25, 0.1), [0] * count
         return self.floor
 
 
