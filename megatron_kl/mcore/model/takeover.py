@@ -7,6 +7,7 @@ from typing import Any
 from megatron_kl._support import in_place_of, patched
 from megatron_kl.mcore.model.lazy_logits import AutogradMode, Trace
 from megatron_kl.mcore.model.output_layer import projections, putting_off
+from megatron_kl.mcore.model.streams import global_streams
 from megatron_kl.ops import groups
 
 
@@ -37,6 +38,15 @@ class Takeover:
         # stage has always run. One on this stage says when it has.
         self._mtp_calls = 0 if self._has_mtp_block else model.config.mtp_num_layers or 0
         self._patches = contextlib.ExitStack()
+        self._skips_mtp = self._has_mtp_block and not self.mode.with_grad
+        self._streams_at_start = self._stream_states()
+
+    def _stream_states(self) -> list[Any]:
+        """If the decoder moves these, then its kind of layer in the MTP block would too."""
+        if not (self._skips_mtp and self._model.training):
+            return []
+        device = next(self._model.mtp.parameters()).device
+        return [stream.get_state() for stream in global_streams(device).values()]
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -53,9 +63,10 @@ class Takeover:
 
     def _mtp_block(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         config = self._model.config
-        if not self.mode.with_grad and "hidden_states" in kwargs:
+        if self._skips_mtp and "hidden_states" in kwargs:
             has_noise = config.hidden_dropout or config.attention_dropout or config.moe_input_jitter_eps
-            if has_noise and self._model.mtp.training:
+            has_drawn = self._stream_states() != self._streams_at_start
+            if (has_noise or has_drawn) and self._model.mtp.training:
                 forward(*args, **kwargs)  # for its random draws, after which the next micro-batch's come
             # Its only result is a gradient. Without the setting, the model goes straight on to its main head.
             self._patches.enter_context(patched(config, mtp_num_layers=None))

@@ -1,5 +1,6 @@
 """Models that do more around their head than compute a loss, against Megatron's own schedule."""
 
+import contextlib
 import functools
 import itertools
 
@@ -212,3 +213,23 @@ def _mtp_masks(folder, layout, config):
 )
 def test_labels_of_minus_100_mask_the_loss_of_mtp(tiny, size, layout, config):
     on_ranks(size, _mtp_masks, tiny(num_hidden_layers=3), layout, config)
+
+
+def _noisy_mtp(folder):
+    from tests.support.model_kinds import with_mtp
+
+    results = []
+    for with_kl in (False, True):
+        torch.manual_seed(0)
+        loop = Loop(folder, ROWS, edit=with_mtp)
+        for name, module in loop.chunks.last.named_modules():
+            if name.endswith(".mlp"):
+                module.register_forward_pre_hook(lambda _, inputs: torch.nn.functional.dropout(inputs[0], 0.1))
+        run = KLRegularizer(loop.model, ref_context=contextlib.nullcontext).forward_backward if with_kl else loop.stock
+        run(**loop.arguments(lm_loss))
+        results.append(loop.grads())
+    torch.testing.assert_close(*results, rtol=1e-4, atol=2e-6)
+
+
+def test_with_noise_that_no_setting_names_mtp_gets_the_draws_of_the_job_without_us(tiny):
+    on_ranks(1, _noisy_mtp, tiny(num_hidden_layers=2))
