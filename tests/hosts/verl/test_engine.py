@@ -4,6 +4,7 @@ import copy
 import functools
 import importlib.metadata
 import importlib.util
+import math
 import sys
 import types
 
@@ -252,7 +253,7 @@ def _driver(folder):
     batch["ref_log_prob"] = -ones + 0.1 * torch.tensor([[1], [-1]] * 5)
     _, metrics = ray_trainer.apply_kl_penalty(DataProto.from_dict(batch), controller)
     assert metrics["actor/reward_kl_penalty"] == pytest.approx(0, abs=1e-6)
-    assert controller.value == pytest.approx(0.1 * 1.25104**1.05, rel=1e-4)
+    assert controller.value == pytest.approx(0.1 * math.exp(0.05 * 2.5 * 0.25104), rel=1e-4)
     adapter.uninstall()
     assert not hasattr(core_algos.get_kl_controller, "__wrapped__")
 
