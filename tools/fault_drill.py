@@ -1,6 +1,7 @@
 """Long drills with real processes under torchrun, on the built-in task. Each exits non-zero if it fails.
 
 python tools/fault_drill.py kill [COUNT]   SIGKILL a rank at random moments, every other time inside a save
+python tools/fault_drill.py preempt        SIGTERM the launcher, its group or every process, before and after a save
 python tools/fault_drill.py crash          an exception on one pipeline stage ends every rank within a minute
 python tools/fault_drill.py nodes          two torchrun agents, with the pipeline crossing them
 python tools/fault_drill.py soak [STEPS]   memory, open files and time per step stay flat
@@ -10,6 +11,7 @@ import contextlib
 import itertools
 import os
 import random
+import signal
 import socket
 import statistics
 import sys
@@ -48,7 +50,7 @@ def launched(output: Path, *options: object, launcher: tuple[object, ...] = ("--
     command += [*launcher, "-m", "megatron_kl", "train", *TASK, "--output", output, *options]
     with output.with_suffix(".log").open("a") as log:
         environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
-        agent = psutil.Popen(list(map(str, command)), stdout=log, stderr=log, env=environment)
+        agent = psutil.Popen(list(map(str, command)), stdout=log, stderr=log, env=environment, start_new_session=True)
     try:
         yield agent
     except AssertionError as error:
@@ -112,6 +114,33 @@ def kill(output: Path, count: int = 20) -> None:
     assert_as_uninterrupted(output, "--steps", steps)
 
 
+def preempt(output: Path) -> None:
+    """Each kind of signal comes once to a launch that has saved, and once to one that hasn't."""
+    signals = {
+        "the launcher": lambda agent, _: agent.terminate(),
+        "its process group": lambda agent, _: os.killpg(agent.pid, signal.SIGTERM),
+        "every process": lambda agent, others: [process.terminate() for process in [*others, agent]],
+    }
+    for (target, send), has_saved in itertools.product(signals.items(), (False, True)):
+        goal = steps_logged(output) + 5
+        interval = ("--save-interval", 3) if has_saved else ()
+        with launched(output, "--resume", "--steps", 10**6, *interval) as agent:
+            wait_until(lambda goal=goal: steps_logged(output) >= goal, agent)
+            others = agent.children(recursive=True)
+            start = time.monotonic()
+            send(agent, others)
+            agent.wait(60)
+            assert not psutil.wait_procs(others, 1)[1], "a process was left behind"
+            newest = max((output / "checkpoints").glob("step_*")).name
+            assert newest == f"step_{steps_logged(output):07d}", "a finished step was lost"
+        when = "after a save" if has_saved else "before any save"
+        print(f"SIGTERM to {target}, {when}: saved {newest} and ended in {time.monotonic() - start:.1f} s.", flush=True)
+    steps = steps_logged(output) + 1
+    with launched(output, "--resume", "--steps", steps) as agent:
+        finish(agent)
+    assert_as_uninterrupted(output, "--steps", steps)
+
+
 def crash(output: Path) -> None:
     (reward := output.with_name("sabotage.py")).write_text(
         "from megatron_kl.app.model.builtin import count_up\n"
@@ -165,7 +194,7 @@ def soak(output: Path, steps: int = 2000) -> None:
 
 
 if __name__ == "__main__":
-    drills = {"kill": kill, "crash": crash, "nodes": nodes, "soak": soak}
+    drills = {"kill": kill, "preempt": preempt, "crash": crash, "nodes": nodes, "soak": soak}
     if len(sys.argv) < 2 or sys.argv[1] not in drills:
         sys.exit(__doc__)
     with tempfile.TemporaryDirectory() as folder:

@@ -1,6 +1,7 @@
 """`megatron-kl COMMAND`. Nothing heavy is imported before the arguments are known to be good."""
 
 import argparse
+import contextlib
 import importlib
 import multiprocessing
 import os
@@ -87,7 +88,8 @@ def _is_users(error: BaseException) -> bool:
 
 def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
     if os.environ.get("RANK", "0") == "0":
-        print(f"megatron-kl: warning: {message}", file=sys.stderr, flush=True)
+        with contextlib.suppress(OSError):  # as Python's own does: a closed pipe must not end a step
+            print(f"megatron-kl: warning: {message}", file=sys.stderr, flush=True)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -108,7 +110,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         sys.stdout.flush()
         sys.stderr.flush()
         if "WORLD_SIZE" in os.environ and command is not None:
-            for helper in multiprocessing.active_children():  # Megatron's checkpoint writer would outlive this rank
+            for helper in multiprocessing.active_children():  # a reward's pool, say, would outlive this rank
                 helper.kill()
             os._exit(1)  # an orderly exit could wait for ever on a collective that this rank has left
         raise SystemExit(1) from None

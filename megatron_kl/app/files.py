@@ -141,11 +141,17 @@ def contents(folder: Path) -> list[Path]:
     return sorted(path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
 
 
+def sync_all(folder: Path) -> None:
+    """Put a folder and all of its files on the disk."""
+    for name in contents(folder):
+        sync(folder / name)
+    sync(folder)
+
+
 def publish(staged: Path, destination: Path, *, last: str) -> None:
     """Give a finished folder its name. Where that holds the user's files, ours join them, and `last` does so last."""
     names = contents(staged)
-    for path in [*(staged / name for name in names), staged]:
-        sync(path)
+    sync_all(staged)
     if not destination.exists():
         staged.rename(destination)
         sync(destination.parent)

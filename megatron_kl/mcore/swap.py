@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,13 +13,36 @@ from megatron_kl._support import patched
 from megatron_kl.mcore import core
 from megatron_kl.mcore.model.chunks import Chunks
 from megatron_kl.mcore.model.modes import refresh_caches
+from megatron_kl.ops import groups
 from megatron_kl.rl.reference import RollingReference
 from megatron_kl.rl.schedules import make_schedule
 from megatron_kl.rl.snapshots import Replicated, Snapshot
 from megatron_kl.settings import KLSettings
 
+_REMEDY = (
+    "Make the regularizer while every weight that the run will ever train has requires_grad, and freeze afterwards."
+)
 
-def _weights(chunks: Chunks, *, frozen_too: bool) -> dict[str, Replicated]:
+
+def _kind(name: str) -> str:
+    """A parameter's name without the numbers of its layer and its expert, which depend on the layout."""
+    return re.sub(r"(?<=layers\.)\d+|(?<=experts\.)\d+|(?<=weight)\d+|(?<=bias)\d+", "*", name)
+
+
+def _kinds(chunks: Chunks, *, frozen_too: bool) -> tuple[set[str], set[str]]:
+    """The kinds of parameter that snapshots copy, and those that they leave out, over all ranks. A collective.
+
+    A checkpoint stacks the layers' tensors of one kind, and can't hold a part of a stack. So a kind is left out only
+    if it is frozen everywhere.
+    """
+    parameters = [item for policy in chunks.policies for item in policy.named_parameters()]
+    mine = {(_kind(name), frozen_too or parameter.requires_grad) for name, parameter in parameters}
+    found = set().union(*groups.gather_objects(mine, chunks.world))
+    copied = {kind for kind, is_copied in found if is_copied}
+    return copied, {kind for kind, _ in found} - copied
+
+
+def _weights(chunks: Chunks, *, kinds: set[str]) -> dict[str, Replicated]:
     if any(chunks.ddp_option(name) for name in ("use_megatron_fsdp", "use_custom_fsdp", "fp8_param_gather")):
         raise ValueError(
             "FSDP and FP8 parameters can't be swapped: use a separate reference model or precomputed logprobs"
@@ -29,29 +53,17 @@ def _weights(chunks: Chunks, *, frozen_too: bool) -> dict[str, Replicated]:
             # Float16Module halves a router's bias, and the router widens it again only in its first forward.
             getattr(module, "_maintain_float32_expert_bias", lambda: None)()
         persistent = {id(tensor) for tensor in policy.state_dict(keep_vars=True).values()}
-        parameters = [(name, p) for name, p in policy.named_parameters() if frozen_too or p.requires_grad]
+        parameters = [(name, p) for name, p in policy.named_parameters() if _kind(name) in kinds]
         buffers = [(name, buffer) for name, buffer in policy.named_buffers() if id(buffer) in persistent]
         for name, tensor in parameters + buffers:
             weights[f"{index}.{name}"] = Replicated(tensor, chunks.replica_group(name, tensor))
     return weights
 
 
-def _latest_iteration(folder: Path) -> Path:
-    """The checkpoint that Megatron-LM's --load would take from `folder`, or else `folder` itself."""
-    tracker = folder / "latest_checkpointed_iteration.txt"
-    if not tracker.is_file():
-        return folder
-    latest = tracker.read_text().strip()
-    iteration = folder / (f"iter_{int(latest):07d}" if latest.isdecimal() else "release")
-    if not (latest.isdecimal() or latest == "release") or not iteration.is_dir():
-        raise ValueError(f"{tracker} names the iteration {latest!r}, but that folder has no such checkpoint")
-    return iteration
-
-
 class ModelReference(RollingReference):
     """Rolls by `settings`, or holds the weights of `checkpoint`: a Megatron or Hugging Face folder.
 
-    `vocab_size` is the true size, where it is known. A Hugging Face model with fewer tokens is refused.
+    `vocab_size` is the true size, where it is known. A checkpoint with fewer tokens is refused.
     """
 
     def __init__(
@@ -63,9 +75,16 @@ class ModelReference(RollingReference):
         keep_initial: bool = False,
         vocab_size: int | None = None,
     ) -> None:
-        # Frozen parameters are the same at every step, so only another checkpoint needs copies of them.
         self._chunks = chunks
-        self._tensors = _weights(chunks, frozen_too=checkpoint is not None)
+        # Frozen parameters are the same at every step, so only another checkpoint needs copies of them.
+        self._copied, self._left_out = _kinds(chunks, frozen_too=checkpoint is not None)
+        self._tensors = _weights(chunks, kinds=self._copied)
+        self._frozen = [
+            (name, parameter)
+            for policy in chunks.policies
+            for name, parameter in policy.named_parameters()
+            if _kind(name) in self._left_out
+        ]
         super().__init__(
             self._tensors,
             make_schedule(settings),
@@ -79,12 +98,14 @@ class ModelReference(RollingReference):
 
     @contextlib.contextmanager
     def swapped(self) -> Iterator[None]:
+        self._check_still_frozen()
         self._chunks.finish_param_gather()
         with super().swapped():
             yield
 
     @contextlib.contextmanager
     def borrowed(self) -> Iterator[None]:
+        self._check_still_frozen()
         self._chunks.finish_param_gather()
         with super().borrowed():
             yield
@@ -93,19 +114,43 @@ class ModelReference(RollingReference):
         super()._show(snapshot, share=share)
         refresh_caches(self._chunks.modes())
 
-    def _read(self, folder: Path, snapshot: Snapshot, *, vocab_size: int | None) -> None:
-        checkpointing = core("dist_checkpointing")
-        folder = _latest_iteration(folder)
-        if checkpointing.check_is_distributed_checkpoint(str(folder)):
-            metadata = checkpointing.load_content_metadata(str(folder))
-            loaded = checkpointing.load({"model": self._sharded(snapshot, "", self._templates(metadata))}, str(folder))
-            for name, tensor in snapshot.items():
-                tensor.copy_(loaded["model"][name])
-        else:
-            from megatron_kl.mcore.hf import weights as hf_weights
+    def advance(self, updated: bool = True) -> None:
+        self._check_still_frozen()
+        super().advance(updated)
 
-            sharded = self._sharded(snapshot, "", self._templates(None))
-            hf_weights.fill_checked(sharded, folder, self._chunks, vocab_size=vocab_size)
+    def _check_still_frozen(self) -> None:
+        """A collective, in a job that has frozen weights."""
+        if not self._left_out:
+            return
+        with groups.failing_together(self._chunks.world):
+            for name, parameter in self._frozen:
+                if parameter.requires_grad:
+                    raise ValueError(
+                        f"{name} was frozen when the reference was made, and is trained now. The reference has no copy "
+                        f"of it, and would follow the policy. {_REMEDY}"
+                    )
+
+    def state_dict(self, *, snapshots: bool = True) -> dict[str, Any]:
+        kinds = {"copied": sorted(self._copied), "left_out": sorted(self._left_out)}
+        return {**super().state_dict(snapshots=snapshots), **kinds}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if dropped := self._left_out.intersection(state.get("copied", [])):
+            raise ValueError(
+                f"{min(dropped)} was trained in the saved run, and is frozen now. The reference would lose its copy of "
+                f"it, and take the policy's. {_REMEDY}"
+            )
+        if added := self._copied.intersection(state.get("left_out", [])):
+            raise ValueError(f"{min(added)} was frozen in the saved run, so its reference has no copy of it. {_REMEDY}")
+        super().load_state_dict(state)
+
+    def _read(self, folder: Path, snapshot: Snapshot, *, vocab_size: int | None) -> None:
+        from megatron_kl.mcore import ref_checkpoint  # torch's checkpoint package is slow to import
+
+        def describe(metadata: Mapping[str, Any] | None) -> dict[str, Any]:
+            return self._sharded(snapshot, "", self._templates(metadata))
+
+        ref_checkpoint.read(folder, describe, self._chunks, vocab_size=vocab_size)
 
     def _templates(self, metadata: Mapping[str, Any] | None) -> dict[int, Any]:
         """The model's own description of how each tensor is sharded, by the tensor's identity."""

@@ -244,3 +244,46 @@ def test_doctor():
     assert "its seams fit" in output
     assert ("its Megatron engine doesn't import" in output) == (not OLD_MEGATRON)
     assert "GPTModel gets the fused head" in output
+
+
+def _with_other_added_tokens(tmp):
+    import tokenizers
+
+    from megatron_kl.app.model import builtin
+
+    for name in ("model", "ref_model"):
+        (tmp / name).mkdir()
+        builtin.write_model(tmp / name, seed=len(name))
+        tokenizer = tokenizers.Tokenizer(
+            tokenizers.models.BPE({digit: int(digit, 16) for digit in "0123456789abcde"}, [])
+        )
+        tokenizer.add_special_tokens([f"<{name}>"])
+        tokenizer.save(str(tmp / name / "tokenizer.json"))
+    rows = [{"prompt_ids": [1], "response_ids": [2]}, {"prompt_ids": [15], "response_ids": [2]}]
+    models = {"model": tmp / "model", "ref_model": tmp / "ref_model"}
+    execute("score", **models, rollouts=write_jsonl(tmp / "plain.jsonl", rows[:1]), output=tmp / "scores.jsonl")
+    path = write_jsonl(tmp / "rows.jsonl", rows)
+    for command, data in (("score", "rollouts"), ("train", "rollouts"), ("train", "prompts")):
+        with pytest.raises(ValueError, match=r"line 2: the two models would read different texts.*'<ref_model>'"):
+            execute(command, **models, **{data: path}, output=tmp / f"{command}-{data}")
+
+
+def test_an_added_token_that_the_reference_reads_as_another_is_refused_where_it_is_used(tmp_path):
+    on_ranks(1, _with_other_added_tokens, tmp_path)
+
+
+def _advantages_with_an_unscored_sample(tmp):
+    from megatron_kl.app.train.trainer import Trainer
+
+    (tmp / "r.py").write_text("def judge(completions): return [1.0, None, 0.0, None]")
+    compute = Trainer._compute_advantages
+    seen = []
+    Trainer._compute_advantages = lambda *args: seen.append(compute(*args)) or seen[-1]
+    options = {**BUILT_IN, "reward": f"{tmp}/r.py:judge", "batch_size": 4, "steps": 1, "save_interval": 0}
+    execute("train", **options, output=tmp / "run")
+    return seen[0].tolist()
+
+
+def test_an_unscored_sample_leaves_its_groups_advantages_as_without_it(tmp_path):
+    (advantages,) = on_ranks(1, _advantages_with_an_unscored_sample, tmp_path)
+    assert advantages == pytest.approx([0.5**0.5, 0, -(0.5**0.5), 0], abs=1e-5)

@@ -57,9 +57,15 @@ class ModelFiles:
     def tokenizer(self) -> Any:
         if not self.has_tokenizer:
             raise ValueError(f"{self.name} has no tokenizer, which text needs: add one, or give token ids")
+        settings = self.folder / "tokenizer_config.json"
+        if settings.is_file() and read_json(settings).get("auto_map"):
+            raise ValueError(
+                f"the tokenizer in {self.folder} has code of its own, which no command runs. If transformers' own "
+                f"class reads it rightly, remove auto_map from {settings.name}."
+            )
         transformers = require("transformers", "train")
         try:
-            return transformers.AutoTokenizer.from_pretrained(self.folder)
+            return transformers.AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
         except Exception as error:  # the tokenizers library raises plain Exception
             raise ValueError(f"the tokenizer in {self.folder} can't be read: {error}") from error
 

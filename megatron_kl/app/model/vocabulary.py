@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Iterable, Sequence
 
 from megatron_kl._support import warn_once
 from megatron_kl.app.model.folder import ModelFiles
@@ -42,12 +43,34 @@ def shared_vocab_size(model: ModelFiles, other: ModelFiles | None) -> int:
     return min(sizes)
 
 
-def _check_same_tokens(model: ModelFiles, other: ModelFiles) -> None:
+def _differences(model: ModelFiles, other: ModelFiles) -> dict[int, str]:
+    """For each id that the two name otherwise, a clause that says so."""
     mine, theirs = _tokens(model), _tokens(other)
-    index = min((index for index in mine.keys() & theirs.keys() if mine[index] != theirs[index]), default=None)
-    if index is None:
+    return {
+        index: f"token {index} is {mine[index]!r} in {model.name}, and {theirs[index]!r} in {other.name}"
+        for index in mine.keys() & theirs.keys()
+        if mine[index] != theirs[index]
+    }
+
+
+def _check_same_tokens(model: ModelFiles, other: ModelFiles) -> None:
+    differences = _differences(model, other)
+    if not differences:
         return
-    difference = f"token {index} is {mine[index]!r} in {model.name}, and {theirs[index]!r} in {other.name}"
+    index = min(differences)
     if index < max(model.tokenizer.vocab_size, other.tokenizer.vocab_size):
-        raise ValueError(f"the models' vocabularies differ: {difference}. Both need the same tokenizer.")
-    warn_once(f"The tokenizers differ in their added tokens: {difference}. Both models get the same ids.")
+        raise ValueError(f"the models' vocabularies differ: {differences[index]}. Both need the same tokenizer.")
+    warn_once(f"The tokenizers differ in their added tokens: {differences[index]}. Both models get the same ids.")
+
+
+def check_same_meaning(model: ModelFiles, other: ModelFiles | None, texts: Iterable[tuple[str, Sequence[int]]]) -> None:
+    """Raise if one of `texts`, each a place and its ids, has an added token that `other` would read as another."""
+    if other is None or not (model.has_tokenizer and other.has_tokenizer):
+        return
+    differences = _differences(model, other)
+    for where, ids in texts if differences else ():
+        if found := differences.keys() & ids:
+            raise ValueError(
+                f"{where}: the two models would read different texts, because {differences[min(found)]}. If both mean "
+                "the same, give them the same name in the tokenizers."
+            )

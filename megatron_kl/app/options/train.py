@@ -68,10 +68,12 @@ class TrainOptions(RegularizerSettings, PromptOptions, JobOptions):
     initial_loss_scale: float = option(65536.0, "fp16's starting loss scale")
     eval_prompts: str | None = option(None, "a file of held-out prompts, or 'builtin'")
     eval_interval: int | None = option(None, "evaluate on them every so many steps, besides at the start and the end")
-    save_interval: int | None = option(None, "save every so many steps, besides at the end; 0 never saves")
+    save_interval: int | None = option(
+        None, "save every so many steps, and at the end; by default every ten minutes; 0 saves only on a signal"
+    )
     keep_checkpoints: int = option(2, "how many checkpoints to keep")
     resume: bool = option(False, "go on from the output folder's newest checkpoint, or start if it has none")
-    overwrite: bool = option(False, "delete the run that the output folder holds")
+    overwrite: bool = option(False, "replace the run that the output folder holds")
     export: bool = option(True, "write the final weights to OUTPUT/hf, for transformers")
     tensorboard: bool = option(False, "log to OUTPUT/tensorboard")
     wandb_project: str | None = option(None, "log to this Weights & Biases project")

@@ -11,7 +11,7 @@ from megatron_kl.app.options import TrainOptions
 from megatron_kl.app.report.samples import EarlyAndLate, Pair, read_sample
 from megatron_kl.app.report.wording import number, percent
 from megatron_kl.app.run_folder import METRICS, ROLLOUTS, TIMINGS, config_file
-from megatron_kl.app.run_folder.logs import is_log
+from megatron_kl.app.run_folder.logs import has_a_step
 from megatron_kl.data import text
 from megatron_kl.data.records import Record, as_number, normal_key
 from megatron_kl.flags import read_config
@@ -129,7 +129,7 @@ def read_run(path: Path, colour: str) -> Run:
 
     def holds(name: str) -> bool:
         """A file of that name may also be the user's, such as the rollouts that the run trained on."""
-        return in_folder and (folder / name).is_file() and is_log(folder / name)
+        return in_folder and (folder / name).is_file() and has_a_step(folder / name)
 
     return Run(
         name=str(folder if in_folder else path),

@@ -6,7 +6,7 @@ import re
 import shutil
 from pathlib import Path
 
-from megatron_kl.app.run_folder.names import PARTIAL
+from megatron_kl.app.run_folder.names import DELETING, PARTIAL
 
 MANIFEST = "megatron_kl.json"
 _MEGATRONS = re.compile(r"__\d+_\d+\.distcp|\.metadata|metadata\.json|common\.pt")
@@ -53,7 +53,7 @@ def remove(checkpoint: Path) -> None:
     own = _own_files(checkpoint)
     if len(own) == len(list(checkpoint.iterdir())):
         # Renamed first, so that a kill can't leave half of one under a finished one's name.
-        shutil.rmtree(checkpoint.rename(checkpoint.with_name(PARTIAL)))
+        shutil.rmtree(checkpoint.rename(checkpoint.with_name(DELETING)))
         return
     for path in sorted(own, key=lambda path: path.name == MANIFEST):
         path.unlink()

@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import fnmatch
 import itertools
 import math
 import os
@@ -15,10 +16,10 @@ from typing import Any
 from megatron_kl._support import announce, require, warn_once
 from megatron_kl.app import files
 from megatron_kl.app.options import TrainOptions
-from megatron_kl.app.run_folder import checkpoint_files, names
+from megatron_kl.app.run_folder import checkpoint_files, logs, names
 from megatron_kl.app.run_folder.logs import Log
 from megatron_kl.app.run_folder.names import CHECKPOINTS, EXPORT, METRICS, ROLLOUTS, TENSORBOARD, TIMINGS
-from megatron_kl.app.run_folder.ownership import WEIGHTS, Ownership
+from megatron_kl.app.run_folder.ownership import WEIGHTS, ExportProof, Ownership
 from megatron_kl.settings import values_of
 
 _EXPORTED = f"{EXPORT}/*"
@@ -41,18 +42,21 @@ def _finite(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class RunFolder:
-    """Whatever would be in the run's way is refused at once. No file changes before `start`.
+    """Whatever would be in the run's way is refused at once. No result changes before a step has finished.
 
     `inputs` are the files that the run reads. `side_files` names what its export holds besides weights.
     """
 
-    def __init__(self, options: TrainOptions, *, inputs: Sequence[Path], side_files: Sequence[str]) -> None:
+    def __init__(
+        self, options: TrainOptions, *, inputs: Sequence[Path], side_files: Sequence[str], prove_export: ExportProof
+    ) -> None:
         self._options = options
         self._inputs = inputs
         self.path = Path(str(options.output))
         self._logs: dict[str, Log] = {}
         self._writers: list[Any] = []
-        self._has_moved = False  # whether the run is at another step than when this launch found it
+        self._first_step = 0
+        self._has_begun = False
         if options.tensorboard:
             require("tensorboard", "tensorboard")
         if options.wandb_project:
@@ -60,7 +64,7 @@ class RunFolder:
         files.check_folder(files.target(self.path))
         with contextlib.ExitStack() as closing:
             self._lock(closing.enter_context((self.path / names.LOCK).open("a")))
-            self._ours = Ownership(self.path, inputs=inputs, side_files=side_files)
+            self._ours = Ownership(self.path, inputs=inputs, prove_export=prove_export)
             is_restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
             self.resumes = options.resume or (is_restart and self._ours.launcher == _launcher())
             self._check_subfolders()
@@ -115,8 +119,8 @@ class RunFolder:
                 raise ValueError(f"this run would replace its own input {path.parent}: choose another --output")
             if path.exists() and name not in self._ours:
                 raise ValueError(
-                    f"{path} is in the way of the export, and is your own file or has been changed. Move it, pass "
-                    "--no-export, or choose another --output."
+                    f"{path} is in the way of the export, and is your own file, has been changed, or can't be shown "
+                    "to be this run's. Move it, pass --no-export, or choose another --output."
                 )
 
     def _check_earlier_run(self) -> None:
@@ -129,47 +133,100 @@ class RunFolder:
         found += [f"{CHECKPOINTS}/{path.name}" for path in checkpoints] + self._ours.names(_EXPORTED)
         if found and not self._options.overwrite:
             raise ValueError(
-                f"{self.path} already holds a run's {found[0]}. Pass --resume to go on with it, --overwrite to delete "
+                f"{self.path} already holds a run's {found[0]}. Pass --resume to go on with it, --overwrite to replace "
                 "it, or choose another --output."
             )
+        for path in self._our_logs():
+            if damaged := logs.damaged_lines(path):
+                raise ValueError(
+                    f"{path} is in the way: its line {damaged[0]} isn't a step's, and may be yours. Move the file, or "
+                    "choose another --output."
+                )
+
+    def _our_logs(self) -> list[Path]:
+        return [self.path / name for name in names.LOGS if name in self._ours]
 
     def _partials(self) -> list[Path]:
-        return [folder / names.PARTIAL for folder in (self.path, self.path / CHECKPOINTS, self.path / EXPORT)]
+        folders = (self.path, self.path / CHECKPOINTS, self.path / EXPORT)
+        return [self.path / CHECKPOINTS / names.DELETING, *(folder / names.PARTIAL for folder in folders)]
+
+    def _new_exports(self) -> list[Path]:
+        """What a kill has left of an export that was being moved into place."""
+        return [path for folder in (self.path, self.path / EXPORT) if (path := folder / names.NEW_EXPORT).exists()]
 
     def _check_inputs_stay(self) -> None:
         """Unfinished folders go whole, and so does the link to a checkpoint, which an input's path may need."""
         checkpoints = [] if self.resumes else checkpoint_files.complete(self.path / CHECKPOINTS)
-        doomed = self._partials() + [path for path in checkpoints if path.is_symlink()]
+        doomed = [*self._partials(), *self._new_exports(), self.path / names.EARLIER]
+        doomed += [path for path in checkpoints if path.is_symlink()]
         for folder, path in itertools.product(doomed, self._inputs):
             if files.target(path).is_relative_to(files.target(folder)):
                 raise ValueError(f"the input {path} lies in {folder}, which this run would delete: move it out")
 
+    def checkpoints(self) -> list[Path]:
+        """This run's, oldest first."""
+        found = checkpoint_files.complete(self.path / CHECKPOINTS)
+        return [path for path in found if f"{CHECKPOINTS}/{path.name}" not in self._ours.replaced]
+
+    def check_resume(self, step: int) -> None:
+        """Refuse to go on from `step` if that would cost a later result, and name any damage to the logs."""
+        has_export = EXPORT not in self._ours.replaced and bool(self._ours.names(_EXPORTED))
+        if self._ours.reached is None and has_export:
+            self._ours.reached = max([1, *map(logs.count_steps, self._our_logs())])
+        reached = self._ours.reached or 0
+        if step == 0 and reached:
+            weights = [self.path / EXPORT] * has_export + self._new_exports()
+            where = f" Its only weights are in {' and '.join(map(str, weights))}." if weights else ""
+            raise ValueError(
+                f"{self.path} holds a run that reached step {reached}, but no checkpoint to resume from.{where} "
+                "Choose another --output, or pass --overwrite in place of --resume to start again."
+            )
+        if has_export and self._options.export and max(step, self._options.steps) < reached:
+            raise ValueError(
+                f"the run in {self.path} has reached step {reached}, but its newest checkpoint is of step {step}. "
+                f"Ending at --steps {self._options.steps} would replace {self.path / EXPORT} with earlier weights: "
+                "move it first."
+            )
+        for path in self._our_logs():
+            if damaged := logs.damaged_lines(path):
+                listed = ", line ".join(map(str, damaged[:10]))
+                warnings.warn(f"{path} is damaged at line {listed}. Every intact line stays.", stacklevel=1)
+
     def start(self, step: int) -> None:
-        """Drop whatever was logged from `step` on, because those steps will run again."""
+        """The run goes on from `step`."""
+        self._first_step = step
         for partial in self._partials():
             shutil.rmtree(partial, ignore_errors=True)
+        if self._options.wandb_project:
+            self._open_wandb()
+
+    def _begin(self) -> None:
+        """Take the folder over, once there is something to write. Lines of steps that run again are set aside."""
+        if self._has_begun:
+            return
         if not self.resumes:
-            self._delete_run()
+            self._mark_as_replaced()
         self._write_config()
         for name in self._log_names:
             self._ours.add(name)
         self._ours.launcher = _launcher()
         self._ours.save()
-        for name in self._log_names:
-            self._logs[name] = self._closing.enter_context(contextlib.closing(Log(self.path / name)))
-        self._has_moved = self._logs[METRICS].reaches(step)
-        for log in self._logs.values():
-            log.cut_back(step)
+        for path in self._our_logs():
+            self._logs[path.name] = self._closing.enter_context(contextlib.closing(Log(path)))
+            self._logs[path.name].cut_back(self._first_step, into=self.path / names.EARLIER / path.name)
+        for name in self._logs.keys() - self._log_names:
+            self._ours.remove(name)
         if self._options.tensorboard:
-            self._open_tensorboard(step)
-        if self._options.wandb_project:
-            self._open_wandb()
+            self._open_tensorboard(self._first_step)
+        self._has_begun = True
 
-    def _delete_run(self) -> None:
-        for checkpoint in checkpoint_files.complete(self.path / CHECKPOINTS):
-            checkpoint_files.remove(checkpoint)
-            files.remove_if_empty(checkpoint.parent)
-        self._ours.remove("*")
+    def _mark_as_replaced(self) -> None:
+        checkpoints = [f"{CHECKPOINTS}/{path.name}" for path in checkpoint_files.complete(self.path / CHECKPOINTS)]
+        self._ours.replaced = [*checkpoints, *self._ours.names(f"{TENSORBOARD}/*"), EXPORT, names.EARLIER]
+        self._ours.reached = 0
+        for name in self._ours.names(names.CONFIGS):
+            (self.path / names.EARLIER).mkdir(exist_ok=True)
+            shutil.copy(self.path / name, self.path / names.EARLIER)
 
     def _write_config(self) -> None:
         self._ours.remove(names.CONFIGS)
@@ -180,14 +237,6 @@ class RunFolder:
         self._ours.add(name, self.path / name)
         if name != names.CONFIG:
             announce(f"{self.path / names.CONFIG} stays as it is, and this run's resolved options are in {name}.")
-
-    def _drop_export(self) -> None:
-        folder = self.path / EXPORT
-        if self._ours.names(_EXPORTED):
-            announce(f"deleting the export in {folder}, whose weights are those of another step.")
-            self._ours.remove(_EXPORTED)
-        if any(WEIGHTS.fullmatch(path.name) for path in folder.glob("model*")):
-            warn_once(f"The weights in {folder} aren't those of this run's last step. They are yours, and stay.")
 
     def _open_tensorboard(self, step: int) -> None:
         folder = self.path / TENSORBOARD
@@ -218,44 +267,99 @@ class RunFolder:
     ) -> None:
         """Add all that one step gave. `rollouts` are kept only under --save-rollouts."""
         step = metrics["step"]
-        self._has_moved = True
+        self._begin()
         if rollouts and self._options.save_rollouts:
             self._logs[ROLLOUTS].append(step, rollouts)
-        if timings and TIMINGS in self._logs:
+        if timings and TIMINGS in self._log_names:
             self._logs[TIMINGS].append(step, [_finite(timings)])
         self._logs[METRICS].append(step, [_finite(metrics)])
         numbers = _finite({**metrics, **(timings or {})})
         for write in self._writers:
             write({name: value for name, value in numbers.items() if value is not None and name != "step"}, step)
 
+    def amend(self, step: int, metrics: Mapping[str, Any]) -> None:
+        """Add to the last line of metrics, which is `step`'s."""
+        self._begin()
+        logged = next((row for row in self.metrics() if row["step"] == step), None)
+        if logged is not None:
+            self._logs[METRICS].cut_back(step, into=self.path / names.EARLIER / METRICS)
+            self.log({**logged, **metrics})
+
     def flush(self) -> None:
-        """Call this before a save and at the end. A checkpoint is never ahead of the logs, or of the export."""
+        """Call this before a save and at the end, so that a checkpoint isn't ahead of the logs."""
+        self._begin()
         for log in self._logs.values():
             log.flush()
-        if self._has_moved:
-            self._drop_export()
 
-    def skipped_every_step(self) -> bool:
-        """Since step 0, whichever launch ran it. A step with no update has no gradient norm."""
-        norms = [row.get("grad_norm") for row in self._logs[METRICS].rows()]
-        return bool(norms) and all(norm is None for norm in norms)
+    def metrics(self) -> Iterator[dict[str, Any]]:
+        """Of every step since step 0, whichever launch ran it."""
+        return logs.rows(self.path / METRICS)
+
+    def add_checkpoint(self, staged: Path, step: int) -> None:
+        """Give a whole checkpoint its name, and only then delete those that it makes needless."""
+        self._begin()
+        name = f"{CHECKPOINTS}/{checkpoint_files.name_of(step)}"
+        files.sync_all(staged)
+        self._delete_replaced_checkpoints(name)
+        files.publish(staged, self.path / name, last=checkpoint_files.MANIFEST)
+        self._note_reached(step)
+        self._delete_replaced_checkpoints(f"{CHECKPOINTS}/*")
+        checkpoint_files.prune(self.path / CHECKPOINTS, keep=self._options.keep_checkpoints)
+
+    def _note_reached(self, step: int) -> None:
+        self._ours.reached = max(self._ours.reached or 0, step)
+        self._ours.save()
+
+    def _delete_replaced_checkpoints(self, pattern: str) -> None:
+        for name in fnmatch.filter(self._ours.replaced, pattern):
+            if self.path / name in checkpoint_files.complete(self.path / CHECKPOINTS):
+                checkpoint_files.remove(self.path / name)
+            self._ours.replaced.remove(name)
+            self._ours.save()
 
     @contextlib.contextmanager
     def exporting(self) -> Iterator[Path]:
-        """An empty folder, whose files become the export if the block ends well."""
+        """An empty folder, whose files become the export if the block ends well. The earlier one stays until then."""
         destination = self.path / EXPORT
         staged = (destination if destination.exists() else self.path) / names.PARTIAL
-        try:
-            with files.naming(destination, names.MAKE_ROOM):
+        with files.naming(destination, names.MAKE_ROOM):
+            try:
                 staged.mkdir()
                 yield staged
-                self._ours.remove(_EXPORTED)
-                for name in files.contents(staged):
-                    self._ours.add(f"{EXPORT}/{name}", staged / name)
-                self._ours.save()
-                files.publish(staged, destination, last="config.json")
-        finally:
-            shutil.rmtree(staged, ignore_errors=True)
+                files.sync_all(staged)
+                self._note_reached(self._options.steps)
+                for left_over in self._new_exports():
+                    shutil.rmtree(left_over)
+                whole = staged.rename(staged.with_name(names.NEW_EXPORT))
+            finally:
+                shutil.rmtree(staged, ignore_errors=True)
+            self._ours.remove(_EXPORTED)
+            for name in files.contents(whole):
+                self._ours.add(f"{EXPORT}/{name}", whole / name)
+            self._ours.replaced = [name for name in self._ours.replaced if name != EXPORT]
+            self._ours.reached = self._options.steps
+            self._ours.save()
+            files.publish(whole, destination, last="config.json")
+
+    def finish(self) -> None:
+        """The run has ended well, so all that it replaces can go."""
+        steps = self._options.steps
+        self._delete_replaced_checkpoints(f"{CHECKPOINTS}/*")
+        files.remove_if_empty(self.path / CHECKPOINTS)
+        for name in self._ours.replaced:
+            self._ours.remove(_EXPORTED if name == EXPORT else name)
+        earlier = self.path / names.EARLIER
+        set_aside = list(earlier.glob("*.jsonl"))
+        is_needed = any(logs.count_steps(path) > steps or logs.damaged_lines(path) for path in set_aside)
+        if is_needed and names.EARLIER not in self._ours.replaced:
+            announce(f"{earlier} keeps lines of the logs that this run hasn't written again.")
+        else:
+            shutil.rmtree(earlier, ignore_errors=True)
+        self._ours.replaced = []
+        self._note_reached(steps)
+        has_weights = any(WEIGHTS.fullmatch(path.name) for path in (self.path / EXPORT).glob("model*"))
+        if has_weights and not self._options.export and steps > self._first_step:
+            warn_once(f"The weights in {self.path / EXPORT} aren't those of this run's last step, and they stay.")
 
     def close(self) -> None:
         self._closing.close()

@@ -2,7 +2,7 @@
 
 import json
 import os
-import re
+import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -18,20 +18,39 @@ def _lines(path: Path) -> Iterator[bytes]:
         yield from file
 
 
-def _step(line: bytes) -> int | None:
-    """None for a line that isn't whole."""
-    found = re.match(re.escape(_START) + rb"(\d+)", line)
-    return int(found[1]) if found and line.endswith(b"}\n") else None
+def _row(line: bytes) -> dict[str, Any] | None:
+    """None for a line that isn't a step's, or isn't whole."""
+    try:
+        row = json.loads(line) if line.startswith(_START) else {}
+    except ValueError:
+        return None
+    return row if isinstance(row.get("step"), int) else None
 
 
-def is_log(path: Path, *, marker: bytes = b"") -> bool:
-    """Whether every line is a step's, with `marker` in it. A crash may have cut one short, or left zeros."""
-    for number, line in enumerate(_lines(path)):
-        is_whole = _step(line) is not None and marker in line
-        is_torn = line.startswith(b"\0") or (not line.endswith(b"\n") and _START.startswith(line[: len(_START)]))
-        if not (is_whole or (is_torn and (number > 0 or not marker))):
-            return False
-    return True
+def _is_debris(line: bytes) -> bool:
+    """Whether the line is blank, or is what a crash leaves: zeros, or the start of a line."""
+    is_cut_short = not line.endswith(b"\n") and _START.startswith(line[: len(_START)])
+    return is_cut_short or not line.strip(b"\0 \t\r\n")
+
+
+def rows(path: Path) -> Iterator[dict[str, Any]]:
+    """The intact lines."""
+    return filter(None, map(_row, _lines(path)))
+
+
+def count_steps(path: Path) -> int:
+    """How far the log goes."""
+    return max((row["step"] + 1 for row in rows(path)), default=0)
+
+
+def damaged_lines(path: Path) -> list[int]:
+    """The numbers of the lines that hold something other than a step, from 1."""
+    return [number for number, line in enumerate(_lines(path), 1) if _row(line) is None and not _is_debris(line)]
+
+
+def has_a_step(path: Path, *, marker: bytes = b"") -> bool:
+    """Whether any line is a step's, with `marker` in it."""
+    return any(marker in line and _row(line) for line in _lines(path))
 
 
 class Log:
@@ -40,25 +59,31 @@ class Log:
         with files.naming(path):
             self._file = path.open("ab", buffering=0)
 
-    def size_before(self, step: int) -> int:
-        """The bytes that the earlier steps take."""
-        size = 0
+    def _end_of_steps_before(self, step: int) -> int:
+        """In bytes. It looks past damage, so that no intact line of an earlier step is lost."""
+        position = end = newest = 0
         for line in _lines(self._path):
-            found = _step(line)
-            if found is None or found >= step:
-                break
-            size += len(line)
-        return size
+            position += len(line)
+            if (row := _row(line)) and newest <= row["step"] < step:
+                newest = row["step"]
+                end = position
+        return end
 
-    def reaches(self, step: int) -> bool:
-        return self.size_before(step) < self._path.stat().st_size
-
-    def cut_back(self, step: int) -> None:
-        """Drop whatever was logged from `step` on."""
-        self._file.truncate(self.size_before(step))
-
-    def rows(self) -> Iterator[dict[str, Any]]:
-        return map(json.loads, _lines(self._path))
+    def cut_back(self, step: int, *, into: Path) -> None:
+        """Move whatever was logged from `step` on to the end of the file `into`."""
+        end = self._end_of_steps_before(step)
+        with files.naming(into, MAKE_ROOM), self._path.open("rb") as log:
+            if end < self._path.stat().st_size:
+                log.seek(end)
+                into.parent.mkdir(exist_ok=True)
+                with into.open("ab") as kept:
+                    shutil.copyfileobj(log, kept)
+                    kept.write(b"\n")
+                files.sync(into)
+                self._file.truncate(end)
+            log.seek(max(end - 1, 0))
+            if end and log.read(1) != b"\n":
+                self._file.write(b"\n")
 
     def append(self, step: int, rows: Iterable[Mapping[str, Any]]) -> None:
         text = "".join(json.dumps({"step": step, **row}, ensure_ascii=False, default=str) + "\n" for row in rows)

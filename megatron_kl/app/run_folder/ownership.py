@@ -5,7 +5,7 @@ import fnmatch
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,13 +25,11 @@ from megatron_kl.app.run_folder.names import (
 )
 
 WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
-_USUAL_SIDE_FILES = {
-    "config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "tokenizer.model",
-    "special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt", "chat_template.jinja",
-}  # fmt: skip
 _METRIC = b"kl/ref_step"
 # What tells a file from one that took its place later. A file that grows has none.
 Stamp = dict[str, Any] | None
+# From a run's folder to those files of its export that are shown to be that run's work.
+ExportProof = Callable[[Path], Sequence[str]]
 
 
 def _stamp(path: Path) -> Stamp:
@@ -62,47 +60,44 @@ def _is_our_config(path: Path) -> bool:
     return False
 
 
-def _is_our_export(folder: Path) -> bool:
-    """transformers ends its config.json with a newline, and the export doesn't."""
-    with contextlib.suppress(OSError, ValueError):
-        text = (folder / "config.json").read_text("utf-8")
-        return text == json.dumps(json.loads(text), indent=2)
-    return False
-
-
-def _recognise(folder: Path, side_files: Sequence[str]) -> dict[str, Stamp]:
+def _recognise(folder: Path, prove_export: ExportProof) -> dict[str, Stamp]:
     """By their contents, for a folder without a record: version 0.1.0 kept none, and `cp run/*` leaves it behind."""
-    has_metrics = (folder / METRICS).is_file() and logs.is_log(folder / METRICS, marker=_METRIC)
+    has_metrics = (folder / METRICS).is_file() and logs.has_a_step(folder / METRICS, marker=_METRIC)
     found: dict[str, Stamp] = {METRICS: None} if has_metrics else {}
     if _is_our_config(folder / CONFIG):
         found[CONFIG] = _stamp(folder / CONFIG)
         saves_rollouts = b"save_rollouts: true" in (folder / CONFIG).read_bytes()
-        if saves_rollouts and (folder / ROLLOUTS).is_file() and logs.is_log(folder / ROLLOUTS):
+        if saves_rollouts and (folder / ROLLOUTS).is_file() and logs.has_a_step(folder / ROLLOUTS):
             found[ROLLOUTS] = None
     if not found:
         return {}
-    if (folder / TIMINGS).is_file() and logs.is_log(folder / TIMINGS, marker=b'"seconds/'):
+    if (folder / TIMINGS).is_file() and logs.has_a_step(folder / TIMINGS, marker=b'"seconds/'):
         found[TIMINGS] = None
     for path in (folder / TENSORBOARD).glob("events.out.tfevents.*"):
         if _METRIC in path.read_bytes():
             found[f"{TENSORBOARD}/{path.name}"] = None
-    if _is_our_export(folder / EXPORT):
-        for name in map(str, files.contents(folder / EXPORT)):
-            if WEIGHTS.fullmatch(name) or name in _USUAL_SIDE_FILES or name in side_files:
-                found[f"{EXPORT}/{name}"] = _stamp(folder / EXPORT / name)
+    for name in prove_export(folder):
+        found[f"{EXPORT}/{name}"] = _stamp(folder / EXPORT / name)
     return found
 
 
 class Ownership:
     """A file is the user's from the moment that they change it, or give it to a run as an input.
 
-    Names are relative to the folder. `launcher` is the job that last started a run there.
+    Names are relative to the folder.
+
+    Attributes:
+        launcher: The job that last started a run there.
+        reached: The furthest step that the run has saved or ended at. A record of an earlier release has None.
+        replaced: What is left of a run that --overwrite replaced, until the new run has its own.
     """
 
-    def __init__(self, folder: Path, *, inputs: Sequence[Path], side_files: Sequence[str]) -> None:
+    def __init__(self, folder: Path, *, inputs: Sequence[Path], prove_export: ExportProof) -> None:
         self._folder = folder
-        record = _read(folder) or {"launcher": None, "files": _recognise(folder, side_files)}
+        record = _read(folder) or {"launcher": None, "files": _recognise(folder, prove_export)}
         self.launcher = record["launcher"]
+        self.reached: int | None = record.get("reached")
+        self.replaced: list[str] = record.get("replaced", [])
         self._stamps: dict[str, Stamp] = record["files"]
         self._stamps = {name: self._stamps[name] for name in self.names() if not files.is_among(folder / name, inputs)}
 
@@ -112,7 +107,7 @@ class Ownership:
         if not path.is_file():
             return False
         if stamp is None:
-            return name not in LOGS or logs.is_log(path)
+            return name not in LOGS or logs.has_a_step(path) or not logs.damaged_lines(path)
         modified = path.stat().st_mtime_ns
         if modified != stamp["modified"] and files.checksum(path) == stamp["sha256"]:
             stamp["modified"] = modified  # it was copied or touched, and needn't be read again
@@ -143,4 +138,5 @@ class Ownership:
 
     def save(self) -> None:
         with files.written_whole(self._folder / RECORD) as file:
-            json.dump({"launcher": self.launcher, "files": self._stamps}, file, indent=2)
+            run = {"launcher": self.launcher, "reached": self.reached, "replaced": self.replaced}
+            json.dump({**run, "files": self._stamps}, file, indent=2)

@@ -16,7 +16,7 @@ from megatron_kl.app import inputs, job
 from megatron_kl.app.model import build
 from megatron_kl.app.model.batches import Example, padded_length
 from megatron_kl.app.model.folder import ModelFiles
-from megatron_kl.app.model.vocabulary import shared_vocab_size, tokenizer_fingerprint
+from megatron_kl.app.model.vocabulary import check_same_meaning, shared_vocab_size, tokenizer_fingerprint
 from megatron_kl.app.options import ScoreOptions
 from megatron_kl.app.score.comparison import Scored, compare
 from megatron_kl.app.score.output import Output
@@ -120,6 +120,9 @@ def score(options: ScoreOptions) -> None:
             if first:
                 stack.enter_context(output.writing(inputs.all_files(options, model, other)))
             total = _check_and_count(_rollouts(options, model, vocab_size, quiet=False), options) if first else None
+            if first:
+                again = _rollouts(options, model, vocab_size, quiet=True)  # read only if the added tokens differ
+                check_same_meaning(model, other, ((row.where, [*row.prompt_ids, *row.response_ids]) for row in again))
         build.start_model_parallel(options, timeout=options.timeout)
         policy = Chunks(build.build_model(model.folder, options))
         reference = Chunks(build.build_model(other.folder, other_layout))

@@ -5,15 +5,37 @@ from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from megatron.core import dist_checkpointing
-from torch.distributed.checkpoint import CheckpointException, FileSystemReader
+from megatron.core.dist_checkpointing.strategies import torch as torch_strategies
+from torch.distributed.checkpoint import CheckpointException
 
 from megatron_kl.app import checksums, files
 from megatron_kl.app.model import checkpoint_keys
-from megatron_kl.app.run_folder import checkpoint_files
+from megatron_kl.app.run_folder import RunFolder, checkpoint_files
 from megatron_kl.app.run_folder.names import PARTIAL
 from megatron_kl.app.train import manifest
+from megatron_kl.mcore.unpickling import data_only
 from megatron_kl.ops import groups
+
+
+class SaveError(OSError):
+    """A checkpoint couldn't be written."""
+
+
+class _WrittenByTheRank(torch_strategies.TorchDistSaveShardedStrategy):
+    """Megatron's format, written as 0.21 does it.
+
+    0.16 writes through helper processes. A scheduler's signal kills those too, and the save then fails or hangs.
+    """
+
+    def save(self, sharded_state_dict: dict[str, Any], checkpoint_dir: str) -> None:
+        by_key, *_ = torch_strategies._replace_state_dict_keys_with_sharded_keys(sharded_state_dict, True)
+        dcp.save(
+            torch_strategies.mcore_to_pyt_state_dict(by_key, False),
+            storage_writer=dcp.FileSystemWriter(checkpoint_dir),
+            planner=torch_strategies.MCoreSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False),
+        )
 
 
 def _cause(error: BaseException) -> str:
@@ -25,8 +47,10 @@ def _cause(error: BaseException) -> str:
     return (str(error).strip().splitlines() or [type(error).__name__])[-1]
 
 
-def save(folder: Path, step: int, sharded: dict[str, Any], details: Mapping[str, Any], *, keep: int) -> None:
-    """Write a checkpoint, and only then delete all but the newest `keep`. A collective."""
+def save(
+    folder: Path, step: int, sharded: dict[str, Any], details: Mapping[str, Any], *, run: RunFolder | None
+) -> None:
+    """Write a checkpoint in `folder`, and hand it to `run` once it is whole. A collective: only rank 0 has a `run`."""
     world = dist.group.WORLD
     partial = folder / PARTIAL
     first = groups.rank(world) == 0
@@ -34,25 +58,22 @@ def save(folder: Path, step: int, sharded: dict[str, Any], details: Mapping[str,
         with groups.failing_together(world):
             if first:
                 partial.mkdir(parents=True)
-        dist_checkpointing.save(sharded, str(partial))
+        dist_checkpointing.save(sharded, str(partial), _WrittenByTheRank("torch_dist", 1))
         with groups.failing_together(world):
             sizes = {str(name): (partial / name).stat().st_size for name in files.contents(partial)} if first else {}
         sizes = groups.gather_objects(sizes, world)[0]
         digests = dict(zip(sizes, checksums.of_files([partial / name for name in sizes], world), strict=True))
         with groups.failing_together(world):
-            if first:
+            if run:
                 manifest.write(partial, {"step": step, **details, "files": sizes, "checksums": digests})
-                files.publish(partial, folder / checkpoint_files.name_of(step), last=checkpoint_files.MANIFEST)
+                run.add_checkpoint(partial, step)
     except (OSError, RuntimeError, ValueError, CheckpointException) as error:
         if first:
             checkpoint_files.remove_partial(folder)
-        raise OSError(
+        raise SaveError(
             f"couldn't save step {step} in {folder}: {_cause(error)}. If the disk is full, make room and pass "
             "--resume: earlier checkpoints are untouched."
         ) from error
-    with groups.failing_together(world):
-        if first:
-            checkpoint_files.prune(folder, keep=keep)
 
 
 def _way_out(path: Path) -> str:
@@ -87,9 +108,10 @@ def verify(path: Path, expected: Mapping[str, str]) -> None:
 
 def load(path: Path, sharded: dict[str, Any]) -> dict[str, Any]:
     try:
-        stored = FileSystemReader(path).read_metadata().state_dict_metadata
-        return dist_checkpointing.load(checkpoint_keys.matched(sharded, stored), str(path))
-    except (CheckpointException, Exception) as error:  # garbage in a file raises whatever its parser meets first
+        with data_only():
+            stored = dcp.FileSystemReader(path).read_metadata().state_dict_metadata
+            return dist_checkpointing.load(checkpoint_keys.matched(sharded, stored), str(path))
+    except Exception as error:  # garbage in a file raises whatever its parser meets first
         raise ValueError(
             f"the checkpoint {path} is damaged, or doesn't fit this model: {_cause(error)}. {_way_out(path)}"
         ) from error

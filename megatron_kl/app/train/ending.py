@@ -5,24 +5,28 @@ import contextlib
 from megatron_kl.app.model.folder import ModelFiles
 from megatron_kl.app.options import TrainOptions
 from megatron_kl.app.run_folder import RunFolder
+from megatron_kl.app.train.no_gradient import check_has_learnt
 from megatron_kl.mcore.hf.export import export
 from megatron_kl.mcore.model.chunks import Chunks
 from megatron_kl.ops import groups
 
 
-def end_run(options: TrainOptions, folder: RunFolder | None, chunks: Chunks, model: ModelFiles) -> None:
+def end_run(
+    options: TrainOptions, folder: RunFolder | None, chunks: Chunks, model: ModelFiles, *, has_teacher: bool
+) -> None:
     """Export the weights, unless the run learnt nothing. A collective, in which only rank 0 has a `folder`."""
     with groups.failing_together(chunks.world):
         if folder:
             folder.flush()
-            if folder.skipped_every_step():
-                remedy = "a lower --initial-loss-scale, or --dtype bf16" if chunks.config.fp16 else "--dtype fp32"
-                raise ValueError(
-                    "every step was skipped, because its gradient wasn't finite. The run learnt nothing, and nothing "
-                    f"is exported. Check the model's weights and the data, or try {remedy}."
-                )
-    if not options.export:
-        return
+            check_has_learnt(options, list(folder.metrics()), has_teacher=has_teacher)
+    if options.export:
+        _export(folder, chunks, model)
+    with groups.failing_together(chunks.world):
+        if folder:
+            folder.finish()
+
+
+def _export(folder: RunFolder | None, chunks: Chunks, model: ModelFiles) -> None:
     with contextlib.ExitStack() as stack:
         with groups.failing_together(chunks.world):
             staged = stack.enter_context(folder.exporting()) if folder else None

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import itertools
+from collections.abc import Iterator
 from pathlib import Path
 
 from megatron_kl._support import warn_once
@@ -105,6 +106,14 @@ class FileSource:
                     f"--batch-size {size} splits the group {split.group!r} ({split.where}). Use a multiple of the "
                     "group size, keep each group's rollouts together, and give each group a name of its own."
                 )
+
+    def texts(self) -> Iterator[tuple[str, list[int]]]:
+        """Each rollout's place in the file, and its ids."""
+        return ((rollout.where, [*rollout.prompt_ids, *rollout.response_ids]) for rollout in self._rollouts)
+
+    def first_rollouts(self, steps: int) -> list[Rollout]:
+        """Those that a run of so many steps trains on."""
+        return self._rollouts[: steps * self._options.batch_size]
 
     def next_batch(self, step: int) -> list[Rollout]:
         batch = []

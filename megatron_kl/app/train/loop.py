@@ -1,33 +1,27 @@
-"""A training run from start to end: check the inputs, resume, step, log and save."""
+"""A training run from start to end: check the inputs, resume, take the steps and export."""
 
 import contextlib
 import dataclasses
-import signal
-import sys
-import threading
-from collections.abc import Iterator
-from typing import Any
+import functools
 
-import torch
 import torch.distributed as dist
 
 from megatron_kl._support import require, warn_once
 from megatron_kl.app import inputs
 from megatron_kl.app.model import build
 from megatron_kl.app.model.folder import ModelFiles
-from megatron_kl.app.model.vocabulary import shared_vocab_size
+from megatron_kl.app.model.vocabulary import check_same_meaning, shared_vocab_size
 from megatron_kl.app.options import TrainOptions
 from megatron_kl.app.run_folder import RunFolder
-from megatron_kl.app.train import resume
+from megatron_kl.app.train import resume, stopping
+from megatron_kl.app.train.earlier_export import proven_files
 from megatron_kl.app.train.ending import end_run
 from megatron_kl.app.train.evaluation import Evaluation
 from megatron_kl.app.train.file_source import FileSource
+from megatron_kl.app.train.no_gradient import check_can_learn, is_another_model
 from megatron_kl.app.train.prompt_source import PromptSource
-from megatron_kl.app.train.rollout_metrics import Watch
-from megatron_kl.app.train.saved_rollouts import saved_row
-from megatron_kl.app.train.seeding import seed_globally
+from megatron_kl.app.train.steps import Steps
 from megatron_kl.app.train.trainer import Trainer, is_precomputed
-from megatron_kl.data.rollouts import Rollout
 from megatron_kl.mcore.hf.export import side_files
 from megatron_kl.mcore.regularizer import check_settings
 from megatron_kl.ops import groups
@@ -82,31 +76,12 @@ def _evaluation(
 
 
 def _open_folder(options: TrainOptions, model: ModelFiles, reference: ModelFiles | None) -> RunFolder:
-    return RunFolder(options, inputs=inputs.all_files(options, model, reference), side_files=side_files(model.folder))
-
-
-@contextlib.contextmanager
-def _noting_sigterm() -> Iterator[threading.Event]:
-    asked = threading.Event()
-    before = signal.signal(signal.SIGTERM, lambda *_: asked.set())
-    try:
-        yield asked
-    finally:
-        signal.signal(signal.SIGTERM, before)
-
-
-def _take_step(
-    options: TrainOptions, step: int, source: PromptSource | FileSource, trainer: Trainer, evaluation: Evaluation | None
-) -> tuple[list[Rollout], dict[str, Any]]:
-    """The step's rollouts, and its line of metrics."""
-    held_out = evaluation.run(trainer, "eval/initial/") if evaluation and step == 0 else {}
-    seed_globally(options.seed, step)
-    with trainer.timings.phase("step"):
-        rollouts = source.next_batch(step)
-        metrics = trainer.step(rollouts)
-    if evaluation and evaluation.is_due(step + 1):
-        held_out |= evaluation.run(trainer, "eval/")
-    return rollouts, metrics | held_out
+    return RunFolder(
+        options,
+        inputs=inputs.all_files(options, model, reference),
+        side_files=side_files(model.folder),
+        prove_export=functools.partial(proven_files, source=model.folder),
+    )
 
 
 def train(options: TrainOptions) -> None:
@@ -114,20 +89,25 @@ def train(options: TrainOptions) -> None:
     first = dist.get_rank() == 0
     with contextlib.ExitStack() as stack:
         with groups.failing_together(world):
-            tqdm = require("tqdm", "train").tqdm
+            require("tqdm", "train")
             _check(options)
             model, reference = _models(options)
             vocab_size = shared_vocab_size(model, reference)
             source, options = _data(options, model, vocab_size)
+            check_same_meaning(model, reference, source.texts())
             precomputed = is_precomputed(source.fields)
             evaluation = _evaluation(options, model, vocab_size, source)
+            has_teacher = first and options.kl_coef > 0 and (precomputed or is_another_model(reference, model))
             folder = stack.enter_context(contextlib.closing(_open_folder(options, model, reference))) if first else None
-        saver = resume.Saver(options, model, reference, precomputed=precomputed)
-        manifest = saver.newest(folder)
+        saver = resume.Saver(options, folder, model, reference, precomputed=precomputed)
+        manifest = saver.newest()
         start = manifest["step"] if manifest else 0
         source.position = manifest["data_position"] if manifest else 0
         if isinstance(source, FileSource):
             source.check_steps(options.steps - start)
+        with groups.failing_together(world):
+            if first and start == 0:
+                check_can_learn(options, source, has_teacher=has_teacher)
 
         build.start_model_parallel(options, options.seed, options.timeout)
         trainer = Trainer(options, model, reference, source.fields, vocab_size=vocab_size)
@@ -140,31 +120,7 @@ def train(options: TrainOptions) -> None:
             if folder:
                 folder.start(start)
 
-        asked_to_stop = stack.enter_context(_noting_sigterm())
-        bar = stack.enter_context(tqdm(initial=start, total=options.steps, unit="step", disable=not first))
-        watch = Watch(samples=options.prompts is not None)
-        for step in range(start, options.steps):
-            rollouts, metrics = _take_step(options, step, source, trainer, evaluation)
-            watch.see(metrics)
-            asked_here = torch.tensor(int(asked_to_stop.is_set()), device=trainer.chunks.device)
-            stop = groups.all_reduce(asked_here, world).item() > 0
-            due = (step + 1) % (options.save_interval or options.steps) == 0 or step + 1 == options.steps
-            save = stop or (due and options.save_interval != 0)
-            with groups.failing_together(world):
-                if folder:
-                    rows = list(map(saved_row, rollouts)) if options.save_rollouts else None
-                    folder.log(metrics, timings=trainer.timings.take(), rollouts=rows)
-                    if save:
-                        folder.flush()
-            shown = ("kl/mean",) if source.distils else ("reward", "kl/mean", "kl/coef")
-            bar.set_postfix({name: metrics[name] for name in shown}, refresh=False)
-            bar.update()
-            if save:
-                saver.save(trainer, source.position)
-            if stop:
-                if first:
-                    bar.write(
-                        f"Stopped by SIGTERM and saved after {step + 1} steps. Pass --resume to go on.", sys.stderr
-                    )
-                return
-        end_run(options, folder, trainer.chunks, model)
+        stack.enter_context(stopping.listening())
+        steps = Steps(options, source=source, trainer=trainer, evaluation=evaluation, folder=folder, saver=saver)
+        if steps.run(owes_evaluation=bool(manifest and manifest.get("owes_evaluation"))):
+            end_run(options, folder, trainer.chunks, model, has_teacher=has_teacher)

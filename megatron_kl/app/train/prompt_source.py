@@ -1,6 +1,7 @@
 """Rollout batches that the policy samples from prompts."""
 
 import random
+from collections.abc import Iterator
 
 from megatron_kl.app.model.folder import ModelFiles
 from megatron_kl.app.options import TrainOptions
@@ -25,6 +26,10 @@ class PromptSource:
         self.prompts = self._sampler.prompts
         self._lap = -1
         self._order: list[Tokenized] = []
+
+    def texts(self) -> Iterator[tuple[str, list[int]]]:
+        """Each prompt's place in the file, and its ids."""
+        return ((prompt.where, ids) for prompt, ids in self.prompts)
 
     def _next_prompt(self) -> Tokenized:
         lap, index = divmod(self.position, len(self.prompts))

@@ -46,8 +46,14 @@ def _template_arguments(row: Record, tokenizer: Any, defaults: dict[str, Any]) -
     for name in arguments:
         if name in parameters and name not in _TEMPLATE_PARAMETERS:
             raise row.error(f"chat_template_kwargs sets {name}, which isn't a variable of the template: remove it")
-        if not re.search(rf"\b{re.escape(name)}\b", template):
-            warn_once(f"The chat template never mentions {name}, so that has no effect on the prompts.")
+        if re.search(rf"\b{re.escape(name)}\b", template):
+            continue
+        if name in _TEMPLATE_PARAMETERS and arguments[name]:
+            raise row.error(
+                f"the chat template would leave this prompt's {name} out. Put them into a message, or use a model "
+                "whose template takes them."
+            )
+        warn_once(f"The chat template never mentions {name}, so that has no effect on the prompts.")
     return arguments
 
 

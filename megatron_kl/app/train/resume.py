@@ -13,7 +13,7 @@ from megatron_kl.app.model.build import dtype_name
 from megatron_kl.app.model.folder import ModelFiles
 from megatron_kl.app.model.layout import Layout
 from megatron_kl.app.options import TrainOptions
-from megatron_kl.app.run_folder import CHECKPOINTS, RunFolder, checkpoint_files, saved_options
+from megatron_kl.app.run_folder import CHECKPOINTS, RunFolder, saved_options
 from megatron_kl.app.train import checkpoints
 from megatron_kl.app.train.trainer import Trainer
 from megatron_kl.flags import flag
@@ -81,38 +81,52 @@ def _refusal(manifest: dict[str, Any], changes: str) -> ValueError:
 
 
 class Saver:
-    """Making one is a collective, as are its methods."""
+    """Making one is a collective, as are its methods. Only rank 0 has a `folder`."""
 
     def __init__(
-        self, options: TrainOptions, model: ModelFiles, reference: ModelFiles | None, *, precomputed: bool
+        self,
+        options: TrainOptions,
+        folder: RunFolder | None,
+        model: ModelFiles,
+        reference: ModelFiles | None,
+        *,
+        precomputed: bool,
     ) -> None:
         self._options = options
-        self._folder = Path(str(options.output)) / CHECKPOINTS
+        self._folder = folder
+        self._path = Path(str(options.output)) / CHECKPOINTS
         self._structure = _structure(options, model, reference, precomputed)
         self._data = _data(options, model)
 
-    def newest(self, folder: RunFolder | None) -> dict[str, Any] | None:
-        """The manifest of the verified checkpoint to resume from, if any. Only rank 0 has a `folder`."""
+    def newest(self) -> dict[str, Any] | None:
+        """The manifest of the verified checkpoint to resume from, if any."""
         world = dist.group.WORLD
         with groups.failing_together(world):
-            manifest = self._read_newest() if folder and folder.resumes else None
+            manifest = self._read_newest(self._folder) if self._folder and self._folder.resumes else None
         manifest = groups.gather_objects(manifest, world)[0]
         if manifest:
             checkpoints.verify(manifest["path"], manifest["checksums"])
         return manifest
 
-    def _read_newest(self) -> dict[str, Any] | None:
-        if not (found := checkpoint_files.complete(self._folder)):
-            warnings.warn(f"{self._folder} holds no checkpoint, so the run starts at step 0.", stacklevel=1)
+    def _read_newest(self, folder: RunFolder) -> dict[str, Any] | None:
+        if not (found := folder.checkpoints()):
+            folder.check_resume(0)
+            warnings.warn(f"{self._path} holds no checkpoint, so the run starts at step 0.", stacklevel=1)
             return None
         manifest = {**checkpoints.read_manifest(found[-1]), "path": found[-1]}
         self._refuse_changes(manifest)
+        folder.check_resume(manifest["step"])
         self._name_changes(manifest)
         return manifest
 
     def _refuse_changes(self, manifest: dict[str, Any]) -> None:
         if fixed := describe_changes(manifest["structure"], self._structure):
             raise _refusal(manifest, fixed)
+        if manifest["step"] > self._options.steps:
+            raise ValueError(
+                f"the run is already at step {manifest['step']}, past --steps {self._options.steps}. Raise --steps, or "
+                f"move {manifest['path']} away to go on from an earlier checkpoint."
+            )
 
     def _name_changes(self, manifest: dict[str, Any]) -> None:
         # An option that is newer than the checkpoint was, in effect, at its default.
@@ -132,19 +146,17 @@ class Saver:
             )
         elif names := _changed_data(manifest["data"], self._data):
             warnings.warn(f"Resuming with changed data, in {' and '.join(names)}. {kept}", stacklevel=1)
-        if manifest["step"] > self._options.steps:
-            warnings.warn(f"The run is already at step {manifest['step']}, past --steps.", stacklevel=1)
 
-    def save(self, trainer: Trainer, position: int) -> None:
+    def save(self, trainer: Trainer, *, position: int, owes_evaluation: bool) -> None:
         # Each step seeds its random streams from the seed and its own number, so those two are the whole RNG state.
         details = {
             "data_position": position,
             "structure": self._structure,
             "options": saved_options(self._options),
             "data": self._data,
+            "owes_evaluation": owes_evaluation,
         }
-        keep = self._options.keep_checkpoints
-        checkpoints.save(self._folder, trainer.kl.steps_done, _sharded(trainer, loading=False), details, keep=keep)
+        checkpoints.save(self._path, trainer.kl.steps_done, _sharded(trainer, loading=False), details, run=self._folder)
 
 
 def _sharded(trainer: Trainer, *, loading: bool) -> dict[str, Any]:

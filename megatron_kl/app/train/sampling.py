@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from megatron_kl.app.train import stopping
 from megatron_kl.app.train.decoding import Decoder
 from megatron_kl.app.train.drawing import draw, keep_mask
 from megatron_kl.data.token_sets import KeepSets
@@ -73,7 +74,11 @@ def sample(
                 logprobs[row].append(new_logprobs[row])
             going = [row for row in going if not has_ended(tokens[row])]
             # Expert parallelism crosses data-parallel ranks, so all of them stop together.
-            if not groups.all_reduce(drawn.new_full((), len(going)), chunks.world):
+            counts = torch.stack([drawn.new_full((), count) for count in (len(going), stopping.requested())])
+            (all_going, must_stop) = groups.all_reduce(counts, chunks.world).tolist()
+            if must_stop:
+                raise InterruptedError("the run was asked to stop")
+            if not all_going:
                 break
 
     sets = groups.gather_objects([KeepSets.of(row) for row in kept], chunks.pp)[-1] if truncates else [None] * rows

@@ -35,6 +35,10 @@ def is_precomputed(fields: Sequence[str]) -> bool:
     return "ref_logprobs" in fields or "ref_top_ids" in fields
 
 
+def _is_unscored(rollout: Rollout) -> bool:
+    return (rollout.fields.get("reward_metrics") or {}).get("unscored") == 1
+
+
 def _reference(options: TrainOptions, model: ModelFiles, reference: ModelFiles | None) -> dict[str, Any]:
     """For `KLRegularizer`. Weights that fit the policy's tensors are swapped into them, and so stay off the device."""
     if reference is None:
@@ -49,6 +53,7 @@ class Trainer:
     """`fields` names the per-token data of the rollouts that it will get.
 
     Rollouts without rewards have no advantage, so the divergence from the reference is their whole loss.
+    `is_mid_update` says that the weights may have moved in a step that hasn't ended, and so can't be saved.
     """
 
     def __init__(
@@ -87,6 +92,7 @@ class Trainer:
         self._metrics = LossMetrics(self.chunks.world, clip_low=options.clip_low, clip_high=options.clip_high)
         self.timings = Timings()
         self._advantages = torch.zeros(0)
+        self.is_mid_update = False
 
     def step(self, rollouts: Sequence[Rollout]) -> dict[str, Any]:
         """Train on a rollout batch, which every rank holds whole, and return its metrics."""
@@ -97,6 +103,7 @@ class Trainer:
         with self.timings.phase("train"):
             norms = self._update(minibatches, lr)
             kl_metrics = self.kl.step(updated=bool(norms))
+            self.is_mid_update = False
         for phase in ("reference", "train"):
             self.timings.count(phase, sum(len(rollout.prompt_ids) + len(rollout.response_ids) for rollout in rollouts))
         if skipped := len(minibatches) - len(norms):
@@ -139,6 +146,7 @@ class Trainer:
         for minibatch in minibatches:
             self.optimizer.zero_grad()
             self.kl.train(minibatch)
+            self.is_mid_update = True
             if (norm := self.optimizer.step()) is not None:
                 norms.append(norm)
         return norms
@@ -153,8 +161,10 @@ class Trainer:
             for micro, rows in zip((m for batch in minibatches for m in batch.microbatches), indices, strict=False):
                 change[rows] = micro.penalize_rewards(change.new_zeros(len(rows)))
             rewards += groups.all_reduce(change * self.chunks.counts_sequences, self.chunks.world)[:-1].cpu()
-        ids: dict[str | None, int] = {}
-        group_ids = torch.tensor([ids.setdefault(rollout.group, len(ids)) for rollout in rollouts])
+        # A sample that the reward couldn't judge stands alone, so that it doesn't shrink its group's deviation.
+        names = [index if _is_unscored(rollout) else rollout.group for index, rollout in enumerate(rollouts)]
+        ids: dict[str | int | None, int] = {}
+        group_ids = torch.tensor([ids.setdefault(name, len(ids)) for name in names])
         advantages = group_advantages(rewards, group_ids, normalize=self._options.normalize_advantages)
         return advantages.to(self.chunks.device)
 

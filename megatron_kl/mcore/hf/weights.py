@@ -13,8 +13,6 @@ from torch import Tensor
 from megatron_kl._support import require
 from megatron_kl.mcore.hf.architecture import Architecture
 from megatron_kl.mcore.hf.names import EMBEDDING, OUTPUT, hf_shapes, pieces, shards_of
-from megatron_kl.mcore.model.chunks import Chunks
-from megatron_kl.ops import groups
 
 ADAPTER = "adapter_config.json"
 INDEX = "model.safetensors.index.json"
@@ -46,6 +44,12 @@ def read_architecture(folder: Path) -> Architecture:
     if not (folder / "config.json").is_file():
         raise ValueError(f"{folder} is no model folder: it has no config.json")
     return Architecture.from_config(read_json(folder / "config.json"))
+
+
+def has_weights(folder: Path) -> bool:
+    """Whether it looks like a Hugging Face folder with safetensors."""
+    config = folder / "config.json"
+    return config.is_file() and (any(folder.glob("*.safetensors*")) or "transformers_weights" in read_json(config))
 
 
 def _named_file(folder: Path, name: object, *, named_in: str) -> Path:
@@ -157,26 +161,6 @@ def fill(sharded: Mapping[str, Any], folder: Path) -> None:
             shard.data.detach().zero_()
             for piece in pieces(shard, arch):
                 piece.local.copy_(tensors[piece.name][piece.place])
-
-
-def fill_checked(sharded: Mapping[str, Any], folder: Path, chunks: Chunks, *, vocab_size: int | None = None) -> None:
-    """`fill` for a model that wasn't built from `folder`, and so might have other sizes."""
-    with groups.failing_together(chunks.world):
-        arch = read_architecture(folder)
-        config = chunks.config
-        theirs = (arch.layers, arch.hidden_size, arch.heads, arch.kv_heads, arch.head_dim, arch.intermediate_size)
-        inner = config.moe_ffn_hidden_size if config.num_moe_experts else config.ffn_hidden_size
-        ours = (config.num_layers, config.hidden_size, config.num_attention_heads, config.num_query_groups)
-        tied = chunks.models[0].share_embeddings_and_output_weights
-        if (
-            (*ours, config.kv_channels, inner) != theirs
-            or arch.vocab_size > chunks.models[0].vocab_size
-            or tied != arch.tied
-        ):
-            raise ValueError(f"the model in {folder} has other sizes than the policy, or ties its embeddings otherwise")
-        if vocab_size is not None and arch.vocab_size < vocab_size:
-            raise ValueError(f"the model in {folder} has only {arch.vocab_size} tokens, and vocab_size is {vocab_size}")
-        fill(sharded, folder)
 
 
 def load(model: torch.nn.Module, folder: Path) -> None:

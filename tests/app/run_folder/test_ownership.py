@@ -12,12 +12,21 @@ import yaml
 
 from megatron_kl.app.model import builtin
 from megatron_kl.app.run_folder import config_file
-from megatron_kl.app.run_folder.names import PARTIAL, RECORD
+from megatron_kl.app.run_folder.names import EARLIER, PARTIAL, RECORD
 from tests.app.train.test_resume import BUILT_IN
-from tests.support.folders import FORMAT_1, SMALL, contents, refused, room_for, small_run, steps_in
+from tests.support.folders import (
+    FORMAT_1,
+    SMALL,
+    contents,
+    refused,
+    room_for,
+    small_run,
+    steps_in,
+    with_last_value_changed,
+)
 from tests.support.ranks import on_ranks
 
-SAMPLED = {**BUILT_IN, "rollouts": None, "save_rollouts": True, "max_new_tokens": 2}
+SAMPLED = {**BUILT_IN, "rollouts": None, "save_rollouts": True, "max_new_tokens": 2, "entropy_coef": 0.1}
 
 
 def _put(folder, *names):
@@ -97,18 +106,39 @@ def every_part_may_be_a_link_to_another_disk(tmp):
     assert "which doesn't exist" in refused(small_run, run, **SAMPLED, resume=True)
 
 
-def a_resume_leaves_no_stale_export_and_no_sample_twice(run):
+def a_resume_keeps_the_export_until_it_has_another_and_logs_no_sample_twice(run):
     small_run(run, **SAMPLED, steps=2, save_interval=1)
     whole = contents(run)
     small_run(run, **SAMPLED, steps=2, resume=True, export=False)
     assert contents(run)["hf/model.safetensors"] == whole["hf/model.safetensors"]
-    shutil.rmtree(run / "checkpoints" / "step_0000002")
     (run / RECORD).unlink()  # as `cp -r run/* elsewhere` does
+    small_run(run, **SAMPLED, steps=2, resume=True)
+    shutil.rmtree(run / "checkpoints" / "step_0000002")
     small_run(run, **SAMPLED, steps=2, resume=True, save_interval=0)
     assert contents(run)["rollouts.jsonl"] == whole["rollouts.jsonl"]
+    assert not (run / EARLIER).exists()
+    assert "with earlier weights" in refused(small_run, run, **SAMPLED, steps=1, resume=True)
     small_run(run, **{**SAMPLED, "save_rollouts": False}, steps=1, resume=True, export=False)
     assert steps_in(run / "rollouts.jsonl") == [0] * 8
-    assert not (run / "hf").exists()
+    assert (run / EARLIER / "metrics.jsonl").read_text().startswith('{"step": 1')
+    assert "aren't those of this run's last step" in small_run(run, **SAMPLED, steps=3, resume=True, export=False)
+    assert contents(run)["hf/model.safetensors"] == whole["hf/model.safetensors"]
+    assert "past --steps 2" in refused(small_run, run, **SAMPLED, steps=2, resume=True)
+
+
+def an_export_without_a_record_is_ours_only_if_a_checkpoint_holds_its_weights(tmp):
+    small_run(run := tmp / "run")
+    (run / RECORD).unlink()
+    for name in ("model.norm.weight", "model.layers.0.self_attn.v_proj.weight"):
+        edited = shutil.copytree(run, tmp / name)
+        with_last_value_changed(run / "hf", edited / "hf", name)
+        before = contents(edited)
+        for launch in ({"resume": True, "steps": 2}, {"overwrite": True}):
+            assert "can't be shown to be this run's" in refused(small_run, edited, **launch)
+        assert contents(edited) == before
+    with (run / "hf" / "config.json").open("a") as config:
+        config.write("\n")
+    small_run(run, resume=True, steps=2)
 
 
 def a_full_disk_in_the_export_gives_a_message_and_leaves_nothing(run):
@@ -149,7 +179,8 @@ def the_export_keeps_every_chat_template(tmp):
         our_own_output_is_safe_once_it_is_an_input,
         an_export_that_was_edited_is_the_users,
         every_part_may_be_a_link_to_another_disk,
-        a_resume_leaves_no_stale_export_and_no_sample_twice,
+        a_resume_keeps_the_export_until_it_has_another_and_logs_no_sample_twice,
+        an_export_without_a_record_is_ours_only_if_a_checkpoint_holds_its_weights,
         a_full_disk_in_the_export_gives_a_message_and_leaves_nothing,
         a_run_that_skipped_every_step_fails,
         the_export_keeps_every_chat_template,

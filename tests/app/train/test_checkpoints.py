@@ -95,7 +95,7 @@ def _changes(tmp):
     (tmp / "my_reward.py").write_text("def judge(response):\n    return len(set(response))\n")
     sys.path.append(str(tmp))
     options = {**BUILT_IN, "rollouts": None, "model": model, "ref_model": reference, "prompts": prompts}
-    options |= {"reward": "my_reward:judge", "eval_prompts": held_out, "resume": True, "export": False}
+    options |= {"reward": "my_reward:judge", "eval_prompts": held_out, "resume": True, "export": False, "lr": 0}
     small_run(tmp / "run", **options)
     assert "changed" not in small_run(tmp / "run", **options, eval_interval=3, save_rollouts=True)
 

@@ -125,7 +125,7 @@ def test_distilling_from_a_file_has_a_held_out_kl_and_no_reward(tiny, tmp_path, 
 def test_a_run_with_no_reference_and_no_signal_says_so_once(tiny, tmp_path, options):
     (tmp_path / "r.py").write_text("def judge(response_ids): return 0.25")
     write_jsonl(options["eval_prompts"], [*HELD_OUT, TRAINING[3]])
-    options.update(reward=f"{tmp_path}/r.py:judge", kl_coef=0, steps=2, output=tmp_path / "run")
+    options.update(reward=f"{tmp_path}/r.py:judge", kl_coef=0, lr=0, steps=2, output=tmp_path / "run")
     (said,) = on_ranks(1, execute, "train", **options, model=tiny(eos_token_id=None))
     for words in ("100% of the responses were cut off", "no group has any signal", "test.jsonl, line 8"):
         assert sum(words in message for message in said) == 1, said

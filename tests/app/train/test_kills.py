@@ -9,10 +9,9 @@ from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
 from megatron_kl.app import cli
 from tests.app.train.test_resume import BUILT_IN, KL
-from tests.support.checkpoint_queue import forked_queue
 from tests.support.commands import arguments, train
 from tests.support.models import read_jsonl
-from tests.support.ranks import OLD_MEGATRON, free_port, on_ranks
+from tests.support.ranks import free_port, on_ranks
 
 OPTIONS = {**BUILT_IN, **KL, "pp": 2, "steps": 5, "save_rollouts": True, "timeout": 600}
 
@@ -47,8 +46,6 @@ def _faults():
 
 def _rank(output, notes):
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # the agent's handler came along with the fork
-    if OLD_MEGATRON:
-        forked_queue()  # before there are sockets, which its process would keep open for a dead rank
     attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
     os.dup2(os.open(notes / f"{attempt}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
     for rank, owner, name, is_due, fault in _faults()[attempt : attempt + 1]:

@@ -123,6 +123,13 @@ def test_template_variables_that_do_nothing_are_named(tmp_path, qwen):
         tokens(qwen, path)
 
 
+def test_tools_that_the_template_would_leave_out_are_refused(tmp_path):
+    model = model_with("qwen3")
+    model.tokenizer.chat_template = "{{ messages[0].content }}"
+    with pytest.raises(ValueError, match=r"line 1: .* would leave this prompt's tools out"):
+        tokens(model, save(tmp_path, [{"messages": [USER], "tools": [tool("add")]}]))
+
+
 def test_an_assistants_last_turn_is_dropped_or_continued(tmp_path, qwen):
     path = save(tmp_path, [{"messages": [USER, ASSISTANT]}])
     assert tokens(qwen, path) == [templated(qwen, [USER])]

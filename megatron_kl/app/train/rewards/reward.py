@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from megatron_kl.app.train import stopping
 from megatron_kl.app.train.rewards import maths
 from megatron_kl.app.train.rewards.answers import alternatives
 from megatron_kl.app.train.rewards.finding import BUILT_IN, find_function
@@ -109,7 +110,7 @@ class Reward:
         rank = groups.rank(ranks)
         size = 1 if self._signature.batched else groups.size(ranks)
         mine = []
-        with groups.failing_together(ranks):
+        with groups.failing_together(ranks), stopping.interruptible():
             if not self._signature.batched:
                 mine = self._judge_each(samples[rank::size])
             elif rank == 0:
@@ -168,7 +169,7 @@ class Reward:
     def _blaming(self, where: str) -> Iterator[None]:
         try:
             yield
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise ValueError(f"{where}: the reward {self._spec} raised {type(error).__name__}: {error}") from error
 
     def _read(self, result: Any, sample: Sample) -> Judgement:
