@@ -91,15 +91,22 @@ def _why_finalised_once(chunks: Chunks) -> str | None:
     return first_that_applies(reasons)
 
 
-def check_equal_models_agree(minibatch: MiniBatch, chunks: Chunks) -> None:
-    """For a minibatch that the same weights have scored as the reference and as the policy."""
+def kl_above_rounding(per_token: list[Tensor], chunks: Chunks, *, num_tokens: int) -> float | None:
+    """The mean over the whole job of the micro-batches' KLs, unless rounding could explain it. A collective."""
     total = torch.zeros((), dtype=torch.float64, device=chunks.device)
     if chunks.counts_tokens:
-        total += flattened([_divergence(micro) for micro in minibatch.microbatches]).sum()
-    kl = groups.all_reduce(total, chunks.world).item() / max(minibatch.num_tokens, 1)
+        total += flattened(per_token).sum()
+    kl = groups.all_reduce(total, chunks.world).item() / max(num_tokens, 1)
     config = chunks.config
     is_rounded = config.params_dtype != torch.float32 or config.fp16 or config.bf16 or config.enable_autocast
-    if kl > (_HALF_PRECISION_FLOOR if is_rounded or torch.is_autocast_enabled() else _FULL_PRECISION_FLOOR):
+    floor = _HALF_PRECISION_FLOOR if is_rounded or torch.is_autocast_enabled() else _FULL_PRECISION_FLOOR
+    return kl if kl > floor else None
+
+
+def check_equal_models_agree(minibatch: MiniBatch, chunks: Chunks) -> None:
+    """For a minibatch that the same weights have scored as the reference and as the policy."""
+    per_token = [_divergence(micro) for micro in minibatch.microbatches]
+    if kl := kl_above_rounding(per_token, chunks, num_tokens=minibatch.num_tokens):
         raise ValueError(
             f"the reference has the policy's own weights, yet the KL between them is {kl:.3g}. The model or the "
             "forward step has noise that can't be repeated for the reference, and that would count as divergence. "
@@ -113,12 +120,3 @@ def _divergence(micro: MicroBatch) -> Tensor:
         return micro.start.dense_kl.abs()
     assert micro.ref_logprobs is not None
     return (micro.start.logprobs - micro.ref_logprobs).square() / 2
-
-
-def check_draws_line_up(minibatch: MiniBatch, chunks: Chunks) -> None:
-    """For a reference that runs other code than the policy, and gets its random draws."""
-    if any(groups.gather_objects(minibatch.replay.draws_diverged, chunks.world)):
-        raise ValueError(
-            "the reference and the policy draw different amounts of random numbers, as they do with an adapter's "
-            "dropout on top of the model's. Their noise would then differ, and count as divergence: switch one off."
-        )

@@ -5,6 +5,9 @@ import dataclasses
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
+from typing import cast
+
+from torch import Tensor
 
 from megatron_kl._support import patched
 from megatron_kl.mcore.model.chunks import Chunks, Model
@@ -12,8 +15,10 @@ from megatron_kl.mcore.model.head import Head
 from megatron_kl.mcore.model.no_trace import forward_alone, routing_freely
 from megatron_kl.mcore.model.request import HeadInput, unrounded
 from megatron_kl.mcore.model.resplit import Resplit
+from megatron_kl.mcore.model.streams import global_streams, rewound
 from megatron_kl.mcore.model.teacher import Teacher
 from megatron_kl.mcore.regularizer.checks import check_dense_teacher, check_model, check_teacher
+from megatron_kl.mcore.regularizer.guards import kl_above_rounding
 from megatron_kl.mcore.regularizer.inputs import logprobs_request
 from megatron_kl.mcore.regularizer.microbatch import MiniBatch, ReferenceScores
 from megatron_kl.mcore.regularizer.twin import is_twin, with_noise_of
@@ -65,8 +70,7 @@ class ReferenceSource:
 class ReferencePass:
     """`chunks` and `head` are the policy's. `vocab_size` is the true size, or None if the user didn't give it.
 
-    Attributes:
-        shares_draws: Whether the reference has the policy's architecture, and so gets the training pass's noise.
+    A reference with the policy's architecture gets the training pass's noise.
     """
 
     def __init__(
@@ -79,7 +83,8 @@ class ReferencePass:
         vocab_size: int | None,
     ) -> None:
         source.check(settings)
-        self.shares_draws = not source.precomputed
+        self._is_twin = False
+        self._shares_draws = not source.precomputed
         self._source = source
         self._settings = settings
         self._chunks = chunks
@@ -95,7 +100,8 @@ class ReferencePass:
                 check_dense_teacher(self._chunks, chunks)
         with groups.failing_together(chunks.world):
             self._head = Head.of(self._chunks, settings, vocab_size=vocab_size)
-        self.shares_draws = is_twin(self._chunks, chunks)
+        self._is_twin = is_twin(self._chunks, chunks)
+        self._shares_draws = self._is_twin
 
     def run(self, minibatches: list[MiniBatch], state: KLState, *, dense: bool, held_out: bool) -> None:
         """Give each micro-batch its `reference`, in the modes that the policy is in.
@@ -110,11 +116,7 @@ class ReferencePass:
         teacher = Teacher(borrowed=True, resplit=resplit) if dense else None
         # A loop that names no estimator doesn't know which it will get, so it has the logprobs with either.
         with_logprobs = not dense or self._settings.kl_estimator is None
-        with (
-            self._policy.leaving_no_trace(),
-            routing_freely(self._chunks.modules()),
-            self._as_reference(state, held_out=held_out),
-        ):
+        with self._running(state, held_out=held_out):
             for minibatch in minibatches:
                 _record(minibatch, self._score(minibatch, dense=dense, teacher=teacher, with_logprobs=with_logprobs))
             if state.rolling is None or not self._settings.kl_log_initial:
@@ -128,6 +130,40 @@ class ReferencePass:
                 pairs = zip(found, initial, strict=True)
                 _record(minibatch, [scores._replace(initial_logprobs=first.logprobs) for scores, first in pairs])
 
+    def check_draws(self, minibatch: MiniBatch, state: KLState) -> None:
+        """After a training pass, where the reference runs other code than the policy and so may draw otherwise."""
+        if not self._shares_draws or not any(
+            groups.gather_objects(minibatch.replay.draws_diverged, self._policy.world)
+        ):
+            return
+        # That does no harm if the reference makes no use of its draws, as Transformer Engine's attention may not.
+        with_its_draws = self._logprobs(minibatch, state)
+        self._shares_draws = False
+        with_others = self._logprobs(minibatch, state)
+        gaps = [first - second for first, second in zip(with_its_draws, with_others, strict=True)]
+        if kl_above_rounding([gap.square() / 2 for gap in gaps], self._policy, num_tokens=minibatch.num_tokens):
+            self._shares_draws = True
+            raise ValueError(
+                "the reference and the policy draw different amounts of random numbers, as they do with an adapter's "
+                "dropout on top of the model's. Their noise would then differ, and count as divergence: switch one off."
+            )
+
+    def _logprobs(self, minibatch: MiniBatch, state: KLState) -> list[Tensor]:
+        with self._running(state, held_out=True):
+            found = self._score(minibatch, dense=False, teacher=None, with_logprobs=True)
+        return [cast(Tensor, scores.logprobs) for scores in found]
+
+    @contextlib.contextmanager
+    def _running(self, state: KLState, *, held_out: bool) -> Iterator[None]:
+        own_draws = {} if self._shares_draws else global_streams(self._policy.device)
+        with (
+            self._policy.leaving_no_trace(),
+            rewound(own_draws),
+            routing_freely(self._chunks.modules()),
+            self._as_reference(state, held_out=held_out),
+        ):
+            yield
+
     def _as_reference(self, state: KLState, *, held_out: bool) -> AbstractContextManager[object]:
         if state.rolling is not None:
             return state.rolling.borrowed() if held_out else state.reference_weights()
@@ -138,7 +174,7 @@ class ReferencePass:
     @contextlib.contextmanager
     def _own_model(self) -> Iterator[None]:
         chunks = self._chunks
-        noise = with_noise_of(self._policy, twin=chunks) if self.shares_draws else chunks.without_noise()
+        noise = with_noise_of(self._policy, twin=chunks) if self._is_twin else chunks.without_noise()
         # The teacher gets the policy's batches, so its stages have to exchange shapes if the policy's do.
         varies = self._policy.config.variable_seq_lengths or chunks.config.variable_seq_lengths
         with noise, forward_alone(chunks.modules(), chunks.config), patched(chunks.config, variable_seq_lengths=varies):
@@ -156,7 +192,7 @@ class ReferencePass:
             scores = self._head.score(unrounded(given) if dense else given, request)
             return ReferenceScores(logprobs=scores.logprobs, teacher=kept)
 
-        return minibatch.replay.score(self._chunks, self._head, score, shares_draws=self.shares_draws)
+        return minibatch.replay.score(self._chunks, self._head, score, shares_draws=self._shares_draws)
 
 
 def _record(minibatch: MiniBatch, results: list[ReferenceScores]) -> None:

@@ -21,7 +21,7 @@ from megatron_kl.mcore.regularizer.checks import (
     term_for_batch,
     term_of,
 )
-from megatron_kl.mcore.regularizer.guards import STEP, CallGuard, check_draws_line_up, check_equal_models_agree
+from megatron_kl.mcore.regularizer.guards import STEP, CallGuard, check_equal_models_agree
 from megatron_kl.mcore.regularizer.microbatch import Current, MiniBatch
 from megatron_kl.mcore.regularizer.policy_passes import LossPass, Policy
 from megatron_kl.mcore.regularizer.reference_pass import Context, ReferencePass, ReferenceSource
@@ -315,8 +315,8 @@ class KLRegularizer:
     def _check_noise_is_shared(self, minibatch: MiniBatch) -> None:
         """After the first training pass, which is before any update."""
         rolling = self._state.rolling
-        if rolling is None and self._uses_kl and self._reference_pass.shares_draws:
-            check_draws_line_up(minibatch, self._chunks)
+        if rolling is None and self._uses_kl:
+            self._reference_pass.check_draws(minibatch, self._state)
         if rolling is not None and rolling.equals_policy and not self._chunks.config.moe_enable_routing_replay:
             check_equal_models_agree(minibatch, self._chunks)
 
@@ -332,7 +332,7 @@ class KLRegularizer:
         """Measure the KL on held-out batches, at any time. It takes the keywords of `forward_backward`.
 
         It runs without dropout and never calls `loss_func`. The coefficient, the reference, the gradients and
-        torch's random streams stay as they were. The metrics are equal on all ranks:
+        the model's random streams stay as they were. The metrics are equal on all ranks:
 
             kl/mean       the estimator's mean, in the controller's unit
             kl/ref_step   the step whose weights were the reference

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from megatron_kl import KLRegularizer
-from tests.support.loops import Loop, zero_loss
+from tests.support.loops import Loop, lm_loss, zero_loss
 from tests.support.models import VOCAB, make_rollouts
 from tests.support.ranks import on_ranks
 
@@ -178,9 +178,27 @@ def _noise_that_cannot_be_shared(folder):
     loop = Loop(folder, ROWS, {"pp": 2}, **adapter)
     means = [_first_pass(loop, ref_context=functools.partial(_adapter_off, loop)) for _ in range(2)]
     assert means[0] != means[1]  # noise that only the policy has is drawn afresh
+    _draws_that_the_reference_ignores(loop)
     loop = Loop(folder, ROWS, {"pp": 2}, **adapter, **DROPOUT)
     with pytest.raises(ValueError, match="different amounts of random numbers"):
         _first_pass(loop, ref_context=functools.partial(_adapter_off, loop))
+
+
+def _draws_that_the_reference_ignores(loop):
+    """Transformer Engine's attention moves the generator on without any dropout. That is no noise."""
+
+    def draw(*_):
+        torch.rand(1)
+
+    loop.chunks.models[0].decoder.register_forward_pre_hook(draw)
+    kl = KLRegularizer(loop.model, kl_coef=1e-12, ref_context=functools.partial(_adapter_off, loop))
+    kl.forward_backward(**loop.arguments())
+    kl.step()
+    results = []
+    for schedule in (kl.forward_backward, loop.stock):
+        torch.manual_seed(0)
+        results.append((schedule(**loop.arguments(lm_loss)), torch.rand(1)))
+    torch.testing.assert_close(*results)
 
 
 def _first_pass(loop, **settings):
