@@ -1,30 +1,33 @@
-"""The controllers on the built-in task, in a light loop with the package's own loss, estimator and references.
+"""The controllers on a small model, in a light loop with the package's own loss, estimator and references.
 
-    python tools/controller_study.py hold      does Ziegler's rule hold the target, where a fixed coefficient doesn't?
-    python tools/controller_study.py settle    how much sooner does PI control settle? Writes docs/img/controllers.png
-    python tools/controller_study.py moving    what happens to an adaptive coefficient under a moving reference?
-    python tools/controller_study.py lag       why can't a high coefficient hold the KL to a lagged reference down?
-    python tools/controller_study.py noise     does PI control hold a small target on k1? This one simulates its policy.
+    python tools/controller_study.py settle     the KL's peak and its settling. Writes docs/img/controllers.png
+    python tools/controller_study.py simulated  the same for simulated policies, with delays and noise
+    python tools/controller_study.py hold       does Ziegler's rule hold the target, where a fixed coefficient doesn't?
+    python tools/controller_study.py moving     what happens to an adaptive coefficient under a moving reference?
+    python tools/controller_study.py lag        why can't a high coefficient hold the KL to a lagged reference down?
 
-The policy is the built-in model without its attention, which the task doesn't need. A step takes milliseconds.
+The policy is the built-in model without its attention, which the tasks don't need. A step takes milliseconds.
 """
 
 import argparse
+import collections
 import functools
 import itertools
 import logging
 import math
+import random
 import statistics
 import warnings
-from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from megatron_kl import PIKLController, RollingReference, clipped_policy_loss, kl_estimate
 from megatron_kl.rl.advantages import group_advantages
-from megatron_kl.rl.controllers import make_controller
+from megatron_kl.rl.controllers import KLController, make_controller
 from megatron_kl.rl.schedules import make_schedule
 from megatron_kl.settings import KLSettings
 
@@ -33,208 +36,257 @@ WIDTH = 32
 BATCH = 256
 GROUP = 8
 LENGTH = 8
-LR = 3e-3
-TARGETS = (0.1, 0.3)
+TEXT_BATCH = 8  # sequences, when fine-tuning
 STARTS = (10, 0.1)
-SEEDS = range(9101, 9106)  # nothing was tuned on these
-HORIZONS = (5, 10, 15, 20, 30, 40)  # in batches
-STEPS = 900
+SEED = 9101  # nothing was tuned on this one or the next
+HORIZONS = (5, 10, 20, 40)  # in batches
 
 
-class Policy(torch.nn.Module):
-    def __init__(self) -> None:
+class Job(NamedTuple):
+    task: str = "RL"  # or "fine-tuning"
+    optimizer: str = "Adam"  # or "SGD"
+    lr: float = 3e-3
+    steps: int = 600
+    seed: int = SEED
+    momentum: float = 0.9
+    rewarded_steps: float = math.inf  # after these, the KL is the whole loss
+
+
+class Run(NamedTuple):
+    """Each has a value for every step."""
+
+    kl: list[float]  # exact, over the batch's positions in RL and over all contexts in fine-tuning
+    initial: list[float]  # the KL to step 0
+    coef: list[float]
+    reward: list[float]
+
+
+class Policies(torch.nn.Module):
+    """One for each controller. They start equal, and are trained side by side."""
+
+    def __init__(self, count: int) -> None:
         super().__init__()
-        self.embedding = torch.nn.Parameter(torch.randn(TOKENS, WIDTH))
         shapes = [(WIDTH, 4 * WIDTH), (2 * WIDTH, WIDTH), (WIDTH, TOKENS)]
-        self.up, self.down, self.head = (torch.nn.Parameter(0.02 * torch.randn(shape)) for shape in shapes)
+        weights = [torch.randn(TOKENS, WIDTH), *(0.02 * torch.randn(shape) for shape in shapes)]
+        self.embedding, self.up, self.down, self.head = (torch.nn.Parameter(w.repeat(count, 1, 1)) for w in weights)
 
-    def forward(self) -> torch.Tensor:
-        """log p(next token | token), [16, 16]."""
+    def forward(self) -> Tensor:
+        """log p(next token | token), [policies, 16, 16]."""
         gate, up = (F.rms_norm(self.embedding, [WIDTH]) @ self.up).chunk(2, -1)
         return (F.rms_norm(self.embedding + (F.silu(gate) * up) @ self.down, [WIDTH]) @ self.head).log_softmax(-1)
 
+    def clip_gradients(self) -> None:
+        """To a norm of 1 for each policy."""
+        gradients = [parameter.grad for parameter in self.parameters() if parameter.grad is not None]
+        norms = torch.cat([gradient.flatten(1) for gradient in gradients], 1).norm(dim=1)
+        for gradient in gradients:
+            gradient /= norms.clamp(min=1)[:, None, None]
 
-def run(
-    seed: int, *, momentum: float = 0.9, rewarded_steps: float = math.inf, **options: float
-) -> Iterator[dict[str, float]]:
-    """Endless GRPO steps, with `KLSettings(**options)`. After `rewarded_steps`, the KL is the whole loss."""
-    torch.manual_seed(seed)
-    policy = Policy()
-    settings = KLSettings(**options)
-    group_ids = torch.arange(BATCH) // GROUP
-    adam = torch.optim.Adam(policy.parameters(), LR, betas=(momentum, 0.999), fused=True)
-    controller = make_controller(settings, None)
-    reference = RollingReference(policy, make_schedule(settings))
-    initial = policy().detach()
-    for step in itertools.count():
+
+def sample(table: Tensor, first: Tensor) -> tuple[Tensor, Tensor]:
+    """Each token's predecessor and the token itself, [policies, sequences, length]."""
+    cumulative = table.detach().exp().cumsum(-1)[..., :-1].flatten(0, 1)
+    offsets = TOKENS * torch.arange(len(table))[:, None]
+    tokens = [first.expand(len(table), -1)]
+    for uniform in torch.rand(LENGTH, *tokens[0].shape, 1):
+        tokens.append(torch.searchsorted(F.embedding(offsets + tokens[-1], cumulative), uniform)[..., 0])
+    return torch.stack(tokens[:-1], -1), torch.stack(tokens[1:], -1)
+
+
+def lookup(table: Tensor, index: Tensor) -> Tensor:
+    """Each policy's own entries, by their place in its flattened table."""
+    return table.flatten(1).gather(1, index.flatten(1)).view_as(index)
+
+
+def show(controller: KLController, kl: Tensor, log_ratio: Tensor | None) -> None:
+    if isinstance(controller, PIKLController):
+        controller.observe(kl, None, log_ratio=log_ratio)
+        controller.step()
+    else:  # the others need only the mean, which is quicker
+        controller.update(kl.mean(), len(kl))
+
+
+def train(job: Job, controllers: list[KLController], **schedule: float) -> list[Run]:
+    """GRPO on counting up, with k3+; or fine-tuning on a random Markov chain's text, with the exact KL."""
+    torch.manual_seed(job.seed)
+    text = (1.5 * torch.randn(TOKENS, TOKENS)).log_softmax(-1).expand(len(controllers), -1, -1)
+    policies = Policies(len(controllers))
+    optimizer: torch.optim.Optimizer = torch.optim.SGD(policies.parameters(), job.lr, momentum=job.momentum)
+    if job.optimizer == "Adam":
+        optimizer = torch.optim.Adam(policies.parameters(), job.lr, betas=(job.momentum, 0.999), fused=True)
+    reference = RollingReference(policies, make_schedule(KLSettings(**schedule)))
+    group_ids = torch.arange(len(controllers) * BATCH) // GROUP
+    initial = policies().detach()
+    rows = []
+    for step in range(job.steps):
         with reference.swapped(), torch.no_grad():
-            ref_table = policy()
-        table = policy()
-        tokens = [group_ids % TOKENS]
-        cumulative = table.detach().exp().cumsum(-1)[:, :-1]
-        for uniform in torch.rand(LENGTH, BATCH, 1):
-            tokens.append((cumulative[tokens[-1]] < uniform).sum(-1))
-        before = torch.stack(tokens[:-1], 1)
-        after = torch.stack(tokens[1:], 1)
-        rewards = (after == (before + 1) % TOKENS).float().mean(1)
-        logprobs = table[before, after]
-        ref_logprobs = ref_table[before, after]
-        kl = kl_estimate(logprobs, ref_logprobs, "k3+")
-        advantages = group_advantages(rewards, group_ids) * (step < rewarded_steps)
-        loss = clipped_policy_loss(logprobs, logprobs, advantages[:, None])
-        adam.zero_grad()
-        (loss + controller.value * kl).mean().backward()
-        torch.nn.utils.clip_grad_norm_(policy.parameters(), 1.0)
-        adam.step()
-        row = {"coef": controller.value, "reward": rewards.mean().item()}
-        row["initial"] = (table.exp() * (table - initial)).sum(-1).mean().item()
-        controller.observe(kl, None, log_ratio=logprobs - ref_logprobs)
-        yield {**row, "kl": controller.step(update=not reference.equals_policy)}
+            ref_table = policies()
+        table = policies()
+        exact = (table.exp() * (table - ref_table)).sum(-1)
+        if job.task == "RL":
+            before, after = sample(table, group_ids[:BATCH] % TOKENS)
+        else:
+            before, after = sample(text, torch.randint(TOKENS, [TEXT_BATCH]))
+        rewards = (after == (before + 1) % TOKENS).float().mean(-1)
+        logprobs = lookup(table, TOKENS * before + after)
+        if job.task == "RL":
+            ref_logprobs = lookup(ref_table, TOKENS * before + after)
+            advantages = group_advantages(rewards.flatten(), group_ids) * (step < job.rewarded_steps)
+            loss = clipped_policy_loss(logprobs, logprobs, advantages.view(-1, BATCH, 1))
+            kl = kl_estimate(logprobs, ref_logprobs, "k3+")
+            log_ratios = list(logprobs.detach() - ref_logprobs)
+            true_kl = lookup(exact, before).mean((1, 2))
+        else:
+            loss = -logprobs
+            kl = lookup(exact, before)
+            log_ratios = [None] * len(controllers)
+            true_kl = exact.mean(1)
+        coefs = torch.tensor([controller.value for controller in controllers])
+        optimizer.zero_grad()
+        (loss + coefs[:, None, None] * kl).mean((1, 2)).sum().backward()
+        policies.clip_gradients()
+        optimizer.step()
+        to_initial = (table.exp() * (table - initial)).sum(-1).mean(1)
+        rows.append(torch.stack([true_kl, to_initial, coefs, rewards.mean(1)], 1).detach())
+        if not reference.equals_policy:
+            for controller, values, log_ratio in zip(controllers, kl.detach(), log_ratios, strict=True):
+                show(controller, values, log_ratio)
         reference.advance()
+    return [Run(*columns) for columns in torch.stack(rows, -1).tolist()]
 
 
-def column(steps: int, name: str, seed: int, **options: float) -> list[float]:
-    return [row[name] for row in itertools.islice(run(seed, **options), steps)]
+def controller(coef: float, target: float | None = None, horizon: float | None = None) -> KLController:
+    return make_controller(KLSettings(kl_coef=coef, kl_target=target, kl_horizon=horizon), None)
 
 
 @functools.cache
-def right_coefficient(target: float) -> float:
-    """The one that holds `target`, found on a seed of its own."""
-    return statistics.geometric_mean(column(600, "coef", 0, kl_coef=0.3, kl_target=target)[300:])
+def right_coefficient(task: str, target: float) -> float:
+    """The one that holds `target`."""
+    (run,) = train(Job(task, steps=400, seed=SEED + 1), [controller(0.3, target)])
+    return statistics.geometric_mean(run.coef[200:])
 
 
-def worst_late_ratio(kls: list[float], target: float) -> float:
-    """KL / target, for the 10-step mean of the last third that is furthest from the target."""
-    late = kls[len(kls) * 2 // 3 :]
-    return max((statistics.fmean(late[i : i + 10]) / target for i in range(len(late) - 9)), key=lambda r: abs(r - 1))
+def ten_step_ratios(kls: list[float], target: float) -> list[float]:
+    """The trailing mean's ratio to the target, at every step."""
+    return [sum(kls[max(step - 9, 0) : step + 1]) / 10 / target for step in range(len(kls))]
 
 
-def settling_step(rows: Iterator[dict[str, float]], target: float, limit: int) -> int | None:
-    """The first step from which the trailing 10-step mean stays within 15% for 50 steps, if that is before `limit`."""
-    kls = []
-    since = 9
-    for step, row in enumerate(rows):
-        kls.append(row["kl"])
-        if step >= 9 and abs(statistics.fmean(kls[-10:]) / target - 1) > 0.15:
-            since = step + 1
-        if since >= limit:
-            return None
-        if step - since + 1 == 50:
-            return since
-    return None
+def settling_step(kls: list[float], target: float) -> int:
+    """The step from which the trailing 10-step mean stays within 15% of the target until the run ends."""
+    return 1 + max(step for step, ratio in enumerate(ten_step_ratios(kls, target)) if abs(ratio - 1) > 0.15)
 
 
-def hold() -> None:
-    target = TARGETS[1]
-    right = right_coefficient(target)
-    print(f"target {target}, right coefficient {right:.3g}, horizon 20 batches\n")
-    print(
-        "| Seed | Start | Worst 10-step KL / target | Fixed: late KL / target | Reward, early and late |\n|-|-|-|-|-|"
-    )
-    for seed, start in itertools.product(SEEDS, STARTS):
-        rows = list(itertools.islice(run(seed, kl_coef=start * right, kl_target=target, kl_horizon=20 * BATCH), STEPS))
-        worst = worst_late_ratio([row["kl"] for row in rows], target)
-        rewards = [row["reward"] for row in rows]
-        fixed = statistics.fmean(column(STEPS, "kl", seed, kl_coef=start * right)[600:]) / target
-        rise = f"{statistics.fmean(rewards[:50]):.2f}, {statistics.fmean(rewards[-50:]):.2f}"
-        print(f"| {seed} | {start}x | {worst:.2f} | {fixed:.2g} | {rise} |", flush=True)
+def compared(pi: list[float], zieglers: list[list[float]], target: float) -> str:
+    """Cells: PI control's peak and settling step, the best horizon's, and the ratio of those steps."""
+    best = min(zieglers, key=lambda kls: settling_step(kls, target))
+    steps = [settling_step(kls, target) for kls in (pi, best)]
+    peaks = [max(kls) / target for kls in (pi, best)]
+    return f"{peaks[0]:.2f} | {steps[0]} | {peaks[1]:.1f} | {steps[1]} | {steps[1] / steps[0]:.1f}"
 
 
 def settle() -> None:
     import matplotlib.pyplot as plt
 
-    figure, axes = plt.subplots(2, 2, figsize=(10, 5.5), sharex=True, layout="constrained")
-    print("| Target | Start | PI settles at | Best horizon's step (horizon) | Ratios |\n|-|-|-|-|-|")
-    ratios = []
-    for (target, start), axis in zip(itertools.product(TARGETS, STARTS), axes.flat, strict=True):
-        options = {"kl_coef": start * right_coefficient(target), "kl_target": target}
-        cases = []
-        for seed in SEEDS:
-            best = (STEPS, 0)  # each seed gets its own best horizon, which favours Ziegler's rule
-            for horizon in sorted(HORIZONS, key=lambda h: abs(h - 20)):
-                step = settling_step(run(seed, kl_horizon=horizon * BATCH, **options), target, best[0])
-                best = best if step is None else (step, horizon)
-            cases.append((settling_step(run(seed, **options), target, STEPS) or STEPS, *best))
-        ratios += [step / pi for pi, step, _ in cases]
-        cells = [[f"{pi}", f"{step} ({horizon})", f"{step / pi:.1f}"] for pi, step, horizon in cases]
-        print(f"| {target} | {start}x | " + " | ".join(map(", ".join, zip(*cells, strict=True))) + " |", flush=True)
-        for label, horizon in (("PI", None), (f"2019 rule, horizon {cases[0][2]} batches", cases[0][2] * BATCH)):
-            axis.plot(column(400, "kl", SEEDS[0], kl_horizon=horizon, **options), label=label, linewidth=1)
-        axis.axhspan(0.85 * target, 1.15 * target, color="0.85")
-        axis.set(title=f"target {target}, starting at {start}x the right coefficient", ylabel="KL per token")
-        axis.legend()
-    figure.supxlabel("step")
+    speeds = [Job(), Job(lr=1e-3, steps=800), Job(lr=3e-4, steps=1400), Job(lr=1e-4, steps=2200)]
+    cases = [(job, 0.1) for job in speeds] + [(job, 0.3) for job in speeds[::2]]
+    cases += [(Job(optimizer="SGD", lr=0.03, steps=800), 0.1)]
+    cases += [(Job("fine-tuning", lr=lr, steps=steps), 0.05) for lr, steps in ((1e-3, 600), (3e-4, 1000))]
+    figure, axes = plt.subplots(2, 2, figsize=(10, 5.5), layout="constrained")
+    plotted = {(speeds[0], 0.1): axes[0], (speeds[2], 0.1): axes[1]}
+    print("| Job | Target | Start | PI's peak | settles at | Ziegler's peak | settles at | Ratio |\n|-|-|-|-|-|-|-|-|")
+    for job, target in cases:
+        right = right_coefficient(job.task, target)
+        sequences = BATCH if job.task == "RL" else TEXT_BATCH
+        horizons = [None, *(horizon * sequences for horizon in HORIZONS)]
+        runs = train(job, [controller(start * right, target, horizon) for start in STARTS for horizon in horizons])
+        for place, start in enumerate(STARTS):
+            pi, *zieglers = (run.kl for run in runs[place * len(horizons) : (place + 1) * len(horizons)])
+            name = f"{job.task}, {job.optimizer} at {job.lr:g}, {job.steps} steps"
+            print(f"| {name} | {target} | {start}x | {compared(pi, zieglers, target)} |", flush=True)
+            if (job, target) in plotted:
+                axis = plotted[job, target][place]
+                axis.plot(pi, label="PI control", linewidth=1)
+                best = min(zieglers, key=functools.partial(settling_step, target=target))
+                axis.plot(best, label="Ziegler's rule, best horizon", linewidth=1)
+                axis.axhspan(0.85 * target, 1.15 * target, color="0.85")
+                axis.set(title=f"lr {job.lr:g}, from {start}x the right coefficient", xlabel="step")
+                axis.set(ylabel="KL per token", ylim=(0, 4 * target))
+    axes[0, 0].legend()
     figure.savefig(Path(__file__).parents[1] / "docs" / "img" / "controllers.png", dpi=90)
-    print(f"\nratio: least {min(ratios):.2f}, geometric mean {statistics.geometric_mean(ratios):.2f}")
+
+
+def simulate(controller: KLController, *, lag: int, delay: int, noise: float) -> list[float]:
+    """The true KLs of a policy whose KL is x^2, for a target of 1, which a coefficient of 1 holds.
+
+    Each step is one of SGD, with a rate of 1 / `lag`, on coefficient * x^2 / 2 - x, with the gradient clipped at 1.
+    The controller sees the KL `delay` steps late, with log-normal noise of mean 1.
+    """
+    generator = random.Random(SEED)
+    x = 0.0
+    kls = []
+    late = collections.deque([0.0] * delay)
+    for _ in range(8 * lag + 600):
+        x += max(1 - controller.value * x, -1) / lag
+        kls.append(x * x)
+        late.append(x * x)
+        controller.update(late.popleft() * generator.lognormvariate(-(noise**2) / 2, noise), 1)
+    return kls
+
+
+def simulated() -> None:
+    print("| Lag | Delay | Noise | Start | PI's peak | settles at | Ziegler's peak | settles at | Ratio |")
+    print("|-|-|-|-|-|-|-|-|-|")
+    policies = [(2, 0, 0.03), (10, 1, 0.03), (30, 4, 0.03), (30, 1, 0.3), (300, 1, 0.3), (3000, 1, 0.03)]
+    for (lag, delay, noise), start in itertools.product(policies, STARTS):
+        pi, *zieglers = (
+            simulate(controller(start, 1, horizon), lag=lag, delay=delay, noise=noise) for horizon in (None, *HORIZONS)
+        )
+        print(f"| {lag} | {delay} | {noise:.0%} | {start}x | {compared(pi, zieglers, 1)} |", flush=True)
+
+
+def hold() -> None:
+    target = 0.3
+    right = right_coefficient("RL", target)
+    print("| Start | 10-step KL / target, last third | Fixed: KL / target | Reward, early and late |\n|-|-|-|-|")
+    for start in STARTS:
+        run, fixed = train(Job(steps=900), [controller(start * right, target, 20 * BATCH), controller(start * right)])
+        late = ten_step_ratios(run.kl, target)[600:]
+        drift = statistics.fmean(fixed.kl[600:]) / target
+        rise = f"{statistics.fmean(run.reward[:50]):.2f}, {statistics.fmean(run.reward[-50:]):.2f}"
+        print(f"| {start}x | {min(late):.2f} to {max(late):.2f} | {drift:.2g} | {rise} |", flush=True)
 
 
 def moving() -> None:
     references = [{}, {"kl_penalty_step_lag": 4}, {"kl_penalty_step_lag": 32}]
     references += [{"kl_ref_reset_interval": 50}, {"kl_ref_ema_decay": 0.99}]
+    targets = (0.1, 0.003)
     print("| Reference | Target | KL / target, steps 50-150 | Coefficient at 150 | at 600 | KL to step 0 | Reward |")
     print("|-|-|-|-|-|-|-|")
-    for reference, target in itertools.product(references, (0.1, 0.003)):
-        rows = list(itertools.islice(run(SEEDS[0], kl_coef=0.3, kl_target=target, **reference), 600))
-        ratio = statistics.fmean(row["kl"] for row in rows[50:150]) / target
-        last = rows[-1]
+    for reference in references:
         name = ", ".join(f"{key}={value}" for key, value in reference.items()) or "frozen"
-        coefs = f"{rows[150]['coef']:.2g} | {last['coef']:.2g}"
-        print(
-            f"| {name} | {target} | {ratio:.2f} | {coefs} | {last['initial']:.2g} | {last['reward']:.2f} |", flush=True
-        )
+        runs = train(Job(), [controller(0.3, target) for target in targets], **reference)
+        for target, run in zip(targets, runs, strict=True):
+            ratio = statistics.fmean(run.kl[50:150]) / target
+            coefs = f"{run.coef[150]:.2g} | {run.coef[-1]:.2g}"
+            print(f"| {name} | {target} | {ratio:.2f} | {coefs} | {run.initial[-1]:.2g} | {run.reward[-1]:.2f} |")
 
 
 def lag() -> None:
-    changes = {
-        "none": {},
-        "no reward after step 32": {"rewarded_steps": 32},
-        "Adam without momentum": {"momentum": 0.0},
-    }
-    rules = {"3": {"kl_coef": 3}, "300": {"kl_coef": 300}, "PI": {"kl_coef": 0.3, "kl_target": 0.003}}
+    jobs = {"none": Job(), "no reward after step 32": Job(rewarded_steps=32), "no momentum": Job(momentum=0.0)}
+    rules = {"3": (3, None), "300": (300, None), "PI": (0.3, 0.003)}
     print("| Change | Coefficient | KL, steps 0-100 | 200-300 | 500-600 | Last coefficient | Reward |\n|-|-|-|-|-|-|-|")
-    for change, rule in itertools.product(changes, rules):
-        rows = list(itertools.islice(run(SEEDS[0], kl_penalty_step_lag=32, **changes[change], **rules[rule]), 600))
-        kls = [f"{statistics.fmean(row['kl'] for row in rows[start : start + 100]):.2g}" for start in (0, 200, 500)]
-        ending = f"{rows[-1]['coef']:.3g} | {rows[-1]['reward']:.2f}"
-        print(f"| {change} | {rule} | {' | '.join(kls)} | {ending} |", flush=True)
-
-
-def simulate(seed: int, *, target: float, rate: float, steps: int = 400) -> tuple[float, float]:
-    """The second half's true KL / target, and the share of all steps that halve or double the coefficient.
-
-    The policy is one distribution, reference * e^(tilt * rewards). The tilt goes `rate` of the way to its optimum,
-    1 / coefficient, at each step. The controller is shown k1 and nothing else.
-    """
-    torch.manual_seed(seed)
-    logits, rewards = torch.randn(2, 50, dtype=torch.float64)
-    controller = PIKLController(1.0, target, group=None)
-    tilt = 0.0
-    kls = []
-    jumps = 0
-    for _ in range(steps):
-        coef = controller.value
-        tilt += rate * (1 / coef - tilt)
-        policy = (logits + tilt * rewards).log_softmax(0)
-        k1 = policy - logits.log_softmax(0)
-        controller.observe(k1[torch.multinomial(policy.exp(), BATCH * LENGTH, replacement=True)], None)
-        controller.step()
-        kls.append((policy.exp() * k1).sum().item())
-        jumps += abs(math.log2(controller.value / coef)) > 0.999
-    return statistics.fmean(kls[steps // 2 :]) / target, jumps / steps
-
-
-def noise() -> None:
-    print("| Rate | Target | True KL / target | Most steps that halve or double |\n|-|-|-|-|")
-    for rate, target in itertools.product((0.03, 0.1, 0.3, 0.6, 1.0), (1e-2, 1e-3, 1e-4)):
-        ratios, jumps = zip(*(simulate(seed, target=target, rate=rate) for seed in SEEDS[:3]), strict=True)
-        print(f"| {rate} | {target:g} | {min(ratios):.2f} to {max(ratios):.2f} | {max(jumps):.1%} |", flush=True)
+    for change, job in jobs.items():
+        runs = train(job, [controller(*rule) for rule in rules.values()], kl_penalty_step_lag=32)
+        for rule, run in zip(rules, runs, strict=True):
+            kls = " | ".join(f"{statistics.fmean(run.kl[start : start + 100]):.2g}" for start in (0, 200, 500))
+            print(f"| {change} | {rule} | {kls} | {run.coef[-1]:.3g} | {run.reward[-1]:.2f} |", flush=True)
 
 
 if __name__ == "__main__":
-    studies = {"hold": hold, "settle": settle, "moving": moving, "lag": lag, "noise": noise}
+    studies = {"settle": settle, "simulated": simulated, "hold": hold, "moving": moving, "lag": lag}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("study", choices=studies)
     torch.set_num_threads(1)
     logging.disable(logging.WARNING)
-    warnings.filterwarnings("ignore", "The KL")
+    warnings.filterwarnings("ignore", ".*KL")
     studies[parser.parse_args().study]()
