@@ -191,6 +191,8 @@ class RunFolder:
             if damaged := logs.damaged_lines(path):
                 listed = ", line ".join(map(str, damaged[:10]))
                 warnings.warn(f"{path} is damaged at line {listed}. Every intact line stays.", stacklevel=1)
+            elif path.name == METRICS and (logged := logs.count_steps(path)) < step:
+                warnings.warn(f"{path} is damaged at line {logged + 1}. It ends before the checkpoint.", stacklevel=1)
 
     def start(self, step: int) -> None:
         """The run goes on from `step`."""

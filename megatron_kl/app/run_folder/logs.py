@@ -29,7 +29,8 @@ def _row(line: bytes) -> dict[str, Any] | None:
 
 def _is_debris(line: bytes) -> bool:
     """Whether the line is blank, or is what a crash leaves: zeros, or the start of a line."""
-    is_cut_short = not line.endswith(b"\n") and _START.startswith(line[: len(_START)])
+    has_line_break = b"\n" in line or b"\r" in line
+    is_cut_short = not has_line_break and _START.startswith(line[: len(_START)])
     return is_cut_short or not line.strip(b"\0 \t\r\n")
 
 

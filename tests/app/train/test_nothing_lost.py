@@ -208,6 +208,7 @@ def intact_lines_stay_and_damage_is_named(tmp):
         "zeros": ([bytes(9) + whole[0][9:], *whole[1:3]], 1),
         "inner": ([whole[0], whole[1][:40] + b"\xff}\n", whole[2]], 2),
         "last": ([*whole[:2], whole[2][:40] + b"\n"], 3),
+        "cut": ([*whole[:2], whole[2][:40]], 3),
         "blank": ([*whole[:3], b"\n"], None),
         "unended": ([*whole[:2], whole[2].rstrip()], None),
         "windows": ([line.replace(b"\n", b"\r\n") for line in whole[:3]], None),
@@ -217,7 +218,7 @@ def intact_lines_stay_and_damage_is_named(tmp):
         (run / "metrics.jsonl").write_bytes(b"".join(lines))
         if name == "zeros":
             (run / RECORD).unlink()
-        if number:
+        if number and name != "cut":
             assert f"line {number} isn't a step's" in refused(small_run, run, overwrite=True)
         said = small_run(run, steps=4, resume=True)
         assert f"damaged at line {number}." in said if number else "damaged" not in said
