@@ -102,7 +102,8 @@ class PIRule:
         self.paused_batches = 0
 
     def _follow_trend(self, kl: float, *, level: float, crossed: bool) -> None:
-        self.arrived = self.arrived or crossed
+        swings_near_target = self.gain < 0.7 and _is_near(level)  # the floor can keep such swings from crossing it
+        self.arrived = self.arrived or crossed or swings_near_target
         if crossed or (level > 1 and self.fallback is None):
             self._restart_trend(fallback=min(self.base, self.fallback or math.inf))
         if crossed and level <= 1:

@@ -81,7 +81,7 @@ def test_the_coefficient_is_not_lowered_while_the_kl_climbs(policy):
     assert max(kls) < 1.5
 
 
-@pytest.mark.parametrize("start", [0.1, 10])
+@pytest.mark.parametrize("start", [0.1, 1.1, 1.3, 10])
 @pytest.mark.parametrize("share", [1, 0.6])
 def test_swings_die_down_where_the_policy_answers_within_a_batch(share, start):
     kls, coefs = run(PIKLController(start, 1), Lag(share), 300)

@@ -95,6 +95,7 @@ class _PI:
         swings = crossed or slope * self.slope < -0.03
         self.slope, self.arrived = slope, self.arrived or crossed
         self.gain = max(0.8 * self.gain, 0.1) if swings else min(1.01 * self.gain, 1)
+        self.arrived |= self.gain < 0.7 and 0.5 < self.level < 2
         change = math.exp(self.gain * slowness * slope)
         self.base *= change * math.exp(0.05 * (0.5 + 2 * self.gain) * min(self.level - 1, 4))
         least = self._floor(ratio) if self.level < 1 and not self.arrived else 0
