@@ -60,7 +60,7 @@ def _clip(value, bound):
     return min(max(value, -bound), bound)
 
 
-def _true_kl(observed, log_ratios, mode):
+def _true_kl(observed, log_ratios, ratios_to_sampler, mode):
     """PI control's input for a sampled estimator, as docs/controllers.md defines it."""
 
     def mean_and_error(values):
@@ -69,11 +69,14 @@ def _true_kl(observed, log_ratios, mode):
         weights = torch.cat(torch.autograd.grad(mean, leaves))
         return mean.item(), (torch.cat(values).std(correction=0) * weights.norm()).item()
 
-    mean, error = mean_and_error(observed)
+    def weighted(values):
+        return [ratio * value for ratio, value in zip(ratios_to_sampler, values, strict=True)]
+
+    mean, error = mean_and_error(weighted(observed))
     if mean + 2 * error < 0:
         return None
-    k1, error = mean_and_error(log_ratios)
-    k3, _ = mean_and_error([((-d).exp() - 1 + d).clamp(max=10) for d in log_ratios])
+    k1, error = mean_and_error(weighted(log_ratios))
+    k3, _ = mean_and_error([each.clamp(max=10) for each in weighted((-d).exp() - 1 + d for d in log_ratios)])
     return max(k3, k1 - 4 * error)
 
 
@@ -206,17 +209,21 @@ class Oracle:
         mean, coef = _aggregate(kls, unit, None).item(), self.coef
         is_external = self.fixed is not None or self.top_k
         if self.option("kl_target") and (is_external or (source if source is not None else 0) != step):
-            self._adapt(kls, starts, refs, unit)
+            self._adapt(rows, kls, starts, refs, unit)
         metrics = {"loss": statistics.fmean(losses), "grad_norm": statistics.fmean(norms), "kl/mean": mean}
         return {"step": step, **metrics, "kl/coef": coef, "kl/ref_step": source}
 
-    def _adapt(self, kls, starts, refs, unit):
+    def _adapt(self, rows, kls, starts, refs, unit):
         kl, target = _aggregate(kls, unit, None).item(), self.option("kl_target")
         if horizon := self.option("kl_horizon"):
             self.coef *= 1 + _clip(kl / target - 1, 0.2) * sum(len(values) > 0 for values in kls) / horizon
             return
         if self.estimator not in DENSE:
-            kl = _true_kl(kls, [start[1] - ref[1] for start, ref in zip(starts, refs, strict=True)], unit)
+            ratios = [
+                (start[1] - _scored(row, row["logprobs"])).exp() if "logprobs" in row else 1
+                for row, start in zip(rows, starts, strict=True)
+            ]
+            kl = _true_kl(kls, [start[1] - ref[1] for start, ref in zip(starts, refs, strict=True)], ratios, unit)
         if kl:
             self.coef = self.pi.answer(self.coef, kl / target)
 

@@ -48,6 +48,15 @@ def _defaults(folder, other):
     assert step("sampler_logprobs")["kl/mean"] == pytest.approx((torch.expm1(-gaps) + gaps).mean().item(), rel=1e-4)
     loop.check_grads(policy)
 
+    # Where the reference itself has sampled, the controller's input is weighted to be the policy's KL.
+    stale = loop.arguments(
+        fields=["loss_mask", "ref_logprobs"],
+        change=lambda b: {"sampler_logprobs": b["ref_logprobs"], "ref_logprobs": None},
+    )
+    kl.forward_backward(**stale)
+    weighted = gaps.exp() * (torch.expm1(-gaps) + gaps)
+    assert kl.step(False)["kl/controller_input"] == pytest.approx(weighted.mean().item(), rel=1e-4)
+
     kl = KLRegularizer(loop.model, kl_coef=0.3, ref_precomputed=True, vocab_size=VOCAB)
     with pytest.raises(ValueError, match="only on tokens that the policy sampled"):
         step("ref_logprobs")
