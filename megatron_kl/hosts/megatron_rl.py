@@ -120,7 +120,7 @@ class Run(RunState):
         temperature = self._args.rl_default_temperature if self._wants_kl else 1.0
 
         def score(stand_in: Tensor, labels: Tensor) -> Tensor:
-            request = Request(labels=labels, temperature=temperature)
+            request = Request(labels=labels, temperature=temperature, num_scored=labels.numel())
             if self._is_dense and not no_grad:
                 assert self._term is not None
                 scores = self.score_against_teacher(stand_in, request, tokens=tokens, term=self._term)

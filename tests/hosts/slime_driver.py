@@ -176,7 +176,7 @@ def check_kl_acts(folder, other):
     in_reward = {"use_kl_loss": False, "kl_coef": 0.1}
     with pytest.raises(ValueError, match="grpo ignores --kl-coef"):
         Actor(folder, other, {"kl_target": 0.1}, **in_reward)
-    Actor(folder, other, {"kl_target": 0.1}, **in_reward, advantage_estimator="reinforce_plus_plus").rollout(0)
+    Actor(folder, other, {"kl_target": 0.1}, **in_reward, advantage_estimator="reinforce_plus_plus_baseline").rollout(0)
     custom = {"loss_type": "custom_loss", "custom_loss_function_path": f"{loss.__name__}.sft_loss_function"}
     with pytest.raises(ValueError, match="didn't reach the loss"):
         Actor(folder, other, {"kl_target": 0.1}, **custom).rollout(0)

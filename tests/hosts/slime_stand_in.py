@@ -20,6 +20,7 @@ from tests.support.models import load, logprobs
 
 DEFAULTS = {
     "advantage_estimator": "grpo",
+    "allgather_cp": False,
     "custom_advantage_function_path": None,
     "kl_coef": 0.0,
     "kl_loss_coef": 0.5,
@@ -68,7 +69,8 @@ def compute_approx_kl(log_probs, log_probs_base, kl_loss_type, importance_ratio=
     return oracle.k3(log_probs, log_probs_base)
 
 
-def _micro_batches(data):
+def _micro_batches(data_iterator):
+    data = data_iterator[0].rollout_data
     return [{name: [values[index]] for name, values in data.items()} for index in range(len(data["unconcat_tokens"]))]
 
 
@@ -87,11 +89,11 @@ def initialize_model_and_optimizer(args, role="actor"):
     return (args.loop.model,)
 
 
-def forward_only(args, model, data, store_prefix=""):
+def forward_only(args, model, data_iterator, store_prefix=""):
     stages.append((store_prefix, os.environ["ROUTING_REPLAY_STAGE"]))
     model[0].eval()
     with torch.no_grad():
-        values = [_logprobs(args, batch, _logits(model, batch)) for batch in _micro_batches(data)]
+        values = [_logprobs(args, batch, _logits(model, batch)) for batch in _micro_batches(data_iterator)]
     model[0].train()
     return {f"{store_prefix}log_probs": values}
 
@@ -123,19 +125,19 @@ def loss_function(args, batch, logits):
     return _policy_loss(args, batch, logits)
 
 
-def train_one_step(args, model, data):
+def train_one_step(args, model, data_iterator):
     """It leaves the gradient in the model, and moves no weight."""
     args.loop.optimizer.zero_grad()
     total = 0.0
-    for batch in _micro_batches(data):
+    for batch in _micro_batches(data_iterator):
         loss = loss_function(args, batch, _logits(model, batch))
         loss.backward()
         total += loss.item()
     return {"loss": total}, args.grad_norm
 
 
-def train(rollout_id, args, model, data):
-    return train_one_step(args, model, data)[0]
+def train(rollout_id, args, model, data_iterator):
+    return train_one_step(args, model, data_iterator)[0]
 
 
 class Actor:
@@ -157,6 +159,7 @@ class Actor:
         rows = oracle.ROWS
         tokens = [torch.tensor(row["prompt_ids"] + row["response_ids"]) for row in rows]
         data = {
+            "tokens": tokens,
             "unconcat_tokens": tokens,
             "total_lengths": list(map(len, tokens)),
             "response_lengths": [len(row["response_ids"]) for row in rows],
@@ -167,16 +170,17 @@ class Actor:
             data["rollout_log_probs"] = [
                 logprobs(load(sampler), row, oracle.TEMPERATURE).detach().float() for row in rows
             ]
+        data_iterator = [argparse.Namespace(rollout_data=data)]
         os.environ["ROUTING_REPLAY_STAGE"] = "fallthrough"
         self.loop.load(self.reference)
-        data |= forward_only(self.args, self.loop.model, data, store_prefix="ref_")
+        data |= forward_only(self.args, self.loop.model, data_iterator, store_prefix="ref_")
         os.environ["ROUTING_REPLAY_STAGE"] = "record"
         if old_policy:
             self.loop.load(self.policy if old_policy is True else old_policy)
-            data |= forward_only(self.args, self.loop.model, data)
+            data |= forward_only(self.args, self.loop.model, data_iterator)
         self.loop.load(self.policy)
         compute_advantages_and_returns(self.args, data)
-        self.metrics = train(number, self.args, self.loop.model, data)
+        self.metrics = train(number, self.args, self.loop.model, data_iterator)
         interval = getattr(self.args, "ref_update_interval", None)
         if interval and (number + 1) % interval == 0:
             self.reference = self.policy

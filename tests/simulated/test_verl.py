@@ -65,3 +65,20 @@ def test_the_workers_follow_float64(tiny):
         for name, wanted in expected.items():
             torch.testing.assert_close(torch.tensor(got[name]).double()[scored], wanted[scored], rtol=0, atol=1e-4)
         assert got["grad_norm"] == pytest.approx(norms, rel=2e-4)
+
+
+def _syncs_in_passes(folder):
+    from tests.hosts.verl.workers import Job
+
+    found = []
+    for settings in (None, "kl_estimator=k3+,kl_target=0.01"):
+        job = Job(folder, settings)
+        with counting() as counts:
+            job.step(0, sampler=folder, global_batch_size=4, mini_batch_size=4)
+        found.append(counts.of("sync", inside="schedules:forward_backward"))
+    stock, ours = map(len, found)
+    assert 0 < ours <= stock, (ours, stock)
+
+
+def test_the_adapter_adds_no_sync_to_verls_passes(tiny):
+    on_strict_ranks(1, _syncs_in_passes, tiny(num_hidden_layers=2, vocab_size=128))

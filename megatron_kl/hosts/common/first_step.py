@@ -53,9 +53,9 @@ class FirstStep:
             yield
             return
         self._forget()
-        before = noise.random_state()
+        before = noise.random_state(self._chunks)
         yield
-        mine: list[float] = [self._num_terms, noise.random_state() != before]
+        mine: list[float] = [self._num_terms, noise.random_state(self._chunks) != before]
         mine += [sum(part.item() for part in parts) for parts in (self._raises_loss, self._tokens, self._gaps)]
         world = self._chunks.world
         sums = torch.tensor(mine, dtype=torch.float64, device=groups.device_for(world))

@@ -1,12 +1,11 @@
 """An RL host scores its reference without dropout, so noise in the policy's pass would count as divergence."""
 
-import random
 from typing import Any
 
 import torch
 
-from megatron_kl.mcore import core
 from megatron_kl.mcore.model.chunks import Chunks
+from megatron_kl.mcore.model.streams import model_streams
 from megatron_kl.ops import groups
 
 ADVICE = (
@@ -36,7 +35,7 @@ def _in_training(chunks: Chunks) -> str | None:
     config = chunks.config
     if config.num_moe_experts and "sinkhorn" in config.moe_router_load_balancing_type:
         return "the Sinkhorn router, which routes otherwise in training"
-    for module in (module for policy in chunks.policies for module in policy.modules()):
+    for module in chunks.modules():
         names = ("p",) if isinstance(module, torch.nn.modules.dropout._DropoutNd) else _DROPOUT_RATES
         for name in names:
             rate = vars(module).get(name)
@@ -45,9 +44,6 @@ def _in_training(chunks: Chunks) -> str | None:
     return None
 
 
-def random_state() -> list[Any]:
-    """A value that changes whenever this process draws from torch's, Megatron's or Python's generators."""
-    states = [torch.get_rng_state(), torch.cuda.get_rng_state()]
-    for state in core("tensor_parallel").get_cuda_rng_tracker().get_states().values():
-        states.append(state.get_state() if isinstance(state, torch.Generator) else state)
-    return [random.getstate(), *(state.tolist() for state in states)]
+def random_state(chunks: Chunks) -> list[Any]:
+    """A value that changes whenever this process, or a generator that the model holds, draws a random number."""
+    return [stream.get_state() for stream in model_streams(chunks.modules(), chunks.device).values()]

@@ -178,7 +178,10 @@ class RunState(KLState):
         `advance` is for a host that may save before the batch's last optimizer step.
         """
         self._teacher = Teacher(borrowed=True)
-        with contextlib.nullcontext() if self.rolling is None else self.reference_weights(advance=advance):
+        if self.rolling is None:
+            yield
+            return
+        with self.reference_weights(advance=advance), self.chunks.leaving_no_trace():
             yield
 
     def show(
@@ -204,7 +207,4 @@ class RunState(KLState):
     def finish(self, updated: bool = True) -> dict[str, float]:
         """Returns those metrics that exist."""
         self.controller.group = dist.group.WORLD  # some hosts rebuild their groups
-        metrics = {name: value for name, value in super().finish(updated).items() if value is not None}
-        if metrics.get("kl/mean") == 0:  # the host's reference is still the policy, which says nothing
-            self.controller.value = metrics["kl/coef"]
-        return metrics
+        return {name: value for name, value in super().finish(updated).items() if value is not None}

@@ -1,7 +1,7 @@
 """slime's scoring on the fused head, with its top-p replay. Nothing here imports slime."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -70,6 +70,14 @@ class Replay:
         return torch.cat(sizes)
 
 
+def loss_masks_on_host(rollout_data: Mapping[str, Any]) -> dict[int, Tensor]:
+    """Each sample's loss mask over all its tokens, by the id of its tensor of tokens. It takes one sync."""
+    masks = rollout_data["loss_masks"]
+    on_host = torch.cat(masks).cpu().ne(0).long().split([len(mask) for mask in masks])
+    samples = zip(rollout_data["tokens"], on_host, strict=True)
+    return {id(tokens): F.pad(mask, (len(tokens) - len(mask), 0)) for tokens, mask in samples}
+
+
 def _on_host(values: Integers) -> Tensor:
     return torch.as_tensor(values, dtype=torch.int64, device="cpu")
 
@@ -83,16 +91,19 @@ def score(
     *_: Any,
     with_entropy: bool,
     with_entropy_grad: bool,
+    num_in_loss: int | None = None,
     **__: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """With its first three arguments bound, this stands in for slime's `calculate_log_probs_and_entropy`.
 
     Returns the logprobs [T, 1], over the replayed sets if there are any, and the whole vocabulary's entropy [T].
+    `num_in_loss` is how many of the tokens the loss mask keeps. Without it, the head takes a sync to count them.
     """
     assert deferred.held is not None
     # A KL in the reward and distillation use the logprobs of tool tokens too.
     needs_all = args.kl_coef != 0 or getattr(args, "use_opd", False)
     sets = None if replay is None else replay.keep_sets(tokens)
+    num_scored = len(tokens) if needs_all else num_in_loss
     request = Request(
         labels=tokens[None],
         mask=None if needs_all else deferred.held.loss_mask,
@@ -100,6 +111,8 @@ def score(
         entropy=with_entropy,
         keep_ids=None if sets is None else sets.ids,
         keep_offsets=None if sets is None else sets.offsets,
+        num_scored=num_scored,
+        num_with_set=None if sets is None else num_scored,
     )
     scores = deferred.score(request)
     if scores.entropy is None:

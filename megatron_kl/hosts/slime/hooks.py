@@ -84,6 +84,7 @@ class SlimeHooks(MegatronHooks[RunState]):
         self._term: KLTerm | None = None
         self._fuses: bool | None = None
         self._rollout = _Rollout()
+        self._loss_masks: dict[int, Tensor] = {}  # of the running pass, so that it can count tokens with no sync
         # With a critic the role isn't known yet, and a critic's arguments differ.
         if not getattr(args, "use_critic", False):
             self._set_up_actor()
@@ -125,18 +126,24 @@ class SlimeHooks(MegatronHooks[RunState]):
                 state.take_over_head()
         return self.state
 
-    def _fused(self, state: RunState | None) -> contextlib.AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def _fused(self, state: RunState | None, data_iterator: Any) -> Iterator[None]:
         if state is None or state.deferred is None:
-            return contextlib.nullcontext()
-        return state.deferred.holding_back()
+            yield
+            return
+        self._loss_masks = head.loss_masks_on_host(data_iterator[0].rollout_data)
+        with state.deferred.holding_back():
+            yield
 
-    def forward_only(self, original: Original, *, model: Any, store_prefix: str = "", **others: Any) -> Batch:
+    def forward_only(
+        self, original: Original, *, model: Any, data_iterator: Any, store_prefix: str = "", **others: Any
+    ) -> Batch:
         state = self._state_of(model)
         stage = os.environ.get(_REPLAY_STAGE)
 
         def score() -> Batch:
-            with _routing_replay_stage(stage), self._fused(state):
-                return original(model=model, store_prefix=store_prefix, **others)
+            with _routing_replay_stage(stage), self._fused(state, data_iterator):
+                return original(model=model, data_iterator=data_iterator, store_prefix=store_prefix, **others)
 
         if store_prefix != "ref_" or state is None or state.rolling is None:
             return score()
@@ -182,6 +189,7 @@ class SlimeHooks(MegatronHooks[RunState]):
         *,
         logits: Tensor,
         args: Any,
+        unconcat_tokens: Sequence[Tensor],
         total_lengths: Sequence[int],
         response_lengths: Sequence[int],
         top_p_token_ids: Sequence[head.Integers] | None = None,
@@ -189,17 +197,20 @@ class SlimeHooks(MegatronHooks[RunState]):
         **others: Any,
     ) -> Any:
         lengths: dict[str, Any] = {"total_lengths": total_lengths, "response_lengths": response_lengths}
+        others["unconcat_tokens"] = unconcat_tokens
         deferred = None if self.state is None else self.state.deferred
         if deferred is None or deferred.held is None:
             sets = {"top_p_token_ids": top_p_token_ids, "top_p_token_offsets": top_p_token_offsets}
             result = original(logits, args=args, **lengths, **sets, **others)
         else:
+            lay_out: Callable[[Sequence[Tensor]], Tensor]
+            lay_out = functools.partial(_labels_of, size=logits.shape[1], allgather_cp=args.allgather_cp, **lengths)
+            num_in_loss = int(lay_out([self._loss_masks[id(tokens)] for tokens in unconcat_tokens]).sum())
             replay = None
             if top_p_token_ids is not None and top_p_token_offsets is not None:
-                lay_out = functools.partial(_labels_of, size=logits.shape[1], allgather_cp=args.allgather_cp, **lengths)
                 replay = head.Replay(token_ids=top_p_token_ids, offsets=top_p_token_offsets, lay_out=lay_out, **lengths)
             # slime isn't given the sets, or it would build a mask [T, V/tp] of them.
-            score = functools.partial(head.score, deferred, self._args, replay)
+            score = functools.partial(head.score, deferred, self._args, replay, num_in_loss=num_in_loss)
             with patched(sys.modules[_LOSS], calculate_log_probs_and_entropy=score):
                 result = original(logits, args=args, **lengths, **others)
         _, per_sample = result
@@ -260,12 +271,12 @@ class SlimeHooks(MegatronHooks[RunState]):
         state.show(measured, seq_tokens != 0, seq_tokens=seq_tokens, split_over_cp=True)
         state.first_step.count(seq_tokens, logprobs=trained, old_logprobs=scored if self._rollout.steps == 0 else None)
 
-    def train_one_step(self, original: Original, *, model: Any, **others: Any) -> Any:
+    def train_one_step(self, original: Original, *, model: Any, data_iterator: Any, **others: Any) -> Any:
         state = self._state_of(model)
         if state is None:
-            return original(model=model, **others)
-        with state.first_step.checking(cause=_NOT_IN_THE_LOSS), self._fused(state):
-            losses, grad_norm = original(model=model, **others)
+            return original(model=model, data_iterator=data_iterator, **others)
+        with state.first_step.checking(cause=_NOT_IN_THE_LOSS), self._fused(state, data_iterator):
+            losses, grad_norm = original(model=model, data_iterator=data_iterator, **others)
         self._rollout.steps += 1
         self._rollout.updated |= grad_norm is None or math.isfinite(grad_norm)
         if losses and self._uses_kl:
@@ -285,7 +296,7 @@ class SlimeHooks(MegatronHooks[RunState]):
         return result
 
 
-def _labels_of(tokens: Sequence[Tensor], *, size: int, allgather_cp: bool, **lengths: Sequence[int]) -> Tensor:
+def _labels_of(tokens: Sequence[Tensor], *, size: int, allgather_cp: bool, **lengths: Any) -> Tensor:
     return sys.modules[_LOSS]._build_shifted_tokens(
         T=size, device=torch.device("cpu"), unconcat_tokens=tokens, allgather_cp=allgather_cp, **lengths
     )
@@ -293,14 +304,14 @@ def _labels_of(tokens: Sequence[Tensor], *, size: int, allgather_cp: bool, **len
 
 SEAMS = [
     Seam(_MODEL, "initialize_model_and_optimizer", "args role", SlimeHooks.initialize_model_and_optimizer),
-    Seam(_MODEL, "forward_only", "model store_prefix", SlimeHooks.forward_only),
-    Seam(_MODEL, "train_one_step", "model", SlimeHooks.train_one_step),
+    Seam(_MODEL, "forward_only", "model data_iterator store_prefix", SlimeHooks.forward_only),
+    Seam(_MODEL, "train_one_step", "model data_iterator", SlimeHooks.train_one_step),
     Seam(_MODEL, "train", "rollout_id model", SlimeHooks.train),
     Seam(_LOSS, "compute_advantages_and_returns", "args rollout_data", SlimeHooks.compute_advantages_and_returns),
     Seam(
         _LOSS,
         "get_log_probs_and_entropy",
-        "logits args total_lengths response_lengths with_entropy top_p_token_ids top_p_token_offsets",
+        "logits args unconcat_tokens total_lengths response_lengths top_p_token_ids top_p_token_offsets",
         SlimeHooks.get_log_probs_and_entropy,
     ),
     Seam(_LOSS, "compute_approx_kl", "log_probs log_probs_base kl_loss_type", SlimeHooks.compute_approx_kl),

@@ -98,14 +98,12 @@ class DriverHooks(Hooks[RunState]):
             logprobs = data.batch["old_log_probs"]
             ref_logprobs = data.batch["ref_log_prob"]
             kl = sys.modules[_ALGOS].kl_penalty(logprobs, ref_logprobs, kl_penalty)
-        mask = data.batch["response_mask"]
         sampler_logprobs = data.batch.get("rollout_log_probs", None)
         measured = measure_samples(
             kl_ctrl, kl, logprobs=logprobs, ref_logprobs=ref_logprobs, sampler_logprobs=sampler_logprobs
         )
-        kl_ctrl.observe(mask=mask, **measured._asdict())
-        # While the reference is the policy, a KL of 0 says nothing about the coefficient.
-        kl_ctrl.step(update=bool(kl[mask != 0].any()))
+        kl_ctrl.observe(mask=data.batch["response_mask"], **measured._asdict())
+        kl_ctrl.step()
         return result
 
     def compute_advantage(self, original: Original, data: Any, **others: Any) -> Any:

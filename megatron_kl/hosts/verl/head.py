@@ -75,35 +75,45 @@ class HeadHooks(Hooks[RunState]):
             return None
         return DeferredHead(chunks, self.settings, vocab_size=self.settings.kl_vocab_size)
 
-    def forward(self, original: Original, **arguments: Any) -> Any:
-        asked = getattr(arguments.get("logits_processor"), "keywords", None)
-        if asked is None or arguments.get("value_model"):
-            return original(**arguments)
+    def forward(
+        self,
+        original: Original,
+        *,
+        model: Any,
+        input_ids: Any,
+        logits_processor: Any = None,
+        logits_processor_args: Any = None,
+        **others: Any,
+    ) -> Any:
+        run = functools.partial(original, model=model, input_ids=input_ids, **others)
+        as_verl_does = functools.partial(
+            run, logits_processor=logits_processor, logits_processor_args=logits_processor_args
+        )
+        asked = getattr(logits_processor, "keywords", None)
+        if asked is None or others.get("value_model"):
+            return as_verl_does()
         uses_top_k = asked.get("distillation_use_topk")
         top_k_loss = distillation.stock_loss_config(asked["logits_processor_func"]) if uses_top_k else None
         obstacles = {
             "calculate_sum_pi_squared": asked.get("calculate_sum_pi_squared"),
             distillation.ANOTHER_LOSS: uses_top_k and top_k_loss is None,
         }
-        if not self.can_fuse(obstacles):
-            return original(**arguments)
-        deferred = self._head_of(arguments["model"])
+        deferred = self._head_of(model) if self.can_fuse(obstacles) else None
         if deferred is None:
-            return original(**arguments)
+            return as_verl_does()
         batch = asked["batch"]
         # verl packs, pads and splits these as it does the labels.
-        columns = {"live": _scored_positions(arguments["input_ids"], batch)}
+        columns = {"temperature": _where_scored(logits_processor_args["temperature"], batch)}
         if uses_top_k:
             columns.update(teacher_ids=batch["teacher_ids"], teacher_logprobs=batch["teacher_logprobs"])
-        arguments["logits_processor_args"] = {**arguments["logits_processor_args"], **columns}
-        arguments["logits_processor"] = _Processor(
+        processor = _Processor(
             deferred=deferred,
             logprobs=not asked.get("distillation_only"),
             entropy=asked["calculate_entropy"],
             floor=top_k_loss.log_prob_min_clamp if top_k_loss is not None else None,
         )
         with deferred.holding_back(), _padding_to_window(deferred.config):
-            return original(**arguments)
+            return run(logits_processor=processor, logits_processor_args=logits_processor_args | columns)
 
 
 def _padding_to_window(config: Any) -> contextlib.AbstractContextManager[None]:
@@ -130,14 +140,13 @@ class _Processor:
         *,
         label: Tensor,
         temperature: Tensor,
-        live: Tensor,
         teacher_ids: Tensor | None = None,
         teacher_logprobs: Tensor | None = None,
     ) -> dict[str, Tensor]:
-        temperature = torch.where(temperature > 0, temperature, 1e-8)  # verl's stand-in for greedy sampling
-        request = Request(labels=label, mask=live, temperature=temperature, entropy=self.entropy)
+        live = temperature > 0
+        request = Request(labels=label, mask=live, temperature=torch.where(live, temperature, 1), entropy=self.entropy)
         if teacher_ids is not None:
-            teacher_ids = torch.where(live[..., None] != 0, teacher_ids, -1)
+            teacher_ids = torch.where(live[..., None], teacher_ids, -1)
             request = dataclasses.replace(request, ids=teacher_ids, top_k=teacher_ids.shape[-1])
         scores = self.deferred.score(request)
         outputs = {"log_probs": scores.logprobs} if self.logprobs else {}
@@ -155,19 +164,22 @@ class _Processor:
         return outputs
 
 
-def _scored_positions(input_ids: Any, batch: Any) -> Tensor:
-    """1 where a position predicts a response token: all that verl reads of an RL batch."""
-    offsets = input_ids.offsets()
-    live = torch.ones_like(input_ids.values())
+def _where_scored(temperature: Any, batch: Any) -> Tensor:
+    """The temperature where a position predicts a response token, which is all that verl reads of an RL batch, else 0.
+
+    A mask of its own would cost syncs, which verl makes for every column that it packs.
+    """
+    offsets = temperature.offsets()
+    values = torch.where(temperature.values() > 0, temperature.values(), 1e-8)  # verl's stand-in for greedy sampling
     if {"prompts", "responses"} <= set(batch.keys()):
         prompts = batch["prompts"]
         if prompts.is_nested:
             prompt_lengths = prompts.offsets().diff()
         else:
             prompt_lengths = batch["attention_mask"][:, : prompts.shape[1]].sum(1)
-        first = (offsets[:-1] + prompt_lengths - 1).repeat_interleave(offsets.diff(), output_size=len(live))
-        live = (torch.arange(len(live), device=live.device) >= first).long()
-    return torch.nested.nested_tensor_from_jagged(live, offsets)
+        first = (offsets[:-1] + prompt_lengths - 1).repeat_interleave(offsets.diff(), output_size=len(values))
+        values = torch.where(torch.arange(len(values), device=values.device) >= first, values, 0)
+    return torch.nested.nested_tensor_from_jagged(values, offsets)
 
 
 SEAMS = [

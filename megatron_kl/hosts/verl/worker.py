@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import inspect
 import math
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -93,6 +94,8 @@ class WorkerHooks(HeadHooks):
                 f"{type(worker).__name__} leaves the training step to its client, so it has no rollout batches in "
                 "which to apply that. MEGATRON_KL=1 gives it the fused head.",
             )
+        if getattr(loss_fn, "func", None) is sys.modules[LOSSES].sft_loss:
+            raise checks.refusal(settings, "verl's SFT trainer has no KL term. MEGATRON_KL=1 gives it the fused head.")
         # Trinity-RFT's loss is an object with a KL term of its own, and its reward never calls verl's either.
         is_object = not isinstance(loss_fn, functools.partial) and not inspect.isroutine(loss_fn)
         drops_term = getattr(self._loss_config, "use_kl_loss", False) and not in_loss
@@ -104,7 +107,8 @@ class WorkerHooks(HeadHooks):
             )
         if (teaching := getattr(loss_fn, "keywords", {}).get("distillation_config")) is not None:
             checks.check_distillation(settings, teaching.distillation_loss)
-        refuse_known_noise(Chunks(worker.engine.module), in_loss=in_loss)
+        if hasattr(worker.engine, "module"):  # a trainer may build its model later
+            refuse_known_noise(Chunks(worker.engine.module), in_loss=in_loss)
 
     def _actor_state(self) -> RunState:
         """Made at its first use, when the actor's model is on its device and its checkpoint is loaded."""
@@ -223,5 +227,6 @@ SEAMS = [
     Seam(_WORKERS, "TrainingWorker.set_loss_fn", "loss_fn", WorkerHooks.set_loss_fn),
     Seam(_WORKERS, "TrainingWorker.train_mini_batch", "data", WorkerHooks.train_mini_batch),
     Seam(_DETACHED_WORKERS, "DetachActorWorker.restore_model_from_cpu", "self", WorkerHooks.restore_model_from_cpu),
+    Seam(LOSSES, "sft_loss", ""),
     Seam(LOSSES, "kl_penalty", "logprob ref_logprob kl_penalty"),
 ]

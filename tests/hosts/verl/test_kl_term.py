@@ -102,22 +102,26 @@ def test_the_controller_gets_the_policys_kl_once_and_only_a_trained_batch_counts
 def _routing_replay(folder):
     from tests.hosts.verl.workers import Job
 
-    def recomputing(model):
+    def with_state(model):
         vars(model.config).update(recompute_granularity="full", recompute_method="uniform", recompute_num_layers=1)
+
+        # As qk_clip keeps the largest attention logit that any pass has seen.
+        model.decoder.passes = 0
+        model.decoder.register_forward_hook(lambda decoder, *_: setattr(decoder, "passes", decoder.passes + 1))
 
     def gradients(settings):
         from verl.utils.megatron.router_replay_patch import RouterReplay
 
         RouterReplay.router_instances.clear()
         replay = [f"{ACTOR}.megatron.router_replay.mode=R2", f"{ACTOR}.kl_loss_coef=1e-12"]
-        job = Job(folder, settings, *replay, edit=recomputing)
+        job = Job(folder, settings, *replay, edit=with_state)
         job.steps(3)
-        return job.gradients()
+        return job.gradients(), job.worker.actor.engine.module[0].module.decoder.passes
 
     torch.testing.assert_close(gradients("kl_penalty_step_lag=1"), gradients(None), rtol=1e-3, atol=1e-6)
 
 
-def test_a_rolling_references_pass_leaves_routing_replay_as_it_was(tiny):
+def test_a_rolling_references_pass_leaves_routing_replay_and_other_state_as_they_were(tiny):
     on_ranks(1, _routing_replay, tiny("qwen3_moe", num_hidden_layers=2))
 
 
@@ -187,8 +191,11 @@ def _workers(folder):
     job.worker.set_loss_fn(functools.partial(without_kl, **job.worker.loss_fn.keywords))
     with pytest.raises(ValueError, match="didn't reach the loss"):
         job.step(0)
+    job = Job(folder, TARGET)
     with pytest.raises(ValueError, match="the loss is a function"):
-        Job(folder, TARGET).worker.set_loss_fn(without_kl)
+        job.worker.set_loss_fn(without_kl)
+    with pytest.raises(ValueError, match="SFT trainer has no KL term"):
+        job.worker.set_loss_fn(functools.partial(losses.sft_loss, config=None))
     with pytest.raises(ValueError, match="scores no reference"):
         Job(folder, TARGET, f"{ACTOR}.use_kl_loss=False").step(
             0, reference=False, before_update=lambda columns: columns.update(token_level_rewards=columns["returns"])

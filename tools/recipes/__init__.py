@@ -1,0 +1,1 @@
+"""The parts of tools/run_recipes.py."""
