@@ -57,6 +57,8 @@ def _build_module(engine, *, is_multimodal: bool):
         model = model_kinds.with_mtp(model, depth=1)
     if engine.model_config.lora.get("rank", 0):
         model_kinds.with_lora(model)
+        if model.pre_process:  # as Bridge does, or recomputed layers behind a frozen embedding would get no gradient
+            model.embedding.register_forward_hook(lambda _, __, output: output.clone().requires_grad_())
         engine.peft_cls = workers._Adapters()
     # Our attention takes no mask, and padding on the right needs none.
     model.register_forward_pre_hook(lambda _, args, given: (args, given | {"attention_mask": None}), with_kwargs=True)

@@ -203,8 +203,17 @@ class SlimeHooks(MegatronHooks[RunState]):
             sets = {"top_p_token_ids": top_p_token_ids, "top_p_token_offsets": top_p_token_offsets}
             result = original(logits, args=args, **lengths, **sets, **others)
         else:
-            lay_out: Callable[[Sequence[Tensor]], Tensor]
-            lay_out = functools.partial(_labels_of, size=logits.shape[1], allgather_cp=args.allgather_cp, **lengths)
+
+            def lay_out(samples: Sequence[Tensor]) -> Tensor:
+                """This rank's labels, on the host."""
+                return sys.modules[_LOSS]._build_shifted_tokens(
+                    T=logits.shape[1],
+                    device=torch.device("cpu"),
+                    unconcat_tokens=samples,
+                    allgather_cp=args.allgather_cp,
+                    **lengths,
+                )
+
             num_in_loss = int(lay_out([self._loss_masks[id(tokens)] for tokens in unconcat_tokens]).sum())
             replay = None
             if top_p_token_ids is not None and top_p_token_offsets is not None:
@@ -294,12 +303,6 @@ class SlimeHooks(MegatronHooks[RunState]):
         if self._reset_interval and (rollout_id + 1) % self._reset_interval == 0:
             self._slime_has_reset = True
         return result
-
-
-def _labels_of(tokens: Sequence[Tensor], *, size: int, allgather_cp: bool, **lengths: Any) -> Tensor:
-    return sys.modules[_LOSS]._build_shifted_tokens(
-        T=size, device=torch.device("cpu"), unconcat_tokens=tokens, allgather_cp=allgather_cp, **lengths
-    )
 
 
 SEAMS = [
