@@ -485,7 +485,7 @@ def test_bad_values_can_be_found_ahead_of_the_ops_on_any_device():
 
 @pytest.mark.slow_on_gpu
 @pytest.mark.parametrize("compiled", [False, True])
-def test_a_reference_that_requires_a_gradient_gets_one_warning(compiled, monkeypatch):
+def test_a_reference_that_requires_a_gradient_gets_one_warning_or_is_refused(compiled, monkeypatch):
     monkeypatch.setattr(_support, "_warned", set())
 
     def kl(logits, ref_logits):
@@ -493,11 +493,14 @@ def test_a_reference_that_requires_a_gradient_gets_one_warning(compiled, monkeyp
 
     kl = torch.compile(kl, fullgraph=True, backend="eager") if compiled else kl
     teacher, student = torch.zeros(1, 3), torch.zeros(1, 3, requires_grad=True)
-    for arguments, count in [((student, teacher), 0), ((teacher, student), 1), ((teacher, student), 0)]:
+    for arguments, count in [((student, teacher), 0), ((student, student), 1), ((student, student), 0)]:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             kl(*arguments)
         assert sum("estimator='forward'" in str(warning.message) for warning in caught) == count
+    # Alone in requiring one, it has been swapped with the policy. Dynamo raises an error of its own, which quotes ours.
+    with pytest.raises(RuntimeError if compiled else ValueError, match="don't swap the arguments"):
+        kl(teacher, student)
 
 
 @pytest.mark.parametrize("options", [{"jsd_beta": 0.1}, {"rest": "truncate"}])

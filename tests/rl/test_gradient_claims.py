@@ -39,8 +39,8 @@ def expected_gradient(estimator, placement):
     sequences = Sequences.of(TOKENS)
     penalties = {
         "advantage": -kl_penalized_advantages(torch.zeros_like(kl), kl, torch.ones_like(kl), 1.0),
-        "reward, per token": sequences.to_go(kl),
-        "reward, per sequence": sequences.spread(sequences.sum(kl)),
+        "reward, per token": sequences.to_go(kl.detach()),
+        "reward, per sequence": sequences.spread(sequences.sum(kl.detach())),
     }
     objectives = {
         "trained": drawn * (kl if placement == "loss" else penalties[placement] * logprobs),
