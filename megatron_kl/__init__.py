@@ -10,7 +10,7 @@ _HOMES = {
     "AdaptiveKLController": "rl.controllers",
     "FixedKLController": "rl.controllers",
     "FlowSchedule": "rl.flow",
-    "KLRegularizer": "mcore.regularizer",
+    "KLRegularizer": "mcore.step.regularizer",
     "PIKLController": "rl.controllers",
     "ReferenceSchedule": "rl.schedules",
     "RollingReference": "rl.reference",
@@ -33,7 +33,7 @@ __version__ = "0.2.0"
 
 if TYPE_CHECKING:
     from megatron_kl.mcore.cross_entropy import vocab_parallel_cross_entropy as vocab_parallel_cross_entropy
-    from megatron_kl.mcore.regularizer import KLRegularizer as KLRegularizer
+    from megatron_kl.mcore.step.regularizer import KLRegularizer as KLRegularizer
     from megatron_kl.ops.divergences import register_estimator as register_estimator
     from megatron_kl.ops.estimators import kl_estimate as kl_estimate
     from megatron_kl.ops.hidden import score_hidden as score_hidden

@@ -20,7 +20,7 @@ import transformers
 
 from megatron_kl._support import patched
 from megatron_kl.app import checksums, cli, job
-from megatron_kl.ops import groups
+from megatron_kl.distributed import groups
 
 job.import_megatron()
 

@@ -30,10 +30,10 @@ so don't edit it.
 - [Commands](#commands)
 """
 TYPES = (
-    "mcore.regularizer.microbatch.Current",
-    "mcore.microbatch.MicroBatch",
-    "mcore.regularizer.inputs.Inputs",
-    "mcore.microbatch.MiniBatch",
+    "mcore.step.microbatch.Current",
+    "mcore.step.microbatch.MicroBatch",
+    "mcore.step.inputs.Inputs",
+    "mcore.step.microbatch.MiniBatch",
     "rl.sequences.Sequences",
     "rl.controllers.KLController",
     "rl.snapshots.Replicated",

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from megatron_kl.app import files
 from megatron_kl.app.model.folder import ModelFiles
+from megatron_kl.distributed import groups
 from megatron_kl.mcore.hf.weights import open_tensors
-from megatron_kl.ops import groups
 
 T = TypeVar("T")
 # Checkpoints store the results, so the size of a block is part of their format.

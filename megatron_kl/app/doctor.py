@@ -18,8 +18,8 @@ from megatron_kl.app import job
 from megatron_kl.app.model.layout import Layout
 from megatron_kl.hosts.common.seams import Adapter
 from megatron_kl.hosts.verl.head import ENGINE
+from megatron_kl.mcore.head.head import Head
 from megatron_kl.mcore.model.chunks import Chunks
-from megatron_kl.mcore.model.head import Head
 from megatron_kl.ops.kernels import native_build
 from megatron_kl.ops.kernels.registry import AUTO, choose_backend
 from megatron_kl.settings import KLSettings

@@ -22,7 +22,7 @@ from megatron_kl.hosts.common.run_state import (
 from megatron_kl.hosts.common.seams import Adapter, Original, Seam
 from megatron_kl.mcore import core
 from megatron_kl.mcore.model.chunks import Chunks
-from megatron_kl.mcore.regularizer import KLRegularizer
+from megatron_kl.mcore.step.regularizer import KLRegularizer
 from megatron_kl.ops.divergences import REVERSE_KL, is_dense
 from megatron_kl.settings import HostSettings, KLSettings, values_of
 

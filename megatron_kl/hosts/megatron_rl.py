@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from megatron_kl._support import patched
+from megatron_kl.distributed import groups
 from megatron_kl.hosts.common.noise import refuse_known_noise
 from megatron_kl.hosts.common.run_state import (
     Measured,
@@ -24,8 +25,7 @@ from megatron_kl.hosts.common.run_state import (
     measure_samples,
 )
 from megatron_kl.hosts.common.seams import Adapter, Original, Seam, SeamError
-from megatron_kl.mcore.model.request import Request
-from megatron_kl.ops import groups
+from megatron_kl.mcore.head.request import Request
 from megatron_kl.ops.estimators import kl_estimate
 from megatron_kl.rl.sequences import Sequences
 from megatron_kl.settings import HostSettings

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
+from megatron_kl.distributed import groups
 from megatron_kl.mcore import core
-from megatron_kl.ops import groups
 from megatron_kl.ops.logits import score_logits
 
 

@@ -7,12 +7,12 @@ from typing import Any
 
 from torch.distributed.checkpoint import FileSystemReader, TensorStorageMetadata
 
+from megatron_kl.distributed import groups
 from megatron_kl.mcore import core, ref_settings
 from megatron_kl.mcore.hf import weights as hf_weights
 from megatron_kl.mcore.hf.names import shards_of
 from megatron_kl.mcore.model.chunks import Chunks
 from megatron_kl.mcore.unpickling import data_only
-from megatron_kl.ops import groups
 
 # From a checkpoint's content metadata to the sharded state dict that is to be filled.
 Describe = Callable[[Mapping[str, Any] | None], dict[str, Any]]

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 
 from megatron_kl._support import patched
+from megatron_kl.distributed import groups
 from megatron_kl.mcore import core
 from megatron_kl.mcore.model.chunks import Chunks
 from megatron_kl.mcore.model.modes import refresh_caches
-from megatron_kl.ops import groups
 from megatron_kl.rl.reference import RollingReference
 from megatron_kl.rl.schedules import make_schedule
 from megatron_kl.rl.snapshots import Replicated, Snapshot

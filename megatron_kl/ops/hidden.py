@@ -8,16 +8,17 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from megatron_kl._support import check_integer
-from megatron_kl.ops import groups, operators, records
+from megatron_kl.distributed import groups
+from megatron_kl.ops import operators, records
 from megatron_kl.ops.divergences import is_dense
-from megatron_kl.ops.entries import Entries
 from megatron_kl.ops.estimators import check_like
+from megatron_kl.ops.gathered.entries import Entries
+from megatron_kl.ops.gathered.picks import make_picks
+from megatron_kl.ops.gathered.results import make_scores, make_task
 from megatron_kl.ops.kernels.contract import Targets
 from megatron_kl.ops.kernels.per_token import require
 from megatron_kl.ops.operators import Found
-from megatron_kl.ops.picks import make_picks
 from megatron_kl.ops.projection import Projection, backpropagate, head_grads, head_mixture, head_stats
-from megatron_kl.ops.results import make_scores, make_task
 from megatron_kl.ops.scores import Scores, check_operand, check_reference_width, make_targets, wants_gradient
 
 # Each chunk reads and writes the weight's fp32 gradient once; this many rows hide that behind the GEMM.

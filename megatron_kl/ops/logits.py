@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from megatron_kl.ops import groups, operators, records
-from megatron_kl.ops.entries import Entries, write_gradient
+from megatron_kl.distributed import groups
+from megatron_kl.ops import operators, records
+from megatron_kl.ops.gathered.entries import Entries, write_gradient
+from megatron_kl.ops.gathered.picks import make_picks
+from megatron_kl.ops.gathered.results import make_scores, make_task
 from megatron_kl.ops.kernels.contract import Targets
-from megatron_kl.ops.picks import make_picks
-from megatron_kl.ops.results import make_scores, make_task
 from megatron_kl.ops.scores import Scores, check_operand, check_reference_width, make_targets, wants_gradient
 
 

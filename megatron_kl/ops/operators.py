@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from megatron_kl._support import warn_once
-from megatron_kl.ops import entries as sparse
-from megatron_kl.ops import groups, top_k
-from megatron_kl.ops.entries import Entries
+from megatron_kl.distributed import groups
+from megatron_kl.ops.gathered import entries as sparse
+from megatron_kl.ops.gathered import top_k
+from megatron_kl.ops.gathered.entries import Entries
 from megatron_kl.ops.kernels import per_token
 from megatron_kl.ops.kernels.contract import LOWEST, Merged, Targets, Upstream, by_name, empty_merged
 from megatron_kl.ops.kernels.registry import kernels_for

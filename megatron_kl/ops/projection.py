@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from megatron_kl.ops import entries as sparse
-from megatron_kl.ops import operators, records, sparse_head, top_k
-from megatron_kl.ops.entries import NO_ENTRIES, Entries
+from megatron_kl.ops import operators, records
+from megatron_kl.ops.gathered import entries as sparse
+from megatron_kl.ops.gathered import sparse_head, top_k
+from megatron_kl.ops.gathered.entries import NO_ENTRIES, Entries
 from megatron_kl.ops.gemm import matmul_into
 from megatron_kl.ops.kernels.contract import Targets, Upstream
 from megatron_kl.ops.kernels.registry import kernels_for

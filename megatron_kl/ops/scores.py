@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from megatron_kl._support import check_integer, check_temperature, first_that_applies
-from megatron_kl.ops import groups
+from megatron_kl.distributed import groups
 from megatron_kl.ops.divergences import (
     DEFAULT_BETA,
     RESTS,

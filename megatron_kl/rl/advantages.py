@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from megatron_kl._support import check_number
-from megatron_kl.ops import groups
+from megatron_kl.distributed import groups
 from megatron_kl.ops.estimators import check_like
 
 

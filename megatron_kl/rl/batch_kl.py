@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from megatron_kl.ops import groups
+from megatron_kl.distributed import groups
 from megatron_kl.ops.divergences import LOW_VAR_CAP
 
 UNITS = ("token", "sequence_mean", "sequence_sum")

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from megatron_kl._support import check_choice, check_format, check_number, warn_once
-from megatron_kl.ops import groups
+from megatron_kl.distributed import groups
 from megatron_kl.ops.estimators import check_like
 from megatron_kl.rl.batch_kl import UNITS, BatchKL, ObservedTokens
 from megatron_kl.rl.pi_rule import PAUSE, PIRule

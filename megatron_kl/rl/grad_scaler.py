@@ -3,7 +3,7 @@
 import torch
 import torch.distributed as dist
 
-from megatron_kl.ops import groups
+from megatron_kl.distributed import groups
 
 
 @groups.required_with_several_ranks("group")

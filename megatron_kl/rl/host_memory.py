@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from megatron_kl.ops import groups
+from megatron_kl.distributed import groups
 
 
 def format_bytes(count: float) -> str:

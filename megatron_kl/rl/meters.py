@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megatron_kl.ops import groups
+from megatron_kl.distributed import groups
 from megatron_kl.ops.estimators import kl_estimate
 
 

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from megatron_kl._support import check_format
-from megatron_kl.ops import groups
+from megatron_kl.distributed import groups
+from megatron_kl.distributed.roll_call import RollCall
 from megatron_kl.rl import host_memory
-from megatron_kl.rl.roll_call import RollCall
 from megatron_kl.rl.schedules import ReferenceSchedule
 from megatron_kl.rl.snapshots import Replicated, Snapshot, SplitWeights
 

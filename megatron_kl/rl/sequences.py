@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_kl.ops import groups
+from megatron_kl.distributed import groups
 
 
 def zigzag_positions(boundaries: Tensor, length: int, cp_size: int, cp_rank: int) -> tuple[Tensor, Tensor]:

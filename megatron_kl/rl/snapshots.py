@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megatron_kl.ops import groups
+from megatron_kl.distributed import groups
 from megatron_kl.rl import host_memory
 
 Snapshot = dict[str, Tensor]

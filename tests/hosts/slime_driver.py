@@ -28,7 +28,7 @@ from slime.utils.misc import load_function
 
 from megatron_kl.hosts import slime as adapter
 from tests.hosts import support
-from tests.mcore.model.test_head import ops_used
+from tests.mcore.head.test_head import ops_used
 from tests.support.loops import Loop
 from tests.support.models import load, logprobs, make_rollouts
 from tests.support.ranks import ROOT

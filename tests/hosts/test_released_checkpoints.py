@@ -1,6 +1,6 @@
 """Hosts resume from checkpoints that version 0.1.0 wrote, and go on with the metrics that it gave, under their names.
 
-tests/data/hosts_format_1 stays as it is. Each part of it is a run of six steps with PI control, saved after the third,
+tests/fixtures/hosts_format_1 stays as it is. Each part of it is a run of six steps with PI control, saved after the third,
 and the metrics of all six. The workers' reference lags by two steps. They were made with the package of commit e04d65c:
 
     python -c "import tests.conftest, tests.hosts.test_released_checkpoints as t; t.make_megatron_lm()"    # 0.21.0
@@ -23,8 +23,8 @@ from tests.support.models import read_jsonl, write_jsonl
 from tests.support.ranks import ROOT, on_ranks
 from tests.support.recorded_coefficients import follow_recorded_coefficients
 
-FIXTURES = ROOT / "tests" / "data" / "hosts_format_1"
-MODEL = ROOT / "tests" / "data" / "format_1" / "model"
+FIXTURES = ROOT / "tests" / "fixtures" / "hosts_format_1"
+MODEL = ROOT / "tests" / "fixtures" / "format_1" / "model"
 STEPS = 6
 SAVED = 3
 # With the usual epsilon, Adam turns the rounding error of a gradient near 0 into a full step, which differs by CPU.

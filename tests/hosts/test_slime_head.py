@@ -50,7 +50,7 @@ def test_offsets_that_do_not_fit_are_refused(wrong):
 def _replayed(folder):
     from megatron.core.distributed import finalize_model_grads
 
-    from megatron_kl.mcore.model.deferred import DeferredHead
+    from megatron_kl.mcore.head.deferred import DeferredHead
 
     loop = Loop(folder, [], {"tp": 2, "sequence_parallel": True})
     deferred = DeferredHead(loop.chunks, HostSettings(), vocab_size=VOCAB)

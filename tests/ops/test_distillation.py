@@ -10,7 +10,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from megatron_kl import _support, score_hidden, score_logits
-from megatron_kl.ops.picks import check_picks, picks_are_valid
+from megatron_kl.ops.gathered.picks import check_picks, picks_are_valid
 from tests.support.distillation import FIELDS, Ask, Problem, divergence, flat_sets, top_k_divergence
 from tests.support.ranks import on_ranks
 from tests.support.scoring import BACKENDS, DEVICE, check_grad, collectives, groups_of

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from megatron_kl import score_logits
-from megatron_kl.ops import groups
+from megatron_kl.distributed import groups
 from tests.support.strict_device import counting, kernel, on_strict_ranks
 
 CHECKS = {}

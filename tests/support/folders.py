@@ -17,7 +17,7 @@ from tests.support.commands import execute
 from tests.support.models import read_jsonl
 from tests.support.ranks import ROOT
 
-FORMAT_1 = ROOT / "tests" / "data" / "format_1"
+FORMAT_1 = ROOT / "tests" / "fixtures" / "format_1"
 SMALL = {"model": FORMAT_1 / "model", "rollouts": FORMAT_1 / "rollouts.jsonl", "batch_size": 4, "lr": 1e-2, "steps": 1}
 
 

@@ -50,7 +50,7 @@ from slime.utils import arguments, data
 from megatron_kl.app.model import build, layers
 from recipes.outcome import Result, gradients_of, notices
 from recipes.slime_config import Job
-from tests.mcore.model.test_head import ops_used
+from tests.mcore.head.test_head import ops_used
 from tests.support.models import make_rollouts
 
 ROWS = make_rollouts(4, group_size=2)

@@ -27,7 +27,7 @@ from recipes.outcome import Result, gradients_of, notices
 from recipes.verl_config import Job
 from tests.hosts.verl import workers
 from tests.hosts.verl.test_engine import nested
-from tests.mcore.model.test_head import ops_used
+from tests.mcore.head.test_head import ops_used
 from tests.support import model_kinds
 from tests.support.models import make_rollouts
 

@@ -21,7 +21,7 @@ from megatron_kl.app.bench import (
 from megatron_kl.app.bench.contenders import Contender
 from megatron_kl.app.bench.problem import Case, Problem, cases
 from megatron_kl.app.options import BenchOptions
-from megatron_kl.ops import groups
+from megatron_kl.distributed import groups
 
 _PEERS = {"logits": logits_peers.PEERS, "hidden": hidden_peers.PEERS}
 

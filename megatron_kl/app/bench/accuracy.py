@@ -7,7 +7,7 @@ from torch import Tensor
 from megatron_kl.app.bench import formulas
 from megatron_kl.app.bench.formulas import Outputs
 from megatron_kl.app.bench.problem import Problem
-from megatron_kl.ops import groups
+from megatron_kl.distributed import groups
 
 ERRORS = ("logprob_error", "entropy_error", "kl_error", "top_error", "grad_error")
 _CHECKED_ROWS = 8

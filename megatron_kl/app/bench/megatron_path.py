@@ -9,7 +9,7 @@ from torch import Tensor
 
 from megatron_kl.app.bench.formulas import Outputs
 from megatron_kl.app.bench.problem import Problem
-from megatron_kl.ops import groups
+from megatron_kl.distributed import groups
 
 
 def tensor_parallel() -> Any:

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from megatron_kl.ops import groups
+from megatron_kl.distributed import groups
 
 
 def milliseconds(work: Callable[[], object]) -> float:

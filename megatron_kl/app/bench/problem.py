@@ -12,8 +12,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from megatron_kl.app.bench import id_sets
 from megatron_kl.app.options import BenchOptions
+from megatron_kl.distributed import groups
 from megatron_kl.mcore.model.chunks import DTYPES
-from megatron_kl.ops import groups
 from megatron_kl.ops.divergences import canonical_estimator, check_options, is_dense
 
 IGNORED_LABEL = -100

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from megatron_kl.app.model.layout import Layout
 from megatron_kl.data.token_sets import KeepSets, TopLogprobs
+from megatron_kl.distributed import groups
 from megatron_kl.mcore.model.chunks import Chunks
-from megatron_kl.ops import groups
 from megatron_kl.rl.sequences import Sequences, zigzag_positions
 
 # The schedule requires these two, and ignores them when the stages exchange each micro-batch's shape.

@@ -10,7 +10,7 @@ from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.transformer.moe import moe_utils
 from torch import Tensor
 
-from megatron_kl.ops import groups
+from megatron_kl.distributed import groups
 from megatron_kl.rl.sequences import zigzag_positions
 
 

@@ -8,14 +8,14 @@ from torch import Tensor
 
 from megatron_kl.app.model.batches import VARIABLE_SHAPES, Example, collate, responses
 from megatron_kl.app.options import ScoreOptions
+from megatron_kl.mcore.head.head import Head
+from megatron_kl.mcore.head.request import HeadInput
+from megatron_kl.mcore.head.resplit import Resplit
+from megatron_kl.mcore.head.teacher import Teacher
 from megatron_kl.mcore.model.chunks import Chunks
-from megatron_kl.mcore.model.head import Head
-from megatron_kl.mcore.model.request import HeadInput
-from megatron_kl.mcore.model.resplit import Resplit
-from megatron_kl.mcore.model.teacher import Teacher
-from megatron_kl.mcore.regularizer.inputs import logprobs_request
-from megatron_kl.mcore.regularizer.replay import Replay
-from megatron_kl.mcore.regularizer.survey import survey
+from megatron_kl.mcore.step.inputs import logprobs_request
+from megatron_kl.mcore.step.replay import Replay
+from megatron_kl.mcore.step.survey import survey
 from megatron_kl.ops.scores import Scores
 from megatron_kl.settings import RegularizerSettings
 

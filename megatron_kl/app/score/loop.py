@@ -23,8 +23,8 @@ from megatron_kl.app.score.output import Output
 from megatron_kl.app.score.summary import Summary
 from megatron_kl.data import foreign
 from megatron_kl.data.rollouts import Rollout, read_rollouts
+from megatron_kl.distributed import groups
 from megatron_kl.mcore.model.chunks import Chunks
-from megatron_kl.ops import groups
 from megatron_kl.ops.divergences import is_dense
 from megatron_kl.rl.kl_term import KLTerm
 

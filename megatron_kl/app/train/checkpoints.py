@@ -15,8 +15,8 @@ from megatron_kl.app.model import checkpoint_keys
 from megatron_kl.app.run_folder import RunFolder, checkpoint_files
 from megatron_kl.app.run_folder.names import PARTIAL
 from megatron_kl.app.train import manifest
+from megatron_kl.distributed import groups
 from megatron_kl.mcore.unpickling import data_only
-from megatron_kl.ops import groups
 
 
 class SaveError(OSError):

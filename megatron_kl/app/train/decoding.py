@@ -15,8 +15,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megatron_kl._support import patched
+from megatron_kl.distributed import groups
 from megatron_kl.mcore.model.chunks import Chunks
-from megatron_kl.ops import groups
 
 _WHOLE_SEQUENCES = {"sequence_parallel": False, "reduce_scatter_embeddings": False, "cp_group": None}
 

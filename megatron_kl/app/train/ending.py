@@ -6,9 +6,9 @@ from megatron_kl.app.model.folder import ModelFiles
 from megatron_kl.app.options import TrainOptions
 from megatron_kl.app.run_folder import RunFolder
 from megatron_kl.app.train.no_gradient import check_has_learnt
+from megatron_kl.distributed import groups
 from megatron_kl.mcore.hf.export import export
 from megatron_kl.mcore.model.chunks import Chunks
-from megatron_kl.ops import groups
 
 
 def end_run(

@@ -22,9 +22,9 @@ from megatron_kl.app.train.no_gradient import check_can_learn, is_another_model
 from megatron_kl.app.train.prompt_source import PromptSource
 from megatron_kl.app.train.steps import Steps
 from megatron_kl.app.train.trainer import Trainer, is_precomputed
+from megatron_kl.distributed import groups
 from megatron_kl.mcore.hf.export import side_files
-from megatron_kl.mcore.regularizer import check_settings
-from megatron_kl.ops import groups
+from megatron_kl.mcore.step.checks import check_settings
 from megatron_kl.ops.kernels.registry import choose_backend
 
 

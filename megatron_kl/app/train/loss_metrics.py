@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from megatron_kl.mcore.regularizer.microbatch import Current
-from megatron_kl.ops import groups
+from megatron_kl.distributed import groups
+from megatron_kl.mcore.step.microbatch import Current
 from megatron_kl.rl.aggregation import weighted_sum
 from megatron_kl.rl.meters import Totals, flattened
 from megatron_kl.rl.policy_loss import is_clipped

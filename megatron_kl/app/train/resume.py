@@ -16,9 +16,9 @@ from megatron_kl.app.options import TrainOptions
 from megatron_kl.app.run_folder import CHECKPOINTS, RunFolder, saved_options
 from megatron_kl.app.train import checkpoints
 from megatron_kl.app.train.trainer import Trainer
+from megatron_kl.distributed import groups
 from megatron_kl.flags import flag
 from megatron_kl.mcore.hf.export import side_files
-from megatron_kl.ops import groups
 from megatron_kl.settings import SCHEDULE_SETTINGS, describe_changes
 
 # These decide which tensors a checkpoint holds.

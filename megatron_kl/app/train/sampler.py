@@ -16,8 +16,8 @@ from megatron_kl.app.train.stops import Stops
 from megatron_kl.app.train.timings import Timings
 from megatron_kl.data.prompts import Prompt
 from megatron_kl.data.rollouts import Rollout
+from megatron_kl.distributed import groups
 from megatron_kl.mcore.model.chunks import Chunks
-from megatron_kl.ops import groups
 from megatron_kl.rl.dispatch import dispatch
 
 Tokenized = tuple[Prompt, list[int]]

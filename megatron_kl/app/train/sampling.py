@@ -12,8 +12,8 @@ from megatron_kl.app.train import stopping
 from megatron_kl.app.train.decoding import Decoder
 from megatron_kl.app.train.drawing import draw, keep_mask
 from megatron_kl.data.token_sets import KeepSets
+from megatron_kl.distributed import groups
 from megatron_kl.mcore.model.chunks import Chunks
-from megatron_kl.ops import groups
 
 
 class Response(NamedTuple):

@@ -22,8 +22,8 @@ from megatron_kl.app.train.saved_rollouts import saved_row
 from megatron_kl.app.train.seeding import seed_globally
 from megatron_kl.app.train.trainer import Trainer
 from megatron_kl.data.rollouts import Rollout
-from megatron_kl.ops import groups
-from megatron_kl.rl.roll_call import RollCall
+from megatron_kl.distributed import groups
+from megatron_kl.distributed.roll_call import RollCall
 
 SAVE_SECONDS = 600.0
 _GRACE_SECONDS = 25.0  # torchrun and Slurm kill a job 30 seconds after they ask it to stop

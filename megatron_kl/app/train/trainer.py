@@ -20,9 +20,9 @@ from megatron_kl.app.train.optimizer import Optimizer
 from megatron_kl.app.train.rollout_metrics import response_metrics, signal_metrics
 from megatron_kl.app.train.timings import Timings
 from megatron_kl.data.rollouts import Rollout
-from megatron_kl.mcore.regularizer import KLRegularizer
-from megatron_kl.mcore.regularizer.microbatch import MiniBatch
-from megatron_kl.ops import groups
+from megatron_kl.distributed import groups
+from megatron_kl.mcore.step.microbatch import MiniBatch
+from megatron_kl.mcore.step.regularizer import KLRegularizer
 from megatron_kl.rl.advantages import group_advantages
 from megatron_kl.rl.policy_loss import clipped_policy_loss
 from megatron_kl.settings import RegularizerSettings, values_of

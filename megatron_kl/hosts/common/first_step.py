@@ -6,9 +6,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from megatron_kl.distributed import groups
 from megatron_kl.hosts.common import noise
 from megatron_kl.mcore.model.chunks import Chunks
-from megatron_kl.ops import groups
 
 # The KL between two passes on the same weights that rounding can't reach. Half precision gives about 1e-3.
 _ABOVE_FP32_ROUNDING = 1e-5

@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
+from megatron_kl.distributed import groups
 from megatron_kl.mcore.model.chunks import Chunks
 from megatron_kl.mcore.model.streams import model_streams
-from megatron_kl.ops import groups
 
 ADVICE = (
     "The host scores its reference without that noise, so it would count as divergence even at equal weights. "

@@ -9,14 +9,14 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megatron_kl._support import announce, first_that_applies, warn_once
+from megatron_kl.distributed import groups
 from megatron_kl.hosts.common.first_step import FirstStep
+from megatron_kl.mcore.head.deferred import DeferredHead
+from megatron_kl.mcore.head.request import Request
+from megatron_kl.mcore.head.teacher import Teacher
 from megatron_kl.mcore.model.chunks import Chunks, Model
-from megatron_kl.mcore.model.deferred import DeferredHead
-from megatron_kl.mcore.model.request import Request
-from megatron_kl.mcore.model.teacher import Teacher
 from megatron_kl.mcore.state import KLState
 from megatron_kl.mcore.swap import ModelReference
-from megatron_kl.ops import groups
 from megatron_kl.ops.divergences import has_beta, is_dense
 from megatron_kl.ops.scores import Scores
 from megatron_kl.rl.controllers import AdaptiveKLController, KLController, make_controller

@@ -8,10 +8,10 @@ from typing import Any
 import torch.distributed as dist
 
 from megatron_kl._support import announce, warn_once
+from megatron_kl.distributed import groups
 from megatron_kl.mcore import core
-from megatron_kl.mcore.regularizer import KLRegularizer
 from megatron_kl.mcore.state import KLState
-from megatron_kl.ops import groups
+from megatron_kl.mcore.step.regularizer import KLRegularizer
 from megatron_kl.rl.schedules import make_schedule
 from megatron_kl.settings import KLSettings, describe_changes, values_of
 

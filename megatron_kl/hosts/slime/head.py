@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megatron_kl.mcore.model.deferred import DeferredHead
-from megatron_kl.mcore.model.request import Request
+from megatron_kl.mcore.head.deferred import DeferredHead
+from megatron_kl.mcore.head.request import Request
 
 Integers = Tensor | Sequence[int]
 

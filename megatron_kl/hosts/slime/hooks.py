@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 
 from megatron_kl._support import announce, patched
+from megatron_kl.distributed import groups
 from megatron_kl.hosts.common.megatron_hooks import CHECKPOINT_SEAMS, MegatronHooks, check_checkpoint_format
 from megatron_kl.hosts.common.noise import refuse_known_noise
 from megatron_kl.hosts.common.run_state import RunState, host_term, kl_settings, measure_samples, reference_settings
 from megatron_kl.hosts.common.seams import Original, Seam
 from megatron_kl.hosts.slime import checks, head
-from megatron_kl.ops import groups
 from megatron_kl.rl.kl_term import KLTerm
 
 _MODEL = "slime.backends.megatron_utils.model"

@@ -14,9 +14,9 @@ from megatron_kl.hosts.common.hooks import Hooks
 from megatron_kl.hosts.common.run_state import RunState, reference_settings
 from megatron_kl.hosts.common.seams import Original, Seam
 from megatron_kl.hosts.verl import distillation
+from megatron_kl.mcore.head.deferred import DeferredHead
+from megatron_kl.mcore.head.request import Request
 from megatron_kl.mcore.model.chunks import Chunks
-from megatron_kl.mcore.model.deferred import DeferredHead
-from megatron_kl.mcore.model.request import Request
 from megatron_kl.settings import HostSettings
 
 ENGINE = "verl.workers.engine.megatron.transformer_impl"

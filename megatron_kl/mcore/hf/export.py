@@ -13,11 +13,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megatron_kl._support import require
+from megatron_kl.distributed import groups
 from megatron_kl.mcore import core
 from megatron_kl.mcore.hf.names import hf_shapes, pieces, shards_of
 from megatron_kl.mcore.hf.weights import INDEX, SIDE_FILES, read_architecture, read_json
 from megatron_kl.mcore.model.chunks import Chunks
-from megatron_kl.ops import groups
 
 _FILE_BYTES = 4 << 30
 

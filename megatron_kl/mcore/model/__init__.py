@@ -1,1 +1,1 @@
-"""A user's Megatron model: its chunks, its head, and what a reference's pass keeps of it."""
+"""A user's Megatron model: its chunks, its modes, its random streams, and the state that a pass writes."""

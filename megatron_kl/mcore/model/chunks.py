@@ -10,11 +10,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megatron_kl._support import first_that_applies, patched
+from megatron_kl.distributed import groups
 from megatron_kl.mcore import core
 from megatron_kl.mcore.model.modes import Modes, in_modes
 from megatron_kl.mcore.model.no_trace import forward_alone, state_restored
 from megatron_kl.mcore.model.streams import global_streams, rewound
-from megatron_kl.ops import groups
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 Model = torch.nn.Module | Sequence[torch.nn.Module]

@@ -10,7 +10,7 @@ from megatron_kl.app.report import panels
 from megatron_kl.app.report.runs import read_run
 from tests.app.report.pages import report, write_lines, write_run
 
-RELEASED = Path(__file__).parents[2] / "data" / "format_1" / "run"
+RELEASED = Path(__file__).parents[2] / "fixtures" / "format_1" / "run"
 SAMPLING = {"model": "my/model", "prompts": "p.jsonl", "reward": "f1"}
 
 
@@ -18,7 +18,7 @@ def test_a_folder_of_the_released_version(tmp_path):
     page = report(tmp_path, RELEASED)
     assert {"Reward", "KL", "Coefficient", "Response length", "Gradient norm"} < set(page.charts)
     assert "kl/ref_step was 0 throughout" in page.text
-    assert page.has_in_order("tests/data/format_1/model", "the policy of 2 steps earlier", "towards a KL of 0.003")
+    assert page.has_in_order("tests/fixtures/format_1/model", "the policy of 2 steps earlier", "towards a KL of 0.003")
     assert page.row("3")[0] == "0.708 \N{RIGHTWARDS ARROW} 0.378"
     assert page.row("--lr") == ["0.01", "Adam's learning rate, at its peak"]
 

@@ -1,6 +1,6 @@
 """What version 0.2.0 stored opens whole.
 
-That version's own `train` wrote the fixture, with the options of tests/data/format_1/with_reference and so on two
+That version's own `train` wrote the fixture, with the options of tests/fixtures/format_1/with_reference and so on two
 pipeline stages. `run` stopped after 3 steps, and `uninterrupted` is from the same run to step 6.
 """
 

@@ -12,7 +12,7 @@ from megatron_kl._support import patched
 from megatron_kl.hosts.verl.distillation import top_k_outputs
 from tests.hosts.support import no_warning_of_ours
 from tests.hosts.verl.test_engine import needs_verl
-from tests.mcore.model.test_head import ops_used
+from tests.mcore.head.test_head import ops_used
 from tests.support.ranks import on_ranks
 
 ACTOR = "actor_rollout_ref.actor"

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from tests.hosts.verl.test_engine import make_trainer, needs_verl
-from tests.mcore.model.test_head import ops_used
+from tests.mcore.head.test_head import ops_used
 from tests.support.ranks import on_ranks
 
 pytestmark = needs_verl

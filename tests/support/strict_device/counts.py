@@ -92,8 +92,10 @@ def _caller():
         frame = frame.f_back
     if not frames:
         return Caller(owner="test", line="?", stack=())
-    # A line of ops/groups.py would say nothing about who wanted the collective.
-    module, frame = next(entry for entry in frames if entry[0] != "megatron_kl.ops.groups" or entry is frames[-1])
+    # A line of distributed/groups.py would say nothing about who wanted the collective.
+    module, frame = next(
+        entry for entry in frames if entry[0] != "megatron_kl.distributed.groups" or entry is frames[-1]
+    )
     return Caller(
         owner=_OWNERS[frames[0][0].partition(".")[0]],
         line=f"{module}:{frame.f_lineno}",

@@ -16,7 +16,7 @@ from megatron_kl.app.train.rewards.finding import BUILT_IN, find_function
 from megatron_kl.app.train.rewards.results import Judgement, fill_unscored, numbers_among, read_result
 from megatron_kl.app.train.rewards.signatures import Sample, Signature
 from megatron_kl.data.prompts import Prompt
-from megatron_kl.ops import groups
+from megatron_kl.distributed import groups
 
 
 class _TrlExtras:

@@ -1,0 +1,1 @@
+"""Collectives over explicit process groups, and errors that all ranks share."""

@@ -1,0 +1,1 @@
+"""Take over a model's output layer, and score tokens from what reaches it."""

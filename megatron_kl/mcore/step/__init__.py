@@ -1,0 +1,1 @@
+"""`KLRegularizer`, and the passes of one rollout batch."""

@@ -1,0 +1,122 @@
+"""Catch a loop that would train on something other than it seems to. Each error is raised on every rank."""
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from megatron_kl._support import first_that_applies
+from megatron_kl.distributed import groups
+from megatron_kl.mcore.model.chunks import Chunks
+from megatron_kl.mcore.step.microbatch import MicroBatch, MiniBatch
+from megatron_kl.rl.meters import flattened
+
+STEP = -1  # in place of a minibatch's index
+# The mean KL that two runs of the same kernels on the same numbers stay far below.
+_FULL_PRECISION_FLOOR = 1e-5
+_HALF_PRECISION_FLOOR = 1e-2
+
+
+class CallGuard:
+    """Before each training pass and each `step`, the ranks tell each other what they are about to do."""
+
+    def __init__(self, chunks: Chunks) -> None:
+        self._chunks = chunks
+        self._finalised_version: int | None = None
+
+    def agree_on(self, call: int, *, needs_scoring: bool = False) -> bool:
+        """`call` is a minibatch's index, or STEP. Returns whether any rank needs the batch scored again."""
+        accumulates = call != STEP and self._holds_finalised_gradients()
+        local = torch.tensor([call, -call, accumulates, needs_scoring], device="cpu")
+        local = local.to(self._chunks.device, non_blocking=True)
+        reduced = groups.all_reduce(local, self._chunks.world, dist.ReduceOp.MAX).tolist()
+        highest, negated_lowest, any_accumulates, any_needs_scoring = reduced
+        _check_same_call(lowest=-negated_lowest, highest=highest)
+        if any_accumulates:
+            raise ValueError(
+                f"the gradients of the last pass haven't been zeroed. With {_why_finalised_once(self._chunks)}, "
+                "Megatron would finalise them a second time, and the update would be wrong. Pass all of an optimizer "
+                "step's micro-batches in one call, and call zero_grad_buffer() before it."
+            )
+        return bool(any_needs_scoring)
+
+    def note_training_pass(self) -> None:
+        gradients = _main_grads(self._chunks) if _why_finalised_once(self._chunks) else []
+        self._finalised_version = gradients[0]._version if gradients else None
+
+    def _holds_finalised_gradients(self) -> bool:
+        if self._finalised_version is None:
+            return False
+        gradients = _main_grads(self._chunks)
+        # Zeroing them counts as a new version, which spares an ordinary loop a look at their values.
+        return gradients[0]._version == self._finalised_version and any(each.any() for each in gradients)
+
+
+def _check_same_call(*, lowest: int, highest: int) -> None:
+    if lowest == highest:
+        return
+    if lowest == STEP:
+        raise ValueError(
+            f"some ranks call step() while others train minibatch {highest}: decide when to leave the epochs from a "
+            "value that is reduced over all ranks"
+        )
+    raise ValueError(
+        f"some ranks train minibatch {lowest} and some {highest}, but a minibatch's loss is normalised over all "
+        "ranks: shuffle them with the same seed everywhere"
+    )
+
+
+def _main_grads(chunks: Chunks) -> list[Tensor]:
+    """DDP's buffers."""
+    buffers = [
+        getattr(chunk, name, ()) for chunk in chunks.wrapped for name in ("buffers", "expert_parallel_buffers")
+    ]  # on a bare module, `buffers` is torch's method
+    return [buffer.grad_data for each in buffers if isinstance(each, list) for buffer in each]
+
+
+def _why_finalised_once(chunks: Chunks) -> str | None:
+    """What makes `finalize_model_grads` change a gradient that it has finalised before, if anything does."""
+    config = chunks.config
+    if config.finalize_model_grads_func is None:
+        return None
+    shares_embedding = chunks.models[0].share_embeddings_and_output_weights or config.mtp_num_layers
+    reasons = {
+        "calculate_per_token_loss": config.calculate_per_token_loss,
+        "an embedding on several pipeline stages": shares_embedding and groups.size(chunks.pp) > 1,
+        "norms that are summed over tensor-parallel ranks": groups.size(chunks.tp) > 1
+        and (config.sequence_parallel or config.qk_layernorm),
+        "the distributed optimizer": chunks.ddp_option("use_distributed_optimizer") and groups.size(chunks.dp_cp) > 1,
+        "expert parallelism": config.expert_model_parallel_size > 1
+        or config.expert_tensor_parallel_size != config.tensor_model_parallel_size,
+    }
+    return first_that_applies(reasons)
+
+
+def kl_above_rounding(per_token: list[Tensor], chunks: Chunks, *, num_tokens: int) -> float | None:
+    """The mean over the whole job of the micro-batches' KLs, unless rounding could explain it. A collective."""
+    total = torch.zeros((), dtype=torch.float64, device=chunks.device)
+    if chunks.counts_tokens:
+        total += flattened(per_token).sum()
+    kl = groups.all_reduce(total, chunks.world).item() / max(num_tokens, 1)
+    config = chunks.config
+    is_rounded = config.params_dtype != torch.float32 or config.fp16 or config.bf16 or config.enable_autocast
+    floor = _HALF_PRECISION_FLOOR if is_rounded or torch.is_autocast_enabled() else _FULL_PRECISION_FLOOR
+    return kl if kl > floor else None
+
+
+def check_equal_models_agree(minibatch: MiniBatch, chunks: Chunks) -> None:
+    """For a minibatch that the same weights have scored as the reference and as the policy."""
+    per_token = [_divergence(micro) for micro in minibatch.microbatches]
+    if kl := kl_above_rounding(per_token, chunks, num_tokens=minibatch.num_tokens):
+        raise ValueError(
+            f"the reference has the policy's own weights, yet the KL between them is {kl:.3g}. The model or the "
+            "forward step has noise that can't be repeated for the reference, and that would count as divergence. "
+            "Draw it from torch's, NumPy's or Python's generator, or from one that a module holds as an attribute."
+        )
+
+
+def _divergence(micro: MicroBatch) -> Tensor:
+    assert micro.start is not None
+    if micro.start.dense_kl is not None:
+        return micro.start.dense_kl.abs()
+    assert micro.ref_logprobs is not None
+    return (micro.start.logprobs - micro.ref_logprobs).square() / 2

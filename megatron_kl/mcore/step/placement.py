@@ -1,0 +1,65 @@
+"""Turn a batch's KL into penalties on its rewards or advantages."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from megatron_kl.distributed import groups
+from megatron_kl.mcore.model.chunks import Chunks
+from megatron_kl.mcore.step.microbatch import MicroBatch, MiniBatch, Penalty
+from megatron_kl.mcore.step.tokens import split_like
+from megatron_kl.rl.advantages import centred_penalty, masked_totals
+from megatron_kl.rl.kl_term import KLTerm
+from megatron_kl.rl.meters import flattened
+from megatron_kl.settings import RegularizerSettings
+
+
+def place_penalties(
+    minibatches: list[MiniBatch], chunks: Chunks, settings: RegularizerSettings, *, term: KLTerm, coef: float
+) -> None:
+    """Give each micro-batch its `penalty`. A collective over the last stage's data- and context-parallel ranks."""
+    microbatches = [micro for minibatch in minibatches for micro in minibatch.microbatches]
+    # A batch that is scored again keeps its penalties, which the loop may have taken already.
+    if not microbatches or microbatches[0].penalty is not None:
+        return
+    # The whole batch at once, so that the launches don't grow with its micro-batches.
+    masks = [micro.mask for micro in microbatches]
+    mask = flattened(masks)
+    kl = _measured(microbatches, term, mask=mask, source=settings.kl_source)
+    if settings.kl_placement == "advantage":
+        totals = groups.all_reduce(masked_totals(kl, mask), chunks.data_parallel)
+        centred = -coef * centred_penalty(kl, mask, totals).float()
+        penalties = [Penalty(values=part, per_sequence=False) for part in split_like(centred, masks)]
+    else:
+        pairs = zip(microbatches, split_like(coef * kl, masks), strict=True)
+        penalties = [_in_reward(micro, part, level=settings.kl_reward_level) for micro, part in pairs]
+    remaining = iter(penalties)
+    for minibatch in minibatches:
+        minibatch.microbatches[:] = [
+            dataclasses.replace(micro, penalty=next(remaining)) for micro in minibatch.microbatches
+        ]
+
+
+def _measured(microbatches: list[MicroBatch], term: KLTerm, *, mask: Tensor, source: str) -> Tensor:
+    """Each token's KL, in one dimension."""
+    if term.dense:
+        return _joined(None if micro.start is None else micro.start.dense_kl for micro in microbatches)
+    if source == "sampler":
+        logprobs = _joined(micro.sampler_logprobs for micro in microbatches)
+    else:
+        logprobs = _joined(micro.start_logprobs for micro in microbatches)
+    return term.estimate(logprobs, _joined(micro.ref_logprobs for micro in microbatches), mask=mask)
+
+
+def _joined(parts: Iterable[Tensor | None]) -> Tensor:
+    """Of values that the passes so far have given every micro-batch."""
+    return flattened(cast(list[Tensor], list(parts)))
+
+
+def _in_reward(micro: MicroBatch, penalty: Tensor, *, level: str) -> Penalty:
+    if level == "sequence":
+        return Penalty(values=micro.sequences.sum(penalty), per_sequence=True)
+    return Penalty(values=torch.where(micro.mask, micro.sequences.to_go(penalty), 0), per_sequence=False)
