@@ -1,7 +1,8 @@
 """Hosts resume from checkpoints that version 0.1.0 wrote, and go on with the metrics that it gave, under their names.
 
-tests/fixtures/hosts_format_1 stays as it is. Each part of it is a run of six steps with PI control, saved after the third,
-and the metrics of all six. The workers' reference lags by two steps. They were made with the package of commit e04d65c:
+tests/fixtures/hosts_format_1 stays as it is. Each part of it is a run of six steps with PI control, saved after the
+third, and the metrics of all six. The workers' reference lags by two steps. They were made with the package of commit
+e04d65c:
 
     python -c "import tests.conftest, tests.hosts.test_released_checkpoints as t; t.make_megatron_lm()"    # 0.21.0
     python -c "import tests.conftest, tests.hosts.test_released_checkpoints as t; t.make_verl()"           # 0.16.1
