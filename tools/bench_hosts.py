@@ -2,7 +2,7 @@
 
     python tools/bench_hosts.py
 
-It covers the hosts that the tests can reach here: see docs/contributing.md for the checkouts' variables.
+It covers the hosts that the tests can reach here: see docs/internals/contributing.md for the checkouts' variables.
 """
 
 import json

@@ -4,7 +4,7 @@
 
 It runs the benchmarks with their targets, the GPU tests, a short training run and a sweep of the kernels' tiling, and
 keeps OUTPUT/results.md current beside each benchmark's JSON. With --rehearse it does the same on a simulated device at
-tiny sizes: that shows that the command works, and its numbers mean nothing. See docs/gpu.md.
+tiny sizes: that shows that the command works, and its numbers mean nothing. See docs/internals/gpu.md.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""What docs/regularizer.md says of keep sets, on a policy small enough to enumerate all 64 of its sequences."""
+"""What docs/keep-sets.md says of keep sets, on a policy small enough to enumerate all 64 of its sequences."""
 
 import itertools
 

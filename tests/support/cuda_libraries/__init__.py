@@ -1,4 +1,4 @@
-"""Ranks on the strict device, where Megatron finds Transformer Engine or Apex. This is a simulation: see docs/gpu.md.
+"""Ranks on the strict device, where Megatron finds Transformer Engine or Apex. This is a simulation: see docs/internals/gpu.md.
 
 Megatron looks for them once, as it is imported. So these ranks are forked from a server of their own.
 """

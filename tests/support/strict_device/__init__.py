@@ -1,7 +1,7 @@
 """A simulated GPU that holds real numbers, raises where CUDA or NCCL would, and counts what a GPU would wait for.
 
 "Device" tensors are CPU tensors with a mark on their storage. So the `is_cuda` branches run, with the real Megatron,
-gloo in NCCL's place and Triton's interpreter. docs/gpu.md says what that catches and what it can't.
+gloo in NCCL's place and Triton's interpreter. docs/internals/gpu.md says what that catches and what it can't.
 """
 
 import pickle
