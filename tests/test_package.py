@@ -1,8 +1,8 @@
 """What the package promises: its imports, its wheel, its compiled kernels and its docs."""
 
+import collections
 import re
 import runpy
-import shlex
 import shutil
 import sys
 import zipfile
@@ -10,12 +10,14 @@ import zipfile
 import pytest
 
 from megatron_kl.app import cli
+from tests.support.manual import code_blocks, command_lines, run_snippets
 from tests.support.ranks import ROOT, on_ranks, run
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
-SNIPPETS = [
-    (page.name, code) for page in PAGES for code in re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S)
-]
+
+
+def page_name(page):
+    return str(page.relative_to(ROOT))
 
 
 def python(code, **options):
@@ -101,57 +103,43 @@ def test_the_reference_page_is_current():
     assert tool["PAGE"].read_text() == tool["page"](), "run python tools/write_reference.py"
 
 
-def _run_snippet(code):
-    exec(code, {"__name__": "snippet"})
+@pytest.mark.parametrize("page", [page for page in PAGES if "```python" in page.read_text()], ids=page_name)
+def test_the_docs_python_runs(page, tiny):
+    snippets = code_blocks(page.read_text(), "python")
+    assert snippets
+    for code in snippets:
+        assert "assert " in code, f"a snippet shows its result with an assertion:\n{code}"
+        on_ranks(1, run_snippets, [code], tiny())
 
 
-@pytest.mark.parametrize(("page", "code"), SNIPPETS, ids=[page for page, _ in SNIPPETS])
-def test_the_docs_python_runs(page, code, tiny, tmp_path):
-    assert "assert " in code, "a snippet shows its result with an assertion"
-    on_ranks(
-        1,
-        _snippet_in_a_loop if "KLRegularizer(" in code else _run_snippet,
-        code,
-        *[tiny(), tmp_path] * ("KLRegularizer(" in code),
-    )
+def test_the_docs_commands_parse(monkeypatch):
+    monkeypatch.chdir(ROOT)
+    lines = [words for page in PAGES for words in command_lines(page.read_text())]
+    assert len(lines) >= 6
+    for words in lines:
+        assert cli.parse(words)[0] == words[0]
 
 
-def _snippet_in_a_loop(code, folder, scratch):
-    """The docs leave a user's own model, optimizer and data to the reader."""
-    import torch
-
-    from tests.support.loops import Loop, lm_loss
-    from tests.support.models import make_rollouts
-
-    loop = Loop(folder, make_rollouts())
-    given = loop.arguments(lm_loss)
-    batches = [{**batch, "advantages": torch.ones(2, 1)} for batch in given["data_iterator"][0]]
-    names = {
-        "model": loop.model,
-        "optimizer": loop.optimizer.megatron,
-        "folder": str(scratch),
-        "data": iter(batches * 9),
-    }
-
-    def forward_step(data, model):
-        return given["forward_step_func"](
-            ({k: v for k, v in batch.items() if k != "advantages"} for batch in data), model
-        )
-
-    exec(code, {**names, "forward_step": forward_step, "shapes": {"seq_length": 1, "micro_batch_size": 1}})
+def prose(page):
+    return re.sub(r"^```.*?^```", "", page.read_text(), flags=re.M | re.S)
 
 
-def test_the_docs_commands_parse_and_their_links_and_paths_exist():
-    commands = 0
+def anchors(page):
+    """Return the anchors that GitHub gives to the page's headings. It numbers a heading that comes again."""
+    headings = re.findall(r"^#+ +(.*)$", prose(page), re.M)
+    slugs = collections.Counter(re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings)
+    return {f"{slug}-{number}" if number else slug for slug, count in slugs.items() for number in range(count)}
+
+
+def test_the_docs_links_anchors_and_paths_exist():
+    broken = []
+    for page in [*PAGES, ROOT / "CHANGELOG.md"]:
+        for link in re.findall(r"\]\((?!https?:)([^)]+)\)", prose(page)):
+            path, _, anchor = link.partition("#")
+            target = page.parent / path if path else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page_name(page)}: {link}")
     for page in PAGES:
-        text = page.read_text().replace("\\\n", " ")
-        for line in re.findall(
-            r"(?:^megatron-kl|-m megatron_kl) +((?:train|score|bench|report|doctor).*)$", text, re.M
-        ):
-            cli.parse(shlex.split(line, comments=True))
-            commands += 1
-        for link in re.findall(r"\]\((?!http)([^)#]+)", text):
-            assert (page.parent / link).exists(), f"{page.name}: {link}"
-        for path in re.findall(r"(?<![\w/])(?:tools|examples|tests|patches)/[\w/.-]*\w", text):
-            assert (ROOT / path).exists(), f"{page.name}: {path}"
-    assert commands >= 6
+        paths = re.findall(r"(?<![\w/])(?:tools|examples|tests|patches)/[\w/.-]*\w", page.read_text())
+        broken += [f"{page_name(page)}: {path}" for path in paths if not (ROOT / path).exists()]
+    assert not broken, "\n".join(broken)

@@ -18,6 +18,15 @@ ROWS = make_rollouts(4)
 SHAPES = {"num_microbatches": 2, "seq_length": 6, "micro_batch_size": 2}
 
 
+def _in_a_loop(scenario, folder):
+    scenario(Loop(folder, ROWS, {"tp": 2}))
+
+
+@pytest.fixture
+def in_a_loop(tiny):
+    return lambda scenario: on_ranks(2, _in_a_loop, scenario, tiny(num_hidden_layers=2))
+
+
 @dataclasses.dataclass
 class Batch:
     text: torch.Tensor
@@ -62,6 +71,10 @@ def _edited_batches(loop):
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
 
 
+def test_edits_and_reused_buffers_do_not_show(in_a_loop):
+    in_a_loop(_edited_batches)
+
+
 class Loader:
     def __init__(self, texts):
         self.texts, self.count = texts, 0
@@ -97,6 +110,10 @@ def _other_iterators(loop):
             kl.step()
 
 
+def test_iterators_of_other_kinds_give_what_they_give_without_us(in_a_loop):
+    in_a_loop(_other_iterators)
+
+
 def _failing_loader(loop):
     """Rank 0 reads and broadcasts. Its error must reach it while its peer still waits in that broadcast."""
     kl = KLRegularizer(loop.model)
@@ -130,12 +147,5 @@ def _failing_loader(loop):
     assert kl.step()["kl/mean"] == 0
 
 
-def _all(folder):
-    loop = Loop(folder, ROWS, {"tp": 2})
-    _edited_batches(loop)
-    _other_iterators(loop)
-    _failing_loader(loop)
-
-
-def test_edits_and_reused_buffers_do_not_show_and_a_loaders_error_waits_for_nobody(tiny):
-    on_ranks(2, _all, tiny(num_hidden_layers=2))
+def test_a_loaders_error_waits_for_nobody_and_loses_no_batch(in_a_loop):
+    in_a_loop(_failing_loader)
