@@ -7,7 +7,6 @@ from typing import TypeVar
 
 from torch import Tensor
 
-from megatron_kl.app import files
 from megatron_kl.app.model.folder import ModelFiles
 from megatron_kl.distributed import groups
 from megatron_kl.mcore.hf.weights import open_tensors
@@ -30,13 +29,19 @@ def _joined(digests: Sequence[str]) -> str:
     return hashlib.sha256("".join(digests).encode()).hexdigest()
 
 
+def _hash_block(path: Path, *, start: int) -> str:
+    with path.open("rb") as file:
+        file.seek(start)
+        return hashlib.sha256(file.read(_BLOCK_BYTES)).hexdigest()
+
+
 def of_files(paths: Sequence[Path], group: groups.Group) -> list[str]:
     """For each file, the SHA-256 of its blocks' SHA-256s. A collective, for which all ranks name the same files."""
     with groups.failing_together(group):
         sizes = [path.stat().st_size for path in paths]
     sizes = groups.gather_objects(sizes, group)[0]  # all must agree on the blocks, even of a file that is growing
     blocks = [(index, start) for index, size in enumerate(sizes) for start in range(0, size, _BLOCK_BYTES)]
-    digests = _shared_out(lambda block: files.checksum(paths[block[0]], block[1], _BLOCK_BYTES), blocks, group)
+    digests = _shared_out(lambda block: _hash_block(paths[block[0]], start=block[1]), blocks, group)
     by_file: list[list[str]] = [[] for _ in paths]
     for (index, _), digest in zip(blocks, digests, strict=True):
         by_file[index].append(digest)

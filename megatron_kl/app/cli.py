@@ -93,8 +93,6 @@ def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    if getattr(multiprocessing.current_process(), "_inheriting", False):
-        return  # Megatron's checkpoint writer is importing a launcher that has no guard for __main__
     command = None
     try:
         command, chosen = parse(sys.argv[1:] if argv is None else argv)

@@ -15,7 +15,6 @@ from typing import TextIO
 
 from megatron_kl._support import announce
 
-_READ_BYTES = 1 << 20
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGHUP)
 _unfinished: dict[Path, Path] = {}  # the files being written, and the names that they are to get
 
@@ -44,16 +43,9 @@ def has_keys(path: Path, *keys: str) -> bool:
     return isinstance(value, dict) and value.keys() >= set(keys)
 
 
-def checksum(path: Path, start: int = 0, size: int | None = None) -> str:
-    """The SHA-256 of the file, or of `size` bytes of it."""
-    digest = hashlib.sha256()
-    left = path.stat().st_size if size is None else size
+def checksum(path: Path) -> str:
     with path.open("rb") as file:
-        file.seek(start)
-        while data := file.read(min(left, _READ_BYTES)):
-            digest.update(data)
-            left -= len(data)
-    return digest.hexdigest()
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def check_output(path: Path, *, is_ours: Callable[[Path], bool], inputs: Iterable[Path] = ()) -> None:

@@ -9,10 +9,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from megatron_kl._limits import MISSING_LOGPROB
 from megatron_kl._support import announce, warn_once
 from megatron_kl.data import foreign, tables
 from megatron_kl.data.records import Record, as_bit, as_number, loss_mask, per_token
-from megatron_kl.data.token_sets import PLACEHOLDER, ROUNDING, KeepSets, TopLogprobs, read_keep_sets, read_top_logprobs
+from megatron_kl.data.token_sets import ROUNDING, KeepSets, TopLogprobs, read_keep_sets, read_top_logprobs
 
 _COLUMNS = ("prompt_ids", "response_ids", "completion", "output", "tokens", "custom_id")
 # Says whether a field, by its name, has any value other than 0 in the whole file.
@@ -48,7 +49,7 @@ def _logprobs(record: Record, name: str, mask: list[int]) -> tuple[list[float] |
     values = per_token(record, name, len(mask))
     numbers = [as_number(value) if scored else 0.0 for value, scored in zip(values, mask, strict=True)]
     for index, number in enumerate(numbers):
-        if number is None or not PLACEHOLDER < number <= ROUNDING:
+        if number is None or not MISSING_LOGPROB < number <= ROUNDING:
             shown = "null" if values[index] is None else f"{values[index]!r:.60}"
             return None, f"{name} holds {shown} at response token {index}, which is no logprob"
     return [number or 0.0 for number in numbers], None

@@ -1,4 +1,4 @@
-"""Decide a file's container, and read its rows."""
+"""Read a file's rows, from the container that its suffix names."""
 
 import csv
 import itertools
@@ -11,29 +11,6 @@ from megatron_kl.data import parquet, text
 from megatron_kl.data.records import normal_key
 
 Rows = Iterator[tuple[str, Any]]
-_JSON = "JSON"
-_CSV = "CSV"
-_PARQUET = "Parquet"
-_TORCH = "a torch dump"
-_PROMISES = {
-    **dict.fromkeys([".json", ".jsonl", ".ndjson"], _JSON),
-    **dict.fromkeys([".csv", ".tsv"], _CSV),
-    **dict.fromkeys([".parquet", ".pq"], _PARQUET),
-    **dict.fromkeys([".pt", ".pth", ".pkl", ".pickle"], _TORCH),
-}
-_SPREADSHEETS = (".xlsx", ".xls", ".ods")
-_OTHER_FORMATS = (
-    ".html", ".htm", ".xhtml", ".xml", ".yaml", ".yml", ".toml", ".ini", ".md", ".rst", ".tex", ".rtf", ".pdf", ".doc",
-    ".docx", ".py", ".ipynb", ".arrow", ".feather", ".npy", ".npz", ".safetensors", ".tar", ".bz2", ".xz", ".zst",
-)  # fmt: skip
-# How other formats open. A prompt may start with a tag too, such as <s>, but then it isn't a document's.
-_OTHER_OPENINGS = {
-    "HTML or XML": r"<(!doctype|!--|\?xml|(html|head|body)\b)|<[a-z][^<>]*>\s*\n\s*<[a-z]",
-    "YAML": r"(#.*\n)*(%YAML|---\s*\n|- [\w-]+:\s|[\w-]+: *\n( *- | +[\w-]+:\s))",
-    "a document": r"%PDF-|\{\\rtf|\\documentclass",
-    "a Git LFS pointer": r"version https://git-lfs",
-}
-_SAVE_AS = "Save its rows as JSON Lines, CSV or Parquet."
 _MOST_TITLE_LINES = 20
 _COLUMN_NAME = re.compile(r"([\w.()#%-]+( [\w.()#%-]+){0,2})?")
 
@@ -46,54 +23,36 @@ class Table(NamedTuple):
 
 
 def open_table(path: Path, columns: Collection[str]) -> Table:
-    """The suffix decides the container, or else the content. A header is the first line with one of `columns`."""
-    head = text.first_bytes(path)
+    """Open the container that the suffix names. A table's header is the first line with one of `columns`."""
+    text.check_file(path)
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-    if suffix in _SPREADSHEETS:
-        raise ValueError(f"{path} is a spreadsheet: save it as CSV")
-    if suffix in _OTHER_FORMATS:
-        raise ValueError(f"{path}: {suffix} files aren't read. {_SAVE_AS} Name it .txt if each line is a prompt.")
-    promised = _PROMISES.get(suffix)
-    if head.startswith(b"PAR1"):
-        _check_promise(path, promised, found=_PARQUET)
-        return Table(_PARQUET, parquet.rows(path))
-    if head.startswith((b"PK\x03\x04", b"\x80")):
-        _check_promise(path, promised, found=_TORCH)
-        return Table(_TORCH, _torch_dump(path))
-    return _open_text(path, columns, promised)
+    if suffix in (".jsonl", ".ndjson", ".json"):
+        return Table("JSON", text.json_values(path))
+    if suffix in (".parquet", ".pq"):
+        return Table("Parquet", parquet.rows(path))
+    if suffix in (".pt", ".pth", ".pkl", ".pickle"):
+        return Table("a torch dump", _torch_dump(path))
+    if suffix in (".csv", ".tsv", ".txt", ""):
+        return _open_text(path, columns, named_table=suffix in (".csv", ".tsv"))
+    raise ValueError(
+        f"{path}: {suffix} files aren't read. Save it as .jsonl, .csv or .parquet, or as .txt if each line is a prompt."
+    )
 
 
-def _check_promise(path: Path, promised: str | None, *, found: str) -> None:
-    if promised not in (None, found):
-        raise ValueError(f"{path} is named as {promised}, but holds {found}. Rename it, or fetch it again.")
-
-
-def _open_text(path: Path, columns: Collection[str], promised: str | None) -> Table:
+def _open_text(path: Path, columns: Collection[str], *, named_table: bool) -> Table:
+    """Open a table or lines of prompts. JSON and tables under a text's name must not pass for prompts."""
     filled = ((number, line) for number, line in text.lines(path) if line.strip())
     start = [(number, line[:100_000]) for number, line in itertools.islice(filled, _MOST_TITLE_LINES)]
-    opening = "".join(line[:200].rstrip() + "\n" for _, line in start).lstrip()
-    if promised != _CSV:  # a table's title may be anything
-        _refuse_other_formats(path, opening)
-    if promised == _JSON or re.match(r'\{\s*"|\[\s*[\[{"]', opening):
-        _check_promise(path, promised, found=_JSON)
-        return Table(_JSON, text.json_values(path))
-    if promised != _CSV:
-        _check_promise(path, promised, found="text")
-    if header := _find_header(path, start, set(map(normal_key, columns)), named_table=promised == _CSV):
+    if not named_table and re.match(r'\s*(\{\s*"|\[\s*[\[{"])', "".join(line for _, line in start)):
+        return Table("JSON", text.json_values(path))
+    if header := _find_header(path, start, set(map(normal_key, columns)), named_table=named_table):
         line, delimiter = header
         title = f", under a title that ends before line {line}" if line > start[0][0] else ""
         return Table(f"CSV with {delimiter!r} between cells{title}", _table(path, line, delimiter))
-    if promised == _CSV and start:
-        _refuse_other_formats(path, opening)
+    if named_table and start:
         raise ValueError(f"{path}, line {start[0][0]}: found no header with one of the columns {', '.join(columns)}")
     rows = ((f"{path}, line {number}", line.removesuffix("\n")) for number, line in text.lines(path) if line.strip())
     return Table("plain text, a row on each line", rows)
-
-
-def _refuse_other_formats(path: Path, opening: str) -> None:
-    for name, pattern in _OTHER_OPENINGS.items():
-        if re.match(pattern, opening, re.IGNORECASE):
-            raise ValueError(f"{path} holds {name}, which isn't read. Fetch it again if a download failed. {_SAVE_AS}")
 
 
 def _find_header(
@@ -146,7 +105,7 @@ def _row(names: list[str], cells: list[str], where: str, delimiter: str) -> dict
             f"{where}: {len(cells)} cell(s) under {sum(map(bool, names))} named column(s). "
             f"Quote text that has a {delimiter!r}."
         )
-    if [cell.strip() for cell in cells] == names:
+    if [cell.strip().lstrip("\ufeff").strip('"') for cell in cells] == names:  # as in files that were joined
         raise ValueError(f"{where}: the header appears again. Remove that line.")
     return {name: cell or None for name, cell in zip(names, cells, strict=False) if name}
 

@@ -7,11 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from megatron_kl._limits import MAX_PROBABILITY_SUM, MISSING_LOGPROB
 from megatron_kl.data.records import Record, as_number, per_token
 
-PLACEHOLDER = -9999.0  # what OpenAI-style servers write for a logprob of -inf, or for none
 ROUNDING = 1e-3  # a certain token's logprob may come out a little above 0
-_MOST_MASS = 1.02  # allows for logprobs that were stored in bf16
 _ID_LIMIT = 2**31
 
 
@@ -100,14 +99,14 @@ def read_top_logprobs(record: Record, mask: list[int], vocab_size: int | None) -
 
     _, first, copy_of = np.unique(listed.tokens * (_ID_LIMIT + 1) + ids, return_index=True, return_inverse=True)
     listed.refuse((ids >= 0) & (values.values != values.values[first[copy_of]]), "twice, with different logprobs")
-    used = (ids >= 0) & (first[copy_of] == np.arange(len(ids))) & (values.values > PLACEHOLDER)
+    used = (ids >= 0) & (first[copy_of] == np.arange(len(ids))) & (values.values > MISSING_LOGPROB)
 
     filled = np.arange(listed.sizes.max(initial=1)) < listed.sizes[:, None]
     top = TopLogprobs(np.full(filled.shape, -1, np.int32), np.zeros(filled.shape, np.float32))
     top.ids[filled] = np.where(used, ids, -1)
     top.logprobs[filled] = np.where(used, values.values, 0)
     mass = (np.exp(top.logprobs) * (top.ids >= 0)).sum(1)
-    if (heavy := mass > _MOST_MASS).any():
+    if (heavy := mass > MAX_PROBABILITY_SUM).any():
         raise record.error(
             f"the teacher's probabilities at response token {heavy.argmax()} sum to {mass[heavy][0]:.3g}, which is "
             "more than 1: ref_top_logprobs must be logprobs over its whole vocabulary"

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import time
 import uuid
 from collections.abc import Iterator
 
@@ -10,12 +11,20 @@ import torch.distributed as dist
 from megatron_kl._support import USER_ERRORS
 from megatron_kl.distributed import groups
 
+_ALL_ARRIVED = "null"
+_POLL_SECONDS = 0.01
+
+
+def _store() -> dist.Store:
+    return dist.distributed_c10d._get_default_store()
+
 
 class SharedErrors:
-    """As `groups.failing_together`, but a rank that fails waits for nobody. Making one is a collective over `group`.
+    """The ranks agree on whether all of them have reached a point, through the job's store and with no collective.
 
-    Its peers may be inside a broadcast of the user's that it will never join, so it can't make a collective. It
-    leaves the error in the job's store and raises at once, and the ranks that get through the block read it there.
+    A rank that fails can't make a collective, since its peers may be inside one of the user's. So each round has one
+    outcome in the store, which is written once: by the last rank to arrive, or by the first to fail or to give up.
+    Making a SharedErrors is a collective over `group`, and every rank has to take part in every round.
     """
 
     def __init__(self, group: groups.Group) -> None:
@@ -26,28 +35,52 @@ class SharedErrors:
 
     @contextlib.contextmanager
     def block(self) -> Iterator[None]:
-        """Every rank enters it equally often. It ends without an error only if it does so on all of them."""
+        """Run a block that ends well only if it does so on all ranks. A rank that fails raises at once."""
         if self._size == 1:
             yield
             return
-        store = dist.distributed_c10d._get_default_store()
-        before = f"{self._name}/{self._round}"
-        self._round += 1
-        now = f"{self._name}/{self._round}"
+        outcome = self._next_round()
         try:
             yield
         except Exception as error:
             with contextlib.suppress(RuntimeError):  # the store may have gone with a rank that failed earlier
-                store.compare_set(f"{now}/error", "", self._described(error))
+                self._report(outcome, error)
             raise
-        if store.add(f"{now}/through", 1) == self._size:
-            store.delete_key(f"{before}/through")
-            store.delete_key(f"{before}/error")
-            store.set(f"{now}/error", json.dumps(None))
-        failure = json.loads(store.get(f"{now}/error"))  # waits for the first error, or for the last rank
+        self._arrive(outcome)
+        failure = json.loads(_store().get(outcome))  # waits for the first error, or for the last rank
         if failure is not None:
             raise (ValueError if failure["is_users"] else RuntimeError)(failure["message"])
 
-    def _described(self, error: Exception) -> str:
+    def all_arrive(self, *, timeout: float | None = None) -> bool:
+        """Return whether a collective that cleans up after an exception can go ahead.
+
+        With a `timeout`, wait that many seconds for the other ranks, and then call it off. Without one, don't wait.
+        """
+        if self._size == 1:
+            return True
+        outcome = self._next_round()
+        self._arrive(outcome)
+        deadline = time.monotonic() + (timeout or 0)
+        while not _store().check([outcome]):
+            if timeout is None:
+                return True
+            if time.monotonic() > deadline:
+                self._report(outcome, TimeoutError("the other ranks didn't arrive"))
+            time.sleep(_POLL_SECONDS)
+        return _store().get(outcome).decode() == _ALL_ARRIVED
+
+    def _next_round(self) -> str:
+        """Return the key of the next round's outcome."""
+        self._round += 1
+        return f"{self._name}/{self._round}"
+
+    def _arrive(self, outcome: str) -> None:
+        if _store().add(f"{outcome}/arrived", 1) == self._size:
+            previous = f"{self._name}/{self._round - 1}"
+            _store().delete_key(previous)
+            _store().delete_key(f"{previous}/arrived")
+            _store().compare_set(outcome, "", _ALL_ARRIVED)
+
+    def _report(self, outcome: str, error: Exception) -> None:
         message = f"rank {self._rank} failed with {type(error).__name__}: {error}"
-        return json.dumps({"is_users": isinstance(error, USER_ERRORS), "message": message})
+        _store().compare_set(outcome, "", json.dumps({"is_users": isinstance(error, USER_ERRORS), "message": message}))

@@ -11,7 +11,7 @@ from megatron_kl._support import check_format
 from megatron_kl.mcore import core
 from megatron_kl.mcore.model.chunks import Chunks
 from megatron_kl.mcore.swap import ModelReference
-from megatron_kl.rl.controllers import FixedKLController, PIKLController, make_controller, show_tokens
+from megatron_kl.rl.controllers import FixedKLController, PIKLController, make_controller
 from megatron_kl.rl.schedules import make_schedule
 from megatron_kl.settings import KLSettings
 
@@ -76,8 +76,8 @@ class KLState:
         """
         counts = self.chunks.counts_tokens if split_over_cp else self.chunks.counts_sequences
         if counts:
-            show_tokens(
-                self.controller, kl, mask, seq_tokens=seq_tokens, log_ratio=log_ratio, importance_ratio=importance_ratio
+            self.controller.observe(
+                kl, mask, seq_tokens=seq_tokens, log_ratio=log_ratio, importance_ratio=importance_ratio
             )
 
     def finish(self, updated: bool = True) -> Mapping[str, float | None]:

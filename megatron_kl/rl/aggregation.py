@@ -1,11 +1,14 @@
 """From per-token losses to one number, over global counts, so that no split of the batch changes it."""
 
+from typing import get_args
+
 import torch
 from torch import Tensor
 
 from megatron_kl._support import check_choice, check_number
+from megatron_kl.settings import Aggregation
 
-MODES = ("token-mean", "seq-mean-token-mean", "seq-mean-token-sum", "seq-mean-token-sum-norm")
+MODES = get_args(Aggregation)
 
 
 def check_aggregation(mode: str, norm_length: float | None) -> None:

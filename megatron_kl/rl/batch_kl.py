@@ -9,7 +9,6 @@ from torch import Tensor
 from megatron_kl.distributed import groups
 from megatron_kl.ops.divergences import LOW_VAR_CAP
 
-UNITS = ("token", "sequence_mean", "sequence_sum")
 _MOST_WAITING = 2**20  # tokens that are kept before they are summed, at 40 bytes each
 _K1_MARGIN = 4.0  # standard errors of k1 by which the true KL may lie below it
 

@@ -1,11 +1,10 @@
 """Controllers of the KL coefficient."""
 
 import dataclasses
-import inspect
 import math
 import sys
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from torch import Tensor
@@ -13,9 +12,9 @@ from torch import Tensor
 from megatron_kl._support import check_choice, check_format, check_number, warn_once
 from megatron_kl.distributed import groups
 from megatron_kl.ops.estimators import check_like
-from megatron_kl.rl.batch_kl import UNITS, BatchKL, ObservedTokens
+from megatron_kl.rl.batch_kl import BatchKL, ObservedTokens
 from megatron_kl.rl.pi_rule import PAUSE, PIRule
-from megatron_kl.settings import KLSettings
+from megatron_kl.settings import KLSettings, Unit
 
 _DEFAULT_RANGE = 1000.0
 _FORMAT_VERSION = 1
@@ -43,13 +42,12 @@ class KLController:
     _negative_is_suspect = True  # it isn't for a truncated sum
 
     def __init__(self, coef: float, unit: str, group: groups.Group) -> None:
-        check_choice("unit", unit, UNITS)
+        check_choice("unit", unit, get_args(Unit))
         self.value = check_number("coef", coef, allow_zero=True)
         self.unit = unit
         self.group = group
         self.last_input: float | None = None
         self._observed = ObservedTokens()
-        self._shown_ratios: dict[str, Tensor | None] = {}  # during `show_tokens`
 
     def observe(
         self,
@@ -73,10 +71,6 @@ class KLController:
                 such as stale weights or another engine. It weights PI control's estimate, which is then the policy's
                 KL. It needs `log_ratio`, and doesn't change the mean that `step` returns.
         """
-        if log_ratio is None:
-            log_ratio = self._shown_ratios.get("log_ratio")
-        if importance_ratio is None:
-            importance_ratio = self._shown_ratios.get("importance_ratio")
         if importance_ratio is not None and log_ratio is None:
             raise ValueError("importance_ratio weights a sampled estimate, so it needs log_ratio")
         if not isinstance(kl, Tensor):
@@ -138,23 +132,6 @@ class KLController:
         check_format("controller state", state, _FORMAT_VERSION)
         self.value = check_number("the saved coefficient", state.get("value"), allow_zero=True)
         self.clear()
-
-
-def show_tokens(
-    controller: KLController, kl: Tensor, mask: Tensor, *, seq_tokens: Tensor | None, **ratios: Tensor | None
-) -> None:
-    """Call `controller.observe`, which a subclass may have overridden without knowing `ratios`, its other keywords.
-
-    An override gets those that it takes, and the base method that it calls finds them all.
-    """
-    parameters = inspect.signature(controller.observe).parameters
-    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-    taken = {name: ratio for name, ratio in ratios.items() if takes_any or name in parameters}
-    controller._shown_ratios = ratios
-    try:
-        controller.observe(kl, mask, seq_tokens=seq_tokens, **taken)
-    finally:
-        controller._shown_ratios = {}
 
 
 class FixedKLController(KLController):

@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from megatron_kl._support import MissingExtraError, require
 from megatron_kl.distributed import groups
 
 
@@ -26,8 +27,8 @@ def format_bytes(count: float) -> str:
 def _free_memory() -> int:
     """What the kernel could hand out, within this container's limit."""
     free = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    with contextlib.suppress(OSError, IndexError, ValueError):
-        free = int(Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0]) * 1024
+    with contextlib.suppress(MissingExtraError):  # with torch alone, the bound is all of the memory
+        free = require("psutil", "megatron").virtual_memory().available
     with contextlib.suppress(OSError, IndexError, ValueError):
         cgroup = Path("/sys/fs/cgroup")
         used = int((cgroup / "memory.stat").read_text().split("anon ")[1].split()[0])

@@ -1,15 +1,14 @@
 """How the KL enters training: which estimator, where, and with which ratio. Every loop and host decides it here."""
 
 import dataclasses
+from typing import get_args
 
 from torch import Tensor
 
 from megatron_kl._support import check_choice, warn_once
 from megatron_kl.ops.divergences import canonical_estimator, check_options, divergence_of, has_beta, is_dense
 from megatron_kl.ops.estimators import kl_estimate
-from megatron_kl.settings import KLSettings
-
-PLACEMENTS = ("loss", "reward", "advantage")
+from megatron_kl.settings import KLSettings, Placement
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -31,7 +30,7 @@ class KLTerm:
         rest: str = KLSettings.kl_rest,
     ) -> "KLTerm":
         """The default estimator is the one with the right gradient in that placement. A useless one gets a warning."""
-        check_choice("placement", placement, PLACEMENTS)
+        check_choice("placement", placement, get_args(Placement))
         if estimator is None:
             estimator = "k3+" if placement == "loss" else "k1"
         estimator = canonical_estimator(estimator)

@@ -1,6 +1,7 @@
 """The clipped policy-gradient loss, and the correction for a sampler that differs from the trainer."""
 
 import dataclasses
+from typing import get_args
 
 import torch
 from torch import Tensor
@@ -8,8 +9,7 @@ from torch import Tensor
 from megatron_kl._support import check_choice, check_number
 from megatron_kl.ops.divergences import MAX_EXPONENT
 from megatron_kl.rl.sequences import Sequences
-
-CORRECTIONS = ("token-truncate", "token-mask", "sequence-truncate", "sequence-mask")
+from megatron_kl.settings import Correction
 
 
 def clipped_policy_loss(
@@ -48,7 +48,7 @@ class ImportanceSampling:
     threshold: float = 2.0
 
     def __post_init__(self) -> None:
-        check_choice("importance_sampling", self.mode, CORRECTIONS)
+        check_choice("importance_sampling", self.mode, get_args(Correction))
         if check_number("the importance threshold", self.threshold) < 1:
             raise ValueError(f"the importance threshold must be at least 1, got {self.threshold}")
 

@@ -11,7 +11,7 @@ import torch
 
 from megatron_kl._support import check_format
 from megatron_kl.distributed import groups
-from megatron_kl.distributed.roll_call import RollCall
+from megatron_kl.distributed.shared_errors import SharedErrors
 from megatron_kl.rl import host_memory
 from megatron_kl.rl.schedules import ReferenceSchedule
 from megatron_kl.rl.snapshots import Replicated, Snapshot, SplitWeights
@@ -70,7 +70,7 @@ class RollingReference:
         self._group = group
         self._folder = None if folder is None else Path(folder).expanduser()
         communicates = any(groups.gather_objects(self._weights.communicates, group))
-        self._roll_call = RollCall(group if communicates else None)
+        self._errors = SharedErrors(group if communicates else None)
 
         # Slots are labelled with the step that they hold. An external reference is step -1.
         self._slots, self._backup, self._average = self._allocate(self._folder, group)
@@ -155,14 +155,14 @@ class RollingReference:
             self._show(self._current(), share=self._unfolded_share())
             yield
         except BaseException as error:
-            if not self._restore(patience=_RESTORE_TIMEOUT):
+            if not self._restore(timeout=_RESTORE_TIMEOUT):
                 error.add_note(_LOST)
             raise
         if not self._restore():
             raise RuntimeError(_LOST)
 
-    def _restore(self, *, patience: float | None = None) -> bool:
-        if self._displaced and not self._roll_call.answer(patience=patience):
+    def _restore(self, *, timeout: float | None = None) -> bool:
+        if self._displaced and not self._errors.all_arrive(timeout=timeout):
             return False
         self._show(self._policy)
         return True

@@ -259,8 +259,9 @@ def test_a_bad_rollout_names_its_line(tmp_path, change, message):
     [
         ("a.csv", "prompt\nfine\none, two\n", "line 3: 2 cell"),
         ("a.csv", 'prompt,answer\n"open,1\nnext,2\n', "line 2: invalid CSV"),
+        ("a.csv", '"prompt"\na\n'.encode("utf-8-sig") * 2, "line 3: the header appears again"),
         ("a.csv", "text,answer\na,b\n", "no header"),
-        ("a.csv", "prompt\ncaf\xe9\n".encode("cp1252"), "line 2: this isn't UTF-8"),
+        ("a.csv", "prompt\ncaf\xe9\n".encode("cp1252"), "a.csv is damaged, or isn't Unicode text .*0xe9"),
         ("a.jsonl", '{"prompt": "a"}\n{"prompt": "b"', "line 2: invalid JSON"),
         ("a.jsonl", '{"prompt": "a", "prompt": "b"}', "appears twice"),
         ("a.jsonl", '{"input": "a", "question": "b"}', "--prompt-column"),
@@ -277,7 +278,7 @@ def test_an_ambiguous_prompt_file(tmp_path, name, content, message):
 
 
 def test_the_limits(tmp_path):
-    with pytest.raises(ValueError, match="deeper than the limit of 100"):
+    with pytest.raises(ValueError, match=r"deep.jsonl, line 1: maximum recursion depth"):
         prompts_in(write(tmp_path, "deep.jsonl", "[" * 10**6))
     assert prompts_in(write(tmp_path, "brackets.jsonl", json.dumps({"prompt": "[" * 500}))) == [("[" * 500, None)]
     with pytest.raises(ValueError, match="line 1: longer than the limit"):

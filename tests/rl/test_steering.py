@@ -7,7 +7,6 @@ import torch
 
 from megatron_kl import AdaptiveKLController, FixedKLController, PIKLController, kl_estimate
 from megatron_kl.rl import batch_kl
-from megatron_kl.rl.controllers import show_tokens
 
 TOKENS = 2048
 
@@ -51,48 +50,29 @@ def test_the_true_kl_settles_on_target_and_the_coefficient_is_calm(target, estim
 )
 def test_the_input_is_near_the_true_kl_in_every_batch(estimator, policy, reference):
     generator, controller = torch.Generator().manual_seed(1), PIKLController(1.0, 0.1)
+    inputs = []
     for _ in range(10):
         *logprobs, kl = sample(torch.tensor(policy).log(), torch.tensor(reference).log(), generator)
         mean = show(controller, *logprobs, estimator)
         assert mean == pytest.approx(kl_estimate(*logprobs, estimator).double().mean().item())
-        assert controller.last_input is None or controller.last_input == pytest.approx(kl, rel=0.1)
+        inputs.append(controller.last_input)
+    assert inputs == pytest.approx([kl] * 10, rel=0.1)
     assert controller.value != 1
 
 
-class _WithoutRatios(PIKLController):
-    def observe(self, kl, mask, *, seq_tokens=None):
-        super().observe(kl, mask, seq_tokens=seq_tokens)
-
-
-class _WithLogRatio(PIKLController):
-    def observe(self, kl, mask, *, seq_tokens=None, log_ratio=None):
-        assert log_ratio is not None
-        super().observe(kl, mask, seq_tokens=seq_tokens, log_ratio=log_ratio)
-
-
-class _WithAnyKeyword(PIKLController):
-    def observe(self, *args, **kwargs):
-        assert kwargs["log_ratio"] is not None
-        super().observe(*args, **kwargs)
-
-
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("kind", [PIKLController, _WithoutRatios, _WithLogRatio, _WithAnyKeyword])
 @pytest.mark.parametrize("estimator", ["k1", "k2", "k3"])
-def test_another_samplers_tokens_give_the_policys_kl_also_in_a_subclass(kind, estimator):
+def test_another_samplers_tokens_give_the_policys_kl(estimator):
     policy = torch.tensor([0.7, 0.2, 0.1], dtype=torch.float64)
     reference = torch.tensor([0.3, 0.3, 0.4], dtype=torch.float64)
     sampler = torch.tensor([0.2, 0.3, 0.5], dtype=torch.float64)
     drawn = torch.arange(3).repeat_interleave(torch.tensor([200, 300, 500]))[None]  # in the sampler's proportions
     kl = kl_estimate(policy.log()[drawn], reference.log()[drawn], estimator)
     ratios = {"log_ratio": (policy / reference).log()[drawn], "importance_ratio": (policy / sampler)[drawn]}
-    controller = kind(1.0, 0.1)
-    show_tokens(controller, kl, torch.ones_like(kl), seq_tokens=None, **ratios)
+    controller = PIKLController(1.0, 0.1)
+    controller.observe(kl, None, **ratios)
     assert controller.step() == pytest.approx(kl.mean().item())
     assert controller.last_input == pytest.approx((policy * (policy / reference).log()).sum().item())
-    PIKLController.observe(controller, torch.full([1, 2], 0.5), None)  # the ratios don't outlast their call
-    controller.step()
-    assert controller.last_input == 0.5
 
 
 @pytest.mark.parametrize(("unit", "expected"), [("token", 1 / 4), ("sequence_mean", 1 / 2), ("sequence_sum", 1 / 2)])

@@ -46,6 +46,13 @@ def padded_length(example: Example, layout: Layout) -> int:
     return math.ceil(max(example.scored.stop, 1) / multiple) * multiple
 
 
+def check_max_tokens(where: str, example: Example, layout: Layout, *, max_tokens: int | None, advice: str = "") -> None:
+    """Raise unless the example fits into a micro-batch of `max_tokens`."""
+    length = padded_length(example, layout)
+    if max_tokens and length > max_tokens:
+        raise ValueError(f"{where}: the rollout takes {length} tokens: raise --max-tokens from {max_tokens}{advice}")
+
+
 def _starts(examples: Sequence[Example], layout: Layout) -> list[int]:
     lengths = [padded_length(example, layout) for example in examples]
     return [0, *itertools.accumulate(lengths if layout.packed else [max(lengths)] * len(lengths))]

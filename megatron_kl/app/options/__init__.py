@@ -2,6 +2,6 @@
 
 from megatron_kl.app.options.bench import BENCH_SIZES, BenchOptions
 from megatron_kl.app.options.job import JobOptions, ScoreOptions
-from megatron_kl.app.options.train import PromptOptions, TrainOptions
+from megatron_kl.app.options.train import DEFAULTS, TrainOptions
 
-__all__ = ["BENCH_SIZES", "BenchOptions", "JobOptions", "PromptOptions", "ScoreOptions", "TrainOptions"]
+__all__ = ["BENCH_SIZES", "DEFAULTS", "BenchOptions", "JobOptions", "ScoreOptions", "TrainOptions"]

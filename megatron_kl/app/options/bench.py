@@ -7,7 +7,7 @@ from typing import Literal
 
 from megatron_kl._support import check_choice, check_integer
 from megatron_kl.flags import flag
-from megatron_kl.settings import option
+from megatron_kl.settings import Rest, option
 
 BENCH_SIZES = ("tokens", "vocab", "hidden")
 
@@ -37,9 +37,7 @@ class BenchOptions:
     backend: str = option("auto", "our ops' back end, or several with commas between; the first is the baseline")
     jsd_beta: float | None = option(None, "the reference's weight in --estimator jsd; by default 0.5")
     ref_top_k: int | None = option(None, "give full, forward or jsd only the reference's top K logprobs")
-    rest: Literal["tail", "renormalize", "truncate"] | None = option(
-        None, "what becomes of the tokens outside --ref-top-k; by default tail"
-    )
+    rest: Rest | None = option(None, "what becomes of the tokens outside --ref-top-k; by default tail")
     keep_size: int | None = option(None, "score each token over a keep set, of this size on average")
     top_k: int | None = option(None, "add a row of ours that also finds the policy's top K")
     entropy: bool = option(True, "run the rows that compute the entropy too")

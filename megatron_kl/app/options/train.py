@@ -7,15 +7,7 @@ from megatron_kl._support import check_integer, check_number, check_temperature
 from megatron_kl.app.options.job import JobOptions
 from megatron_kl.app.options.prompts import PromptFileOptions
 from megatron_kl.flags import flag
-from megatron_kl.settings import SCHEDULE_SETTINGS, KLSettings, RegularizerSettings, option
-
-
-class _DefaultFloat(float):
-    """A default that distillation replaces. Its type tells it from the same number where the user gives that."""
-
-
-class _DefaultInt(int):
-    """The same for an integer."""
+from megatron_kl.settings import SCHEDULE_SETTINGS, KLSettings, RegularizerSettings, option, values_of
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -26,7 +18,7 @@ class PromptOptions(PromptFileOptions):
     reward: str | None = option(
         None, "exact, contains, f1, math, count-up, module:function or file.py:function; without one, train distils"
     )
-    group_size: int = option(_DefaultInt(4), "responses to each prompt; distillation's default is 1")
+    group_size: int | None = option(None, "responses to each prompt; by default 4, and 1 in distillation")
     top_p: float = option(1.0, "sample from the fewest likeliest tokens whose probability reaches this")
     top_k: int | None = option(None, "sample from the likeliest N tokens; it acts before --top-p")
     max_new_tokens: int = option(64, "the longest response")
@@ -37,8 +29,8 @@ class PromptOptions(PromptFileOptions):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TrainOptions(RegularizerSettings, PromptOptions, JobOptions):
-    kl_coef: float = option(
-        _DefaultFloat(KLSettings.kl_coef), "the KL coefficient, or its starting value; distillation's default is 1"
+    kl_coef: float | None = option(  # type: ignore[assignment]
+        None, "the KL coefficient, or its starting value; by default 0.04, and 1 in distillation"
     )
     steps: int = option(100, "rollout batches in total, also when resuming")
     optimizer_steps: int = option(1, "optimizer steps in each rollout batch")
@@ -132,7 +124,8 @@ class TrainOptions(RegularizerSettings, PromptOptions, JobOptions):
             raise ValueError("--stop is empty, and would end every response at its first token")
 
     def _check_rollouts(self) -> None:
-        changed = [f.name for f in dataclasses.fields(PromptOptions) if getattr(self, f.name) != f.default]
+        values = values_of(self, PromptOptions)
+        changed = [name for name, value in values.items() if value not in (None, getattr(DEFAULTS, name))]
         # Evaluation samples too, but it has no groups and saves nothing.
         unused = [name for name in changed if self.eval_prompts is None or name in ("group_size", "save_rollouts")]
         if unused:
@@ -142,8 +135,8 @@ class TrainOptions(RegularizerSettings, PromptOptions, JobOptions):
         if self.reward is None and self.ref_model is None:
             raise ValueError("--prompts needs --reward, or --ref-model to distil from")
         distils = self.reward is None
-        size = self.resolved(distils=distils).group_size
-        if self.batch_size % check_integer("--group-size", size, 1 if distils else 2):
+        size = check_integer("--group-size", self.resolved(distils=distils).group_size, 1 if distils else 2)
+        if self.batch_size % size:
             raise ValueError(f"--batch-size {self.batch_size} would split a group: use a multiple of {size}")
 
     def resolved(self, *, distils: bool, exact: bool = False) -> "TrainOptions":
@@ -151,11 +144,11 @@ class TrainOptions(RegularizerSettings, PromptOptions, JobOptions):
 
         `distils` says that there are no rewards, and `exact` that a sampled estimator wouldn't serve.
         """
-        values: dict[str, Any] = {"kl_coef": float(self.kl_coef), "group_size": int(self.group_size)}
-        if distils and isinstance(self.kl_coef, _DefaultFloat):
-            values["kl_coef"] = 1.0
-        if distils and self.prompts is not None and isinstance(self.group_size, _DefaultInt):
-            values["group_size"] = 1
+        values: dict[str, Any] = {"kl_coef": self.kl_coef}
+        if self.kl_coef is None:
+            values["kl_coef"] = 1.0 if distils else KLSettings.kl_coef
+        if self.group_size is None:
+            values["group_size"] = 1 if distils and self.prompts is not None else 4
         if (distils or exact) and self.kl_estimator is None and self.kl_placement == "loss":
             values["kl_estimator"] = "forward" if distils and self.prompts is None else "full"
         if self.lr_decay_style != "constant" and self.lr_decay_iters is None:
@@ -173,7 +166,7 @@ class TrainOptions(RegularizerSettings, PromptOptions, JobOptions):
 
     @property
     def uses_kl(self) -> bool:
-        return self.kl_coef > 0 or self.kl_log_always or self.kl_log_initial
+        return self.kl_coef != 0 or self.kl_log_always or self.kl_log_initial
 
     def idle(self, *, distils: bool) -> list[str]:
         """A sentence for each option that is set, and that the others leave without effect."""
@@ -201,3 +194,6 @@ class TrainOptions(RegularizerSettings, PromptOptions, JobOptions):
         if any(text.startswith("\\n") for text in self.stop or []):
             sentences.append("--stop is taken as it stands, so \\n is no line break. In a shell, write $'\\n'.")
         return sentences
+
+
+DEFAULTS = TrainOptions().resolved(distils=False)  # those of training on rewards

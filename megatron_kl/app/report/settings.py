@@ -2,16 +2,14 @@
 
 import dataclasses
 import json
-import types
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from megatron_kl.app.options import TrainOptions
+from megatron_kl.app.options import DEFAULTS, TrainOptions
 from megatron_kl.app.report.wording import counted
 from megatron_kl.flags import flag
 from megatron_kl.rl.kl_term import KLTerm
 
-_FIELDS = dataclasses.fields(TrainOptions)
 _UNITS = {"token": "per token", "sequence_mean": "per token, averaged by response", "sequence_sum": "per response"}
 _DIVERGENCES = {
     "full": "the exact KL",
@@ -33,14 +31,14 @@ class Setting(NamedTuple):
 def table(runs: Sequence[Mapping[str, Any]]) -> list[Setting]:
     """A run of an earlier version lacks the newer settings."""
     rows = []
-    for field in _FIELDS:
+    for field in dataclasses.fields(TrainOptions):
         if given := [run[field.name] for run in runs if field.name in run]:
             rows.append(
                 Setting(
                     flag=flag(field.name),
                     values=[_written(run[field.name]) if field.name in run else "-" for run in runs],
                     meaning=field.metadata["help"],
-                    chosen=any(value != field.default for value in given),
+                    chosen=any(value != getattr(DEFAULTS, field.name) for value in given),
                 )
             )
     return rows
@@ -52,7 +50,7 @@ def _written(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def _reference(options: Any) -> str:
+def _reference(options: TrainOptions) -> str:
     start = options.ref_model or "the model's starting weights"
     if options.rollouts and options.precomputed_reference:
         start += ", unless the file of rollouts has its own"
@@ -67,7 +65,7 @@ def _reference(options: Any) -> str:
     return start
 
 
-def _data(options: Any) -> str:
+def _data(options: TrainOptions) -> str:
     if options.prompts is None:
         return f"{counted(options.batch_size, 'rollout')} a step, from {options.rollouts}"
     return (
@@ -76,7 +74,7 @@ def _data(options: Any) -> str:
     )
 
 
-def _kl(options: Any) -> str:
+def _kl(options: TrainOptions) -> str:
     if options.kl_coef == 0:
         return "none: its coefficient is 0"
     placement = options.kl_placement
@@ -94,7 +92,7 @@ def describe(settings: Mapping[str, Any]) -> dict[str, str]:
     """What a colleague asks first. Empty without a model, since defaults would then be a guess."""
     if not settings.get("model"):
         return {}
-    options = types.SimpleNamespace(**{**{field.name: field.default for field in _FIELDS}, **settings})
+    options = dataclasses.replace(DEFAULTS, **{name: value for name, value in settings.items() if value is not None})
     distils = options.prompts is not None and options.reward is None
     is_scheduled = options.lr_warmup_iters > 0 or options.lr_decay_style != "constant"
     facts = {

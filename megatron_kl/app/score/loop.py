@@ -14,7 +14,7 @@ from megatron.core import parallel_state
 from megatron_kl._support import require
 from megatron_kl.app import inputs, job
 from megatron_kl.app.model import build
-from megatron_kl.app.model.batches import Example, padded_length
+from megatron_kl.app.model.batches import Example, check_max_tokens, padded_length
 from megatron_kl.app.model.folder import ModelFiles
 from megatron_kl.app.model.vocabulary import check_same_meaning, shared_vocab_size, tokenizer_fingerprint
 from megatron_kl.app.options import ScoreOptions
@@ -62,10 +62,9 @@ def _check_and_count(rollouts: Iterator[Rollout], options: ScoreOptions) -> int:
     for rollout in rollouts:
         count += 1
         if rollout.logprobs_fault:
-            faults = faults + 1
+            faults += 1
             first = first or f"{rollout.where}: {rollout.logprobs_fault}"
-        if options.max_tokens and padded_length(_example(rollout), options) > options.max_tokens:
-            raise ValueError(f"{rollout.where}: the rollout is longer than --max-tokens {options.max_tokens}")
+        check_max_tokens(rollout.where, _example(rollout), options, max_tokens=options.max_tokens)
     if faults:
         warnings.warn(
             f"The mismatch leaves out {faults} rollout(s) with unusable sampler logprobs. {first}.", stacklevel=1

@@ -9,6 +9,7 @@ from typing import Any, TextIO
 import numpy as np
 
 from megatron_kl.app import files
+from megatron_kl.app.model.text_stream import TextStream
 from megatron_kl.app.options import ScoreOptions
 from megatron_kl.app.score.comparison import Scored
 from megatron_kl.app.score.summary import Summary
@@ -16,24 +17,13 @@ from megatron_kl.data.records import normal_key, with_fields
 from megatron_kl.data.rollouts import Rollout
 from megatron_kl.settings import values_of
 
-_LONGEST_WAIT = 8  # tokens, after which bytes that make no character are shown as such
-
 
 def token_texts(tokenizer: Any, ids: Sequence[int]) -> list[str]:
-    """What each token adds to the text. A character that spans several tokens goes to the last of them."""
-    texts = []
-    before: list[int] = []  # some tokenizers drop a word's space at the start of a text
-    waiting: list[int] = []
-    for count, token in enumerate(ids, 1):
-        waiting.append(token)
-        text = tokenizer.decode(before + waiting)
-        if text.endswith("\N{REPLACEMENT CHARACTER}") and len(waiting) < _LONGEST_WAIT and count < len(ids):
-            texts.append("")
-            continue
-        start = tokenizer.decode(before)
-        texts.append(text.removeprefix(start) if text.startswith(start) else tokenizer.decode(waiting))
-        before = waiting
-        waiting = []
+    """Return the text that each token adds. The last one also gets any bytes that make no character."""
+    stream = TextStream(tokenizer)
+    texts = [stream.add(token) for token in ids]
+    if texts:
+        texts[-1] += stream.flush()
     return texts
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from megatron_kl._support import warn_once
-from megatron_kl.app.model.batches import Example, padded_length
+from megatron_kl.app.model.batches import Example, check_max_tokens
 from megatron_kl.app.model.folder import ModelFiles
 from megatron_kl.app.options import TrainOptions
 from megatron_kl.app.train.file_reference import other_reference, reference_field
@@ -52,9 +52,8 @@ class FileSource:
 
     def _check_lengths(self, model: ModelFiles) -> None:
         longest = max(self._rollouts, key=lambda rollout: len(rollout.prompt_ids) + len(rollout.response_ids))
-        padded = padded_length(Example(longest.prompt_ids, longest.response_ids, {}), self._options)
-        if self._options.max_tokens and padded > self._options.max_tokens:
-            raise ValueError(f"{longest.where}: the rollout takes {padded} tokens: raise --max-tokens")
+        example = Example(longest.prompt_ids, longest.response_ids, {})
+        check_max_tokens(longest.where, example, self._options, max_tokens=self._options.max_tokens)
         length = len(longest.prompt_ids) + len(longest.response_ids)
         context = model.architecture.max_length
         if length > context:

@@ -31,7 +31,7 @@ from megatron_kl.ops.kernels.registry import choose_backend
 def _check(options: TrainOptions) -> None:
     """Before a download or a model's loading can take minutes."""
     # Whether kl_rest can act may depend on what the file of rollouts holds.
-    check_settings(dataclasses.replace(options, kl_rest=TrainOptions.kl_rest))
+    check_settings(dataclasses.replace(options.resolved(distils=False), kl_rest=TrainOptions.kl_rest))
     try:
         choose_backend(options.kl_backend, groups.device_for(dist.group.WORLD))
     except RuntimeError as error:
@@ -97,7 +97,7 @@ def train(options: TrainOptions) -> None:
             check_same_meaning(model, reference, source.texts())
             precomputed = is_precomputed(source.fields)
             evaluation = _evaluation(options, model, vocab_size, source)
-            has_teacher = first and options.kl_coef > 0 and (precomputed or is_another_model(reference, model))
+            has_teacher = first and options.kl_coef != 0 and (precomputed or is_another_model(reference, model))
             folder = stack.enter_context(contextlib.closing(_open_folder(options, model, reference))) if first else None
         saver = resume.Saver(options, folder, model, reference, precomputed=precomputed)
         manifest = saver.newest()

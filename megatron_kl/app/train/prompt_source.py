@@ -43,6 +43,7 @@ class PromptSource:
     def next_batch(self, step: int) -> list[Rollout]:
         """The whole batch, on every rank."""
         options = self._options
+        assert options.group_size is not None
         return self._sampler.rollouts(
             self.chunks,
             [self._next_prompt() for _ in range(options.batch_size // options.group_size)],

@@ -12,7 +12,7 @@ from megatron_kl.app import checksums, inputs
 from megatron_kl.app.model.build import dtype_name
 from megatron_kl.app.model.folder import ModelFiles
 from megatron_kl.app.model.layout import Layout
-from megatron_kl.app.options import TrainOptions
+from megatron_kl.app.options import DEFAULTS, TrainOptions
 from megatron_kl.app.run_folder import CHECKPOINTS, RunFolder, saved_options
 from megatron_kl.app.train import checkpoints
 from megatron_kl.app.train.trainer import Trainer
@@ -130,7 +130,7 @@ class Saver:
 
     def _name_changes(self, manifest: dict[str, Any]) -> None:
         # An option that is newer than the checkpoint was, in effect, at its default.
-        earlier = saved_options(TrainOptions()) | manifest["options"]
+        earlier = saved_options(DEFAULTS) | manifest["options"]
         before, now = (
             {flag(name): value for name, value in values.items() if name not in _INCIDENTAL}
             for values in (earlier, saved_options(self._options))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
-from megatron_kl.app.model.batches import Example, padded_length
+from megatron_kl.app.model.batches import Example, check_max_tokens
 from megatron_kl.app.model.folder import ModelFiles
 from megatron_kl.app.options import TrainOptions
 from megatron_kl.app.train.prompt_tokens import tokenized_prompts
@@ -46,21 +46,14 @@ class Sampler:
             path=options.eval_prompts if held_out else options.prompts,
             needs_answer=self._reward is not None and self._reward.needs_answer,
         )
-        self._check_room()
+        prompt, ids = max(self.prompts, key=lambda item: len(item[1]))
+        longest = Example(ids, range(options.max_new_tokens), {})
+        advice = ", or lower --max-new-tokens"
+        check_max_tokens(prompt.where, longest, options, max_tokens=options.max_tokens, advice=advice)
         if self._reward is not None:
             self._reward.check(prompt for prompt, _ in self.prompts)
         needs_text = self._reward is not None and self._reward.needs_text
         self._tokenizer = model.tokenizer if model.has_tokenizer or needs_text else None
-
-    def _check_room(self) -> None:
-        options = self._options
-        (prompt, ids) = max(self.prompts, key=lambda item: len(item[1]))
-        length = padded_length(Example(ids, range(options.max_new_tokens), {}), options)
-        if options.max_tokens and length > options.max_tokens:
-            raise ValueError(
-                f"{prompt.where}: the prompt and its longest response take {length} tokens: raise --max-tokens, or "
-                "lower --max-new-tokens"
-            )
 
     def rollouts(
         self, chunks: Chunks, prompts: Sequence[Tokenized], *, group_size: int, seed: str, step: int, timings: Timings
@@ -110,7 +103,7 @@ class Sampler:
                 uniforms[rows],
                 temperature=options.temperature,
                 vocab_size=self._vocab_size,
-                has_ended=self._stops.has_ended,
+                has_ended=[self._stops.watcher() for _ in rows],
                 top_k=options.top_k,
                 top_p=options.top_p,
             )[: len(indices)]

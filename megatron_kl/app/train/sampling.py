@@ -36,12 +36,13 @@ def sample(
     *,
     temperature: float,
     vocab_size: int,
-    has_ended: Callable[[list[int]], bool],
+    has_ended: Sequence[Callable[[int], bool]],
     top_k: int | None = None,
     top_p: float = 1.0,
 ) -> list[Response]:
     """Continue each prompt. With `top_k` or `top_p`, a response also has the sets that its tokens were drawn from.
 
+    `has_ended` has a function for each prompt, which gets the response's tokens one at a time.
     `uniforms` [b, most new tokens] is all the randomness, so the layout doesn't change the samples. Every rank of
     the job calls this together, each data- and context-parallel rank with at least one prompt of its own.
     """
@@ -72,7 +73,7 @@ def sample(
             for row in going:
                 tokens[row].append(int(new_tokens[row]))
                 logprobs[row].append(new_logprobs[row])
-            going = [row for row in going if not has_ended(tokens[row])]
+            going = [row for row in going if not has_ended[row](tokens[row][-1])]
             # Expert parallelism crosses data-parallel ranks, so all of them stop together.
             counts = torch.stack([drawn.new_full((), count) for count in (len(going), stopping.requested())])
             (all_going, must_stop) = groups.all_reduce(counts, chunks.world).tolist()

@@ -23,12 +23,12 @@ from megatron_kl.app.train.seeding import seed_globally
 from megatron_kl.app.train.trainer import Trainer
 from megatron_kl.data.rollouts import Rollout
 from megatron_kl.distributed import groups
-from megatron_kl.distributed.roll_call import RollCall
+from megatron_kl.distributed.shared_errors import SharedErrors
 
 SAVE_SECONDS = 600.0
 _GRACE_SECONDS = 25.0  # torchrun and Slurm kill a job 30 seconds after they ask it to stop
 _WORK_PER_SAVE = 10  # saves that come early take at most a tenth as long as the work between them
-_PATIENCE_SECONDS = 5.0  # how long a rank with an error waits for the others to have one too
+_FAILURE_TIMEOUT = 5.0  # seconds for which a rank with an error waits for the others to have one too
 
 
 def is_time_to_save(*, since_save: float, last_update: float, last_save: float) -> bool:
@@ -57,7 +57,7 @@ class Steps:
         self._folder = folder
         self._saver = saver
         self._world = trainer.chunks.world
-        self._roll_call = RollCall(self._world)
+        self._errors = SharedErrors(self._world)
         self._watch = Watch(samples=options.prompts is not None)
         self._position = source.position  # in the data, after the last finished step
         self._owes_evaluation = False
@@ -181,6 +181,6 @@ class Steps:
     def _have_all_failed(self) -> bool:
         """Others may be waiting in a collective, which a save's own collectives must not be paired with."""
         try:
-            return self._roll_call.answer(patience=_PATIENCE_SECONDS)
+            return self._errors.all_arrive(timeout=_FAILURE_TIMEOUT)
         except RuntimeError:  # the job's store has gone with a rank that died
             return False

@@ -1,11 +1,9 @@
 """Where a response ends: at one of the model's stop tokens, or at a stop string."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from megatron_kl.app.model.folder import ModelFiles
-
-# A tokenizer may spell the first tokens of a piece differently, such as without their leading space.
-_MARGIN = 8
+from megatron_kl.app.model.text_stream import TextStream
 
 
 class Stops:
@@ -17,19 +15,21 @@ class Stops:
         self._strings = strings
         if strings and not model.has_tokenizer:
             raise ValueError(f"--stop needs text, and {model.name} has no tokenizer")
-        # A token is at least one byte.
-        self._window = max((len(string.encode()) for string in strings), default=0) + _MARGIN
 
-    def has_ended(self, tokens: list[int]) -> bool:
-        """Whether the last token ends the response, given that no earlier one has."""
-        if tokens[-1] in self._tokens:
-            return True
+    def watcher(self) -> Callable[[int], bool]:
+        """Return a function that gets one response's tokens in turn, and says whether each ends the response."""
         if not self._strings:
-            return False
-        text = self._model.tokenizer.decode(tokens[-self._window :])
-        if text.startswith("\N{REPLACEMENT CHARACTER}"):  # half a character can spoil all the byte tokens after it
-            text = self._model.tokenizer.decode(tokens)
-        return any(string in text for string in self._strings)
+            return self._tokens.__contains__
+        stream = TextStream(self._model.tokenizer)
+        longest = max(map(len, self._strings))
+        tail = ""
+
+        def has_ended(token: int) -> bool:
+            nonlocal tail
+            tail = tail[-longest:] + stream.add(token)
+            return token in self._tokens or any(string in tail for string in self._strings)
+
+        return has_ended
 
     def text(self, tokens: list[int]) -> str:
         """Without special tokens, and without what the last token holds beyond a stop string."""

@@ -116,8 +116,3 @@ class Architecture:
             raise ValueError(f"the model's config.json has no {error.args[0]}") from None
         except TypeError:
             raise ValueError("the model's config.json has a size that isn't a number") from None
-
-    def differences(self, other: "Architecture") -> list[str]:
-        fields = (field.name for field in dataclasses.fields(self) if field.compare)
-        values = ((name, getattr(self, name), getattr(other, name)) for name in fields)
-        return [f"{name} {mine} against {theirs}" for name, mine, theirs in values if mine != theirs]

@@ -4,7 +4,7 @@ import contextlib
 import json
 import math
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,18 +20,6 @@ from megatron_kl.mcore.hf.weights import INDEX, SIDE_FILES, read_architecture, r
 from megatron_kl.mcore.model.chunks import Chunks
 
 _FILE_BYTES = 4 << 30
-
-
-def _files(shapes: Mapping[str, tuple[int, ...]], itemsize: int) -> list[list[str]]:
-    files: list[list[str]] = [[]]
-    size = 0
-    for name, shape in shapes.items():
-        size += math.prod(shape) * itemsize
-        if size > _FILE_BYTES and files[-1]:
-            files.append([])
-            size = math.prod(shape) * itemsize
-        files[-1].append(name)
-    return files
 
 
 def side_files(source: Path) -> list[str]:
@@ -65,19 +53,22 @@ def export(chunks: Chunks, source: Path, destination: Path | None) -> None:
     mine = [piece for shard in shards if is_main(shard.replica_id) for piece in pieces(shard, arch)]
     listing = groups.gather_objects([(piece.name, piece.place, piece.local.shape) for piece in mine], world)
 
-    files = _files(shapes, dtype.itemsize)
-    index = {}
-    for number, names in enumerate(map(set, files), 1):
+    split = require("huggingface_hub", "train").split_state_dict_into_shards_factory(
+        shapes,
+        get_storage_size=lambda shape: math.prod(shape) * dtype.itemsize,
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=_FILE_BYTES,
+    )
+    for file, listed in split.filename_to_tensors.items():
+        names = set(listed)
         tensors = {name: torch.empty(shapes[name], dtype=dtype) for name in names} if folder else {}
         _collect([piece for piece in mine if piece.name in names], listing, tensors, chunks)
-        file = "model.safetensors" if len(files) == 1 else f"model-{number:05d}-of-{len(files):05d}.safetensors"
-        index.update(dict.fromkeys(sorted(names), file))
         with _writing(world):
             if folder:
                 save_file(tensors, folder / file, metadata={"format": "pt"})
     with _writing(world):
         if folder:
-            _finish_folder(source, folder, dtype, index if len(files) > 1 else None)
+            _finish_folder(source, folder, dtype, split.tensor_to_filename if split.is_sharded else None)
 
 
 def _collect(mine: list[Any], listing: list[list[Any]], tensors: dict[str, Tensor], chunks: Chunks) -> None:

@@ -9,7 +9,7 @@ import sys
 
 import torch.distributed as dist
 
-from megatron_kl.app import checksums, files
+from megatron_kl.app import checksums
 from megatron_kl.app.model import builtin
 from megatron_kl.app.model.folder import ModelFiles
 from tests.app.train.test_resume import BUILT_IN
@@ -63,9 +63,9 @@ def test_a_flipped_bit_in_any_file_is_refused_on_every_rank(tmp_path):
 
 def _shares(paths, models):
     checksums._BLOCK_BYTES = 1000
-    checksum = files.checksum
+    hash_block = checksums._hash_block
     read = []
-    files.checksum = lambda *block: read.append(block) or checksum(*block)
+    checksums._hash_block = lambda path, start: read.append(start) or hash_block(path, start=start)
     found = checksums.of_files(paths, dist.group.WORLD)
     weights = [checksums.of_weights(ModelFiles(str(model)), dist.group.WORLD) for model in models]
     return found, len(read), weights, checksums.of_weights(ModelFiles(str(models[0])), None)

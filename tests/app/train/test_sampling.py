@@ -42,7 +42,7 @@ def _sample(cases):
         counts = []
         for prompts in (EVEN, RAGGED):
             passes.clear()
-            settings = {"temperature": TEMPERATURE, "vocab_size": 101, "has_ended": lambda _: False}
+            settings = {"temperature": TEMPERATURE, "vocab_size": 101, "has_ended": [lambda _: False] * len(rows)}
             responses = sample(chunks, [prompts[row] for row in rows], UNIFORMS[rows], **settings)
             counts.append(len(passes))
         results.append((dict(zip(rows, responses, strict=True)), counts))
@@ -77,7 +77,8 @@ def first_ending(model, stop, text):
     """The tokens of `text` that are trained on, as text, and what the reward sees."""
     stops = Stops(model, stop)
     tokens = model.tokenizer.encode(text, add_special_tokens=False)
-    end = next((end for end in range(1, len(tokens) + 1) if stops.has_ended(tokens[:end])), math.inf)
+    has_ended = stops.watcher()
+    end = next((end for end, token in enumerate(tokens, 1) if has_ended(token)), math.inf)
     return None if end == math.inf else (model.tokenizer.decode(tokens[:end]), stops.text(tokens[:end]))
 
 
@@ -99,12 +100,15 @@ def test_a_stop_string_may_span_tokens_or_end_inside_one(tiny, tmp_path):
 
 def test_a_stop_string_is_found_in_a_long_run_of_byte_tokens(tiny, tmp_path):
     folder = trained_tokenizer(tiny(vocab_size=300, eos_token_id=299), tmp_path / "model")
-    vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)}
+    vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)} | {" word": 256}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], byte_fallback=True))
     tokenizer.decoder = tokenizers.decoders.ByteFallback()
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"}))
     assert first_ending(ModelFiles(str(folder)), ["\n"], "北京" * 9 + "\n北") == ("北京" * 9 + "\n",) * 2
+    # A byte that makes no character spoils the decoded text of the whole run of bytes around it.
+    has_ended = Stops(ModelFiles(str(folder)), ["ab"]).watcher()
+    assert [has_ended(token) for token in [*b"x\xff", 256, *b"ab"]] == [False] * 4 + [True]
 
 
 @pytest.mark.parametrize(
