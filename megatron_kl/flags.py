@@ -99,26 +99,26 @@ def add_flags(parser: Any, kind: type) -> None:
         parser.add_argument(flag(field.name), **options)
 
 
-def _value(field: dataclasses.Field[Any], given: str | list[str] | None) -> Any:
+def _value(field: dataclasses.Field[Any], written: str | list[str] | None) -> Any:
     if _is_list(field):
-        return [given] if isinstance(given, str) else given or None
-    if isinstance(given, list):
+        return [written] if isinstance(written, str) else written or None
+    if isinstance(written, list):
         raise argparse.ArgumentTypeError("expected one value, got a list")
-    return _converter(field)("null" if given is None else given)
+    return _converter(field)("null" if written is None else written)
 
 
 def parse_values(kind: type, items: Iterable[tuple[str, str, str | list[str] | None]]) -> dict[str, Any]:
     """Fields of `kind` from (where, key, value as text). Keys may have hyphens and any letter case."""
     fields = _settable(kind)
     values = {}
-    for where, key, given in items:
+    for where, key, written in items:
         name = key.strip().lstrip("-").lower().replace("-", "_")
         if name not in fields:
             raise ValueError(f"{where}: unknown key {key!r}.{suggestion(name, fields)}")
         if name in values:
             raise ValueError(f"{where}: {key} is set twice")
         try:
-            values[name] = _value(fields[name], given)
+            values[name] = _value(fields[name], written)
         except argparse.ArgumentTypeError as error:
             raise ValueError(f"{where}: {key}: {error}") from None
     return values

@@ -16,7 +16,7 @@ T = TypeVar("T")
 _BLOCK_BYTES = 16 << 20
 
 
-def _shared_out(digest: Callable[[T], str], parts: Sequence[T], group: groups.Group) -> list[str]:
+def _hash_in_parallel(digest: Callable[[T], str], parts: Sequence[T], group: groups.Group) -> list[str]:
     """Every part's digest, on every rank."""
     ranks = groups.size(group)
     with groups.failing_together(group):
@@ -35,25 +35,25 @@ def _hash_block(path: Path, *, start: int) -> str:
         return hashlib.sha256(file.read(_BLOCK_BYTES)).hexdigest()
 
 
-def of_files(paths: Sequence[Path], group: groups.Group) -> list[str]:
+def hash_files(paths: Sequence[Path], group: groups.Group) -> list[str]:
     """For each file, the SHA-256 of its blocks' SHA-256s. A collective, for which all ranks name the same files."""
     with groups.failing_together(group):
         sizes = [path.stat().st_size for path in paths]
     sizes = groups.gather_objects(sizes, group)[0]  # all must agree on the blocks, even of a file that is growing
     blocks = [(index, start) for index, size in enumerate(sizes) for start in range(0, size, _BLOCK_BYTES)]
-    digests = _shared_out(lambda block: _hash_block(paths[block[0]], start=block[1]), blocks, group)
+    digests = _hash_in_parallel(lambda block: _hash_block(paths[block[0]], start=block[1]), blocks, group)
     by_file: list[list[str]] = [[] for _ in paths]
     for (index, _), digest in zip(blocks, digests, strict=True):
         by_file[index].append(digest)
     return [_joined(parts) for parts in by_file]
 
 
-def of_tensor(tensor: Tensor) -> str:
+def hash_tensor(tensor: Tensor) -> str:
     """The SHA-256 of a CPU tensor's values as fp32."""
     return hashlib.sha256(tensor.float().contiguous().numpy().data).hexdigest()
 
 
-def of_weights(model: ModelFiles, group: groups.Group) -> str:
+def hash_weights(model: ModelFiles, group: groups.Group) -> str:
     """Of every value as fp32, however the tensors are split into files. A collective."""
     with groups.failing_together(group):
         tensors = open_tensors(model.folder, model.architecture)
@@ -65,6 +65,6 @@ def of_weights(model: ModelFiles, group: groups.Group) -> str:
 
     def digest(block: tuple[str, slice]) -> str:
         name, place = block
-        return of_tensor(tensors[name][place])
+        return hash_tensor(tensors[name][place])
 
-    return _joined(_shared_out(digest, blocks, group))
+    return _joined(_hash_in_parallel(digest, blocks, group))

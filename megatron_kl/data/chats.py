@@ -14,12 +14,12 @@ _SHAREGPT_ROLES = {
     "system": "system",
 }
 _TEXT_PARTS = (None, "text", "input_text", "output_text")
-_SPELT_OUT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']""", re.IGNORECASE)
+_SERIALIZED = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']""", re.IGNORECASE)
 
 
-def is_spelt_out(value: object) -> bool:
+def is_serialized(value: object) -> bool:
     """Whether `value` is text that holds a list of messages, as a table's cell does."""
-    return isinstance(value, str) and bool(_SPELT_OUT.match(value))
+    return isinstance(value, str) and bool(_SERIALIZED.match(value))
 
 
 def read_messages(record: Record, items: list[Any]) -> Messages:

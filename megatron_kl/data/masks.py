@@ -5,9 +5,9 @@ import re
 
 from megatron_kl.data.records import Fields, Record, as_number, read_mask, with_fields
 
-_OF_PROMPT = ("prompt_mask", "prompt_attention_mask")
-_OF_LOSS = ("loss_mask", "loss_masks", "completion_mask", "response_mask", "action_mask", "tool_mask", "env_mask")
-_OF_BOTH = "attention_mask"
+_PROMPT_MASKS = ("prompt_mask", "prompt_attention_mask")
+_LOSS_MASKS = ("loss_mask", "loss_masks", "completion_mask", "response_mask", "action_mask", "tool_mask", "env_mask")
+_ATTENTION_MASK = "attention_mask"
 # These were read where the row was translated, which left it with the field that each is paired with.
 _TRANSLATED = {"token_loss_mask": "token_ids", "sample_loss_mask": "token_ids", "sampling_mask": "keep_ids"}
 _IGNORED_LABEL = -100
@@ -17,7 +17,7 @@ def unpadded_prompt(record: Record, ids: list[int]) -> list[int]:
     """For a file of prompts, which may be one of rollouts."""
     if "prompt_ids" in record and "response_ids" in record:
         return applied(Record(record.where, {**record.fields, "prompt_ids": ids})).token_ids("prompt_ids")
-    names = (*_OF_PROMPT, _OF_BOTH)
+    names = (*_PROMPT_MASKS, _ATTENTION_MASK)
     _refuse_others(record, names)
     return list(itertools.compress(ids, _product(record, names, len(ids), of="the prompt")))
 
@@ -27,26 +27,28 @@ def applied(record: Record) -> Record:
 
     Applying that twice changes nothing, so `score` can write the row and `train` can read it.
     """
-    _refuse_others(record, (*_OF_PROMPT, *_OF_LOSS, _OF_BOTH))
-    if not any(name in record for name in (*_OF_PROMPT, *_OF_LOSS[1:], _OF_BOTH, "labels")):
+    _refuse_others(record, (*_PROMPT_MASKS, *_LOSS_MASKS, _ATTENTION_MASK))
+    if not any(name in record for name in (*_PROMPT_MASKS, *_LOSS_MASKS[1:], _ATTENTION_MASK, "labels")):
         return record
     prompt = record.items("prompt_ids")
     response = record.items("response_ids")
-    kept = _product(record, _OF_PROMPT, len(prompt), of="the prompt")
-    scored = _product(record, _OF_LOSS, len(response), of="the response")
-    attended = _product(record, (_OF_BOTH,), len(prompt) + len(response), of="the prompt with its response")
+    kept = _product(record, _PROMPT_MASKS, len(prompt), of="the prompt")
+    scored = _product(record, _LOSS_MASKS, len(response), of="the response")
+    attended = _product(record, (_ATTENTION_MASK,), len(prompt) + len(response), of="the prompt with its response")
     kept = _both(kept, attended[: len(prompt)])
     if prompt and not any(kept):
         raise record.error("the prompt's mask hides all of it. If that only says that it has no loss, remove it.")
     attended = attended[len(prompt) :]
     if attended != sorted(attended, reverse=True):
-        raise record.error(f"{_OF_BOTH} hides a token inside the response, and only padding at its end can be hidden")
+        raise record.error(
+            f"{_ATTENTION_MASK} hides a token inside the response, and only padding at its end can be hidden"
+        )
     scored = _both(scored, attended)
 
     fields: Fields = {"prompt_ids": list(itertools.compress(prompt, kept))}
-    fields.update({name: [1] * sum(kept) for name in _OF_PROMPT if name in record})
-    if _OF_BOTH in record:
-        fields[_OF_BOTH] = [1] * sum(kept) + attended
+    fields.update({name: [1] * sum(kept) for name in _PROMPT_MASKS if name in record})
+    if _ATTENTION_MASK in record:
+        fields[_ATTENTION_MASK] = [1] * sum(kept) + attended
     labels = record.decoded("labels")
     if isinstance(labels, list) and _IGNORED_LABEL in map(as_number, labels):
         scored = _both(scored, _labelled(record, len(prompt), response))
@@ -54,7 +56,7 @@ def applied(record: Record) -> Record:
     return Record(record.where, with_fields(record.raw, {**fields, "loss_mask": scored}))
 
 
-def of_choice(choice: Record) -> Fields:
+def choice_masks(choice: Record) -> Fields:
     """The masks that were added to one choice of an engine's response."""
     return {name: choice.get(name) for name in _mask_names(choice) if name not in _TRANSLATED}
 

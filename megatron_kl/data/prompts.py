@@ -95,23 +95,23 @@ def _record(where: str, row: Any) -> Record:
 
 def _prompt(record: Record, sources: Sequence[str], answer: str | None) -> Prompt:
     column, *details = sources
-    rest = {name: value for name, value in record.fields.items() if name != normal_key(column)}
+    other_columns = {name: value for name, value in record.fields.items() if name != normal_key(column)}
     if answer is not None:
-        rest.pop("answer", None)
-        found = record.find(answer)
-        if isinstance(found, str) or not columns.is_blank(found):  # verl's rewards may take an empty text
-            rest["answer"] = found
+        other_columns.pop("answer", None)
+        cell_answer = record.find(answer)
+        if isinstance(cell_answer, str) or not columns.is_blank(cell_answer):  # verl's rewards may take an empty text
+            other_columns["answer"] = cell_answer
     value = record.find(column)
     if value is None:
         record.need(column)
     cell = Record(record.where, {column: value})
     if normal_key(column).endswith("_ids") or (isinstance(value, list) and value and isinstance(value[0], int)):
-        return Prompt(record.where, None, masks.unpadded_prompt(record, cell.token_ids(column)), rest)
-    if chats.is_spelt_out(value) and not isinstance(value := cell.decoded(column), list):
+        return Prompt(record.where, None, masks.unpadded_prompt(record, cell.token_ids(column)), other_columns)
+    if chats.is_serialized(value) and not isinstance(value := cell.decoded(column), list):
         raise record.error(f"{column} looks like chat messages, but is neither JSON nor a Python list")
     for name in details:
         value = _with_detail(record, value, name)
-    return Prompt(record.where, _content(record, column, value), None, rest)
+    return Prompt(record.where, _content(record, column, value), None, other_columns)
 
 
 def _with_detail(record: Record, instruction: Any, name: str) -> Any:

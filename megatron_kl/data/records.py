@@ -100,10 +100,10 @@ class Record:
         return ids
 
 
-def per_token(record: Record, name: str, length: int) -> list[Any]:
+def per_token(record: Record, name: str, length: int, *, of: str = "the response") -> list[Any]:
     values = record.items(name)
     if len(values) != length:
-        raise record.error(f"{name} has length {len(values)}, but the response has {length} tokens")
+        raise record.error(f"{name} has length {len(values)}, but {of} has {length} tokens")
     return values
 
 
@@ -117,9 +117,7 @@ def as_bit(value: object) -> int | None:
 
 def read_mask(record: Record, name: str, length: int, *, of: str = "the response") -> list[int]:
     """A 0 or 1 for each of the `length` tokens `of` something. A weight or a label is neither."""
-    values = record.items(name)
-    if len(values) != length:
-        raise record.error(f"{name} has length {len(values)}, but {of} has {length} tokens")
+    values = per_token(record, name, length, of=of)
     bits = list(map(as_bit, values))
     if None in bits:
         raise record.error(f"{name} holds {values[bits.index(None)]!r:.60}, where it needs 0 or 1")

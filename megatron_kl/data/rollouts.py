@@ -1,4 +1,4 @@
-"""Rollouts in this package's format, which `foreign` turns other trainers' dumps into."""
+"""Rollouts in this package's format, which `formats` turns other trainers' dumps into."""
 
 import contextlib
 import dataclasses
@@ -9,9 +9,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from megatron_kl._limits import MISSING_LOGPROB
 from megatron_kl._support import announce, warn_once
-from megatron_kl.data import foreign, tables
+from megatron_kl.data import formats, tables
 from megatron_kl.data.records import Record, as_bit, as_number, loss_mask, per_token
 from megatron_kl.data.token_sets import ROUNDING, KeepSets, TopLogprobs, read_keep_sets, read_top_logprobs
 
@@ -108,7 +110,7 @@ def _ref_logprobs(
     return logprobs
 
 
-def _rollout(record: Record, vocab_size: int | None, options: foreign.Options, measured: _Measured) -> Rollout:
+def _rollout(record: Record, vocab_size: int | None, options: formats.ReadOptions, measured: _Measured) -> Rollout:
     prompt = record.token_ids("prompt_ids")
     response = record.token_ids("response_ids")
     if not prompt:
@@ -149,27 +151,27 @@ def _rollout(record: Record, vocab_size: int | None, options: foreign.Options, m
     )
 
 
-def _records(path: Path, options: foreign.Options, *, quiet: bool) -> Iterator[Record]:
+def _records(path: Path, options: formats.ReadOptions, *, quiet: bool) -> Iterator[Record]:
     table = tables.open_table(path, _COLUMNS)
     shape = None
     for where, row in table.rows:
         for item in row if isinstance(row, list) and row else [row]:  # SGLang answers a batch with a list
             record = Record(where, item)
             if shape is None:
-                shape = foreign.shape_of(record)
+                shape = formats.shape_of(record)
                 reward = f" The reward is {options.reward_key}." if options.reward_key else ""
                 if not quiet:
                     announce(f"{path} is read as {table.container}, and holds {shape.name}.{reward}")
-            yield from foreign.translate(record, shape, options)
+            yield from formats.translate(record, shape, options)
     if shape is None:
         raise ValueError(f"{path} holds no rollouts")
 
 
 def read_rollouts(
-    path: Path, *, vocab_size: int | None = None, options: foreign.Options | None = None, quiet: bool = False
+    path: Path, *, vocab_size: int | None = None, options: formats.ReadOptions | None = None, quiet: bool = False
 ) -> Iterator[Rollout]:
     """Yield every rollout in the file's order, and unless `quiet`, say how the file is read."""
-    reading = options or foreign.Options()
+    reading = options or formats.ReadOptions()
 
     @functools.cache
     def measured(name: str) -> bool:
@@ -178,3 +180,23 @@ def read_rollouts(
 
     for record in _records(path, reading, quiet=quiet):
         yield _rollout(record, vocab_size, reading, measured)
+
+
+def saved_row(rollout: Rollout) -> dict[str, Any]:
+    """The log adds the step. What the rollout lacks, such as a reward in distillation, is left out."""
+    row = {
+        "group": rollout.group,
+        **rollout.fields,
+        "reward": rollout.reward,
+        "truncated": rollout.truncated,
+        "temperature": rollout.temperature,
+        "prompt_ids": rollout.prompt_ids,
+        "response_ids": rollout.response_ids,
+        "loss_mask": rollout.loss_mask,
+        "logprobs": rollout.logprobs,
+    }
+    if rollout.logprobs and not any(rollout.logprobs):
+        row["logprobs_measured"] = True  # the reader would take them for a placeholder
+    if (sets := rollout.keep_sets) is not None:
+        row["keep_ids"] = [ids.tolist() for ids in np.split(sets.ids, sets.sizes.cumsum()[:-1])]
+    return {name: value for name, value in row.items() if value is not None}

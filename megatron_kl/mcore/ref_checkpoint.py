@@ -31,7 +31,7 @@ def read(folder: Path, describe: Describe, chunks: Chunks, *, vocab_size: int | 
     sharded = describe(None)
     with groups.failing_together(chunks.world):
         arch = hf_weights.read_architecture(folder)
-        ref_settings.check_same(ref_settings.of_architecture(arch), chunks, folder=folder)
+        ref_settings.check_same(ref_settings.from_architecture(arch), chunks, folder=folder)
         if arch.vocab_size > (rows := chunks.models[0].vocab_size):
             raise ValueError(f"the model in {folder} has {arch.vocab_size} tokens, and the policy only {rows}")
         _check_tokens(folder, arch.vocab_size, vocab_size=vocab_size)
@@ -70,7 +70,7 @@ def _read_megatron(folder: Path, describe: Describe, chunks: Chunks, *, vocab_si
         with _reading(folder):
             entries = FileSystemReader(folder).read_metadata().state_dict_metadata
             common = checkpointing.load_common_state_dict(str(folder))
-            settings = ref_settings.of_checkpoint(folder, common)
+            settings = ref_settings.from_checkpoint(folder, common)
         ref_settings.check_same(settings, chunks, folder=folder)
     sharded = describe(checkpointing.load_content_metadata(preloaded_state_dict=common))
     stored = {key: entry.size for key, entry in entries.items() if isinstance(entry, TensorStorageMetadata)}

@@ -81,7 +81,7 @@ class _Rope:
     linear_factor: float | None = None
     llama3_scaling: tuple[float, ...] | None = None
 
-    def is_that_of(self, model: Any) -> bool:
+    def matches(self, model: Any) -> bool:
         """By the frequencies, since a model doesn't keep all of the numbers that it made them from."""
         rotary = model.rotary_pos_emb
         width = int(model.config.kv_channels * self.rotary_percent)
@@ -89,14 +89,14 @@ class _Rope:
         if self.llama3_scaling:
             wanted = rotary._apply_scaling(wanted, *self.llama3_scaling)
         wanted = wanted / (self.linear_factor or 1)
-        found = rotary.inv_freq.float().cpu() / (rotary.seq_len_interpolation_factor or 1)
-        return found.shape == wanted.shape and torch.allclose(found, wanted, rtol=1e-5, atol=0)
+        actual = rotary.inv_freq.float().cpu() / (rotary.seq_len_interpolation_factor or 1)
+        return actual.shape == wanted.shape and torch.allclose(actual, wanted, rtol=1e-5, atol=0)
 
     def __str__(self) -> str:
         return ", ".join(f"{name} {value}" for name, value in vars(self).items() if value not in (None, 1))
 
 
-def of_architecture(arch: Architecture) -> Settings:
+def from_architecture(arch: Architecture) -> Settings:
     return {
         **_FIXED,
         **{name: getattr(arch, field) for name, field in _VARYING.items()},
@@ -107,7 +107,7 @@ def of_architecture(arch: Architecture) -> Settings:
     }
 
 
-def _of_fields(fields: Mapping[str, Any]) -> Settings:
+def _from_fields(fields: Mapping[str, Any]) -> Settings:
     """From the fields of a TransformerConfig and the arguments of a GPTModel. Equal meanings get equal values."""
     settings = {name: fields[name] for name in _COMPARED if name in fields}
     if "moe_router_load_balancing_type" in fields:
@@ -130,9 +130,9 @@ def _of_fields(fields: Mapping[str, Any]) -> Settings:
     return settings
 
 
-def _of_model(model: Any) -> Settings:
+def _from_model(model: Any) -> Settings:
     activation = model.config.activation_func
-    return _of_fields(
+    return _from_fields(
         {
             **vars(model.config),
             "activation_func": getattr(activation, "__name__", type(activation).__name__).lower(),
@@ -142,7 +142,7 @@ def _of_model(model: Any) -> Settings:
     )
 
 
-def _of_arguments(args: Mapping[str, Any]) -> Settings:
+def _from_arguments(args: Mapping[str, Any]) -> Settings:
     """Megatron-LM's command line, some of whose names are its own."""
     renamed = {
         "norm_epsilon": "layernorm_epsilon",
@@ -158,43 +158,43 @@ def _of_arguments(args: Mapping[str, Any]) -> Settings:
         switches = {"swiglu": "silu", "squared_relu": "squared_relu", "quick_geglu": "quick_gelu"}
         fields["activation_func"] = next((name for switch, name in switches.items() if args.get(switch)), "gelu")
         fields["gated_linear_unit"] = bool(args["swiglu"] or args.get("quick_geglu"))
-    return _of_fields(fields)
+    return _from_fields(fields)
 
 
-def _of_run_config(path: Path) -> Settings:
+def _from_run_config(path: Path) -> Settings:
     """Megatron Bridge's file. Its model's fields are flat, or partly under `transformer`."""
     model = require("yaml", "train").safe_load(path.read_bytes()).get("model") or {}
     fields = {**(model.get("transformer") or {}), **model}
     if isinstance(activation := fields.pop("activation_func", None), dict):
         fields["activation_func"] = activation["_target_"].rpartition(".")[2].lower()
-    return _of_fields(fields)
+    return _from_fields(fields)
 
 
-def _of_train_manifest(path: Path) -> Settings:
+def _from_train_manifest(path: Path) -> Settings:
     structure = read_json(path)["structure"]
     labels = {field.name: f"the model's {field.name}" for field in dataclasses.fields(Architecture) if field.compare}
     if not structure.keys() >= set(labels.values()):
         return {}  # the earliest ones list only a few sizes
-    return of_architecture(Architecture(**{name: structure[label] for name, label in labels.items()}, max_length=1))
+    return from_architecture(Architecture(**{name: structure[label] for name, label in labels.items()}, max_length=1))
 
 
-def of_checkpoint(folder: Path, common: Mapping[str, Any]) -> Settings:
+def from_checkpoint(folder: Path, common: Mapping[str, Any]) -> Settings:
     """What a Megatron checkpoint says about its model. `common` is its state that isn't sharded."""
     if "args" in common:
-        return _of_arguments(vars(common["args"]))
+        return _from_arguments(vars(common["args"]))
     if (folder / "run_config.yaml").is_file():
-        return _of_run_config(folder / "run_config.yaml")
+        return _from_run_config(folder / "run_config.yaml")
     if (folder / "megatron_kl.json").is_file():
-        return _of_train_manifest(folder / "megatron_kl.json")
+        return _from_train_manifest(folder / "megatron_kl.json")
     with contextlib.suppress(ValueError):  # there is no config.json, or it is of a family that we can't read
-        return of_architecture(read_architecture(folder))
+        return from_architecture(read_architecture(folder))
     return {}
 
 
 def check_same(theirs: Settings, chunks: Chunks, *, folder: Path) -> None:
     """Raise unless the policy computes with `folder`'s weights what their own model would."""
     model = chunks.models[0]
-    ours = _of_model(model)
+    ours = _from_model(model)
     names = [name for name in _COMPARED if name in ours and name in theirs]
     if not model.config.num_moe_experts:
         names = [name for name in names if not name.startswith("moe_") and name != "uses_sinkhorn"]
@@ -204,7 +204,7 @@ def check_same(theirs: Settings, chunks: Chunks, *, folder: Path) -> None:
         if (theirs[name] or None) != (ours[name] or None)
     ]
     has_rope = ours["position_embedding_type"] == "rope" and hasattr(model, "rotary_pos_emb")
-    if has_rope and "rope" in theirs and not theirs["rope"].is_that_of(model):
+    if has_rope and "rope" in theirs and not theirs["rope"].matches(model):
         differences.append(
             f"RoPE has {theirs['rope']} there, which gives other frequencies than the policy's rotary_base "
             f"{getattr(model, 'rotary_base', '')} and scaling"

@@ -37,9 +37,9 @@ def _kinds(chunks: Chunks, *, frozen_too: bool) -> tuple[set[str], set[str]]:
     """
     parameters = [item for policy in chunks.policies for item in policy.named_parameters()]
     mine = {(_kind(name), frozen_too or parameter.requires_grad) for name, parameter in parameters}
-    found = set().union(*groups.gather_objects(mine, chunks.world))
-    copied = {kind for kind, is_copied in found if is_copied}
-    return copied, {kind for kind, _ in found} - copied
+    on_all_ranks = set().union(*groups.gather_objects(mine, chunks.world))
+    copied = {kind for kind, is_copied in on_all_ranks if is_copied}
+    return copied, {kind for kind, _ in on_all_ranks} - copied
 
 
 def _weights(chunks: Chunks, *, kinds: set[str]) -> dict[str, Replicated]:

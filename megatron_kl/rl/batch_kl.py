@@ -17,7 +17,7 @@ class Moments(NamedTuple):
     """Sums of a per-token value x."""
 
     total: float
-    of_means: float  # of each sequence's mean
+    sequence_means: float  # of each sequence's mean
     squares: float
     sizes: float  # of |x|
 
@@ -42,12 +42,14 @@ class BatchKL(NamedTuple):
     k1: Moments
     k3: Moments  # capped as low_var_kl is
 
-    def mean(self, of: Moments, unit: str) -> Mean:
-        spread = math.sqrt(max(of.squares - of.total * of.total / self.tokens, 0) / self.tokens)
+    def mean(self, moments: Moments, unit: str) -> Mean:
+        spread = math.sqrt(max(moments.squares - moments.total * moments.total / self.tokens, 0) / self.tokens)
         if unit == "sequence_mean":
-            return Mean(of.of_means / self.sequences, spread * math.sqrt(self.squared_shares) / self.sequences)
+            return Mean(
+                moments.sequence_means / self.sequences, spread * math.sqrt(self.squared_shares) / self.sequences
+            )
         count = self.tokens if unit == "token" else self.sequences
-        return Mean(of.total / count, spread * math.sqrt(self.tokens) / count)
+        return Mean(moments.total / count, spread * math.sqrt(self.tokens) / count)
 
     @property
     def observed_is_signed(self) -> bool:
@@ -94,7 +96,7 @@ class ObservedTokens:
 
     def _sum_waiting(self) -> None:
         if self._waiting:
-            self._sums.append(_sums_of(torch.cat(self._waiting, 1)))
+            self._sums.append(_batch_sums(torch.cat(self._waiting, 1)))
         self._waiting = []
         self._num_waiting = 0
 
@@ -122,7 +124,7 @@ class ObservedTokens:
         )
 
 
-def _sums_of(rows: Tensor) -> Tensor:
+def _batch_sums(rows: Tensor) -> Tensor:
     """[5, 4]: a row of counts, and a row for each of the `Moments` of `BatchKL`."""
     mask, seq_tokens, kl, log_ratio, weight = rows
     live = mask != 0

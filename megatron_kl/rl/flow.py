@@ -115,8 +115,10 @@ class FlowSchedule:
         variance = eta**2 * sigma / (1 - torch.where(sigma == 1, self.sigmas[1], sigma))
         factors = [1 + variance * delta / (2 * sigma), delta * (1 + variance * (1 - sigma) / (2 * sigma))]
         per_pair = torch.stack([*factors, (variance * -delta).sqrt(), -delta]).to(latents.device)
-        of_latents, of_velocity, std, step_size = per_pair.view(4, len(latents), *[1] * (latents.dim() - 1))
-        return Transition(latents.detach().float() * of_latents + velocity.float() * of_velocity, std, step_size)
+        latents_factor, velocity_factor, std, step_size = per_pair.view(4, len(latents), *[1] * (latents.dim() - 1))
+        return Transition(
+            latents.detach().float() * latents_factor + velocity.float() * velocity_factor, std, step_size
+        )
 
 
 @dataclasses.dataclass(frozen=True)

@@ -120,8 +120,8 @@ class SplitWeights:
     def fold_into(self, average: Snapshot, *, share: float) -> None:
         """Give the model a `share` in `average`, as `_folded` does. The arithmetic is on the device."""
         for name, tensor in self.owned.items():
-            for of_model, of_average in _pieces(tensor.data, average[name]):
-                of_average.copy_(_folded(of_average, of_model, share=share), non_blocking=True)
+            for model_part, average_part in _pieces(tensor.data, average[name]):
+                average_part.copy_(_folded(average_part, model_part, share=share), non_blocking=True)
         self._wait()
 
     def install(self, snapshot: Snapshot, *, share: float | None = None) -> None:
@@ -133,8 +133,8 @@ class SplitWeights:
             if share is None and snapshot[name].dtype == tensor.dtype:
                 tensor.data.copy_(snapshot[name], non_blocking=True)
                 continue
-            for of_model, of_snapshot in _pieces(tensor.data, snapshot[name]):
-                of_model.copy_(_folded(of_snapshot, of_model, share=share or 0))
+            for model_part, snapshot_part in _pieces(tensor.data, snapshot[name]):
+                model_part.copy_(_folded(snapshot_part, model_part, share=share or 0))
         for bucket in self._buckets:
             _broadcast(bucket)
         self._wait()

@@ -54,7 +54,7 @@ def _fault():
 
 def _peers_fail(stem):
     turns = []
-    watch = measure.Watch(barred={"barred": "it crashed"}, announce=turns.append)
+    watch = measure.PeerSupervision(barred={"barred": "it crashed"}, announce=turns.append)
     # The first three calls are for the errors, the memory and the counts.
     bench._PEERS["logits"] = [peer("late", 5, _run_out_of_memory), peer("barred"), peer("sound")]
     (table,) = _tables(watch, only=None, entropy=False, rounds=3)

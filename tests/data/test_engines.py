@@ -8,7 +8,7 @@ import struct
 import pytest
 import torch
 
-from megatron_kl.data.foreign import Options
+from megatron_kl.data.formats import ReadOptions
 from megatron_kl.data.rollouts import read_rollouts
 
 PROMPT, RESPONSE = [1, 2], [3, 4]
@@ -22,7 +22,7 @@ SETS = [[3, 7, 5], [4]]
 def read(tmp_path, *rows, **options):
     path = tmp_path / "in.jsonl"
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return list(read_rollouts(path, vocab_size=10, options=Options(**{"teacher": "auto", **options})))
+    return list(read_rollouts(path, vocab_size=10, options=ReadOptions(**{"teacher": "auto", **options})))
 
 
 def teacher_of(rollout):

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatron_kl.data import text
-from megatron_kl.data.foreign import Options, with_fields
+from megatron_kl.data.formats import ReadOptions, with_fields
 from megatron_kl.data.prompts import read_prompts
 from megatron_kl.data.rollouts import read_rollouts
 
@@ -39,7 +39,7 @@ def write(folder, name, content):
 
 
 def essence(path, **options):
-    rollouts = read_rollouts(path, vocab_size=10, options=Options(**options))
+    rollouts = read_rollouts(path, vocab_size=10, options=ReadOptions(**options))
     return [(r.prompt_ids, r.response_ids, r.loss_mask, r.logprobs, r.reward) for r in rollouts]
 
 

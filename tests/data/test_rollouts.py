@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megatron_kl.data.foreign import Options
+from megatron_kl.data.formats import ReadOptions
 from megatron_kl.data.rollouts import read_rollouts
 from tests.support.files import CONTAINERS, save
 
@@ -14,7 +14,7 @@ IDS = {"prompt_ids": [5, 9], "response_ids": [1, 2, 3]}
 
 
 def read(tmp_path, *rows, container="jsonl", **options):
-    return list(read_rollouts(save(tmp_path, rows, container), vocab_size=10, options=Options(**options)))
+    return list(read_rollouts(save(tmp_path, rows, container), vocab_size=10, options=ReadOptions(**options)))
 
 
 def read_twice(tmp_path, *rows, container="jsonl", **options):

@@ -111,7 +111,7 @@ def _both_descriptions(folder):
 
     with data_only():
         common = dist_checkpointing.load_common_state_dict(str(folder))
-    return ref_settings.of_checkpoint(folder, common), ref_settings.of_checkpoint(folder, {})
+    return ref_settings.from_checkpoint(folder, common), ref_settings.from_checkpoint(folder, {})
 
 
 @pytest.mark.skipif(OLD_MEGATRON, reason="0.21 wrote the checkpoint")

@@ -23,8 +23,8 @@ def _train_and_count(folder):
         with counting() as counts:
             execute("train", **OPTIONS, **layout, output=folder / name)
         assert counts.of("launch", inside="Trainer._loss")
-        assert counts.of("upload", inside="Feed.__init__")
-        for place in ("Trainer._loss", "Feed.__init__"):
+        assert counts.of("upload", inside="RankBatches.__init__")
+        for place in ("Trainer._loss", "RankBatches.__init__"):
             assert not counts.of("sync", inside=place), counts.of("sync", inside=place)
 
 

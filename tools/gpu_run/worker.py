@@ -16,7 +16,7 @@ def benchmark(job: plan.Job, folder: Path, *, barred: dict[str, str], rehearse: 
     from megatron_kl.app.options import BenchOptions
 
     options = {**job.bench, **rehearsal.TINY} if rehearse else job.bench
-    watch = bench.measure.Watch(barred=barred, announce=supervisor.announce_peer)
+    watch = bench.measure.PeerSupervision(barred=barred, announce=supervisor.announce_peer)
     bench.run(BenchOptions(**options, output=str(folder / job.name)), watch)
 
 

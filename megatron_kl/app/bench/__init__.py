@@ -26,7 +26,7 @@ from megatron_kl.distributed import groups
 _PEERS = {"logits": logits_peers.PEERS, "hidden": hidden_peers.PEERS}
 
 
-def _line_up(options: BenchOptions, case: Case) -> list[Contender]:
+def _contenders(options: BenchOptions, case: Case) -> list[Contender]:
     """Those with entropy and then those without, each led by ours."""
     peers = distillation_peers.peers(case) if case.distils else _PEERS[case.op]
     wanted = [peer for peer in peers if options.entropy or not peer.entropy]
@@ -39,7 +39,9 @@ def _versions(contenders: list[Contender]) -> dict[str, str | None]:
     return {package: machine.version(package) for package in sorted(packages)}
 
 
-def run(options: BenchOptions, watch: measure.Watch | None = None) -> tuple[dict[Case, display.Table], str]:
+def run(
+    options: BenchOptions, supervision: measure.PeerSupervision | None = None
+) -> tuple[dict[Case, display.Table], str]:
     """The tables and their caption, in a job that has started. Each is printed and saved as soon as it is measured."""
     device = groups.device_for(dist.group.WORLD)
     if options.cuda_graph and device.type != "cuda":
@@ -48,12 +50,12 @@ def run(options: BenchOptions, watch: measure.Watch | None = None) -> tuple[dict
     backends = {name: ours.resolve_backend(name, device) for name in options.backends}
     hardware = machine.describe(device)
     caption = display.caption(hardware, backends)
-    contenders = _line_up(options, planned[0])  # the cases differ only in sizes, dtype and passes
+    contenders = _contenders(options, planned[0])  # the cases differ only in sizes, dtype and passes
 
     tables: dict[Case, display.Table] = {}
     with verl_modules.alone():
         for case in planned:
-            tables[case] = measure.compare(Problem(options, case), contenders, watch)
+            tables[case] = measure.compare(Problem(options, case), contenders, supervision)
             if dist.get_rank() == 0:
                 print(display.as_text(tables[case], caption), flush=True)
             if options.output and dist.get_rank() == 0:

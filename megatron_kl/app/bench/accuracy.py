@@ -21,24 +21,24 @@ def errors(problem: Problem, outputs: Outputs, grad: Tensor | None, *, plain: bo
     """
     rows = _checked_rows(problem)
     logits = _whole_logits(problem, problem.operands, rows).requires_grad_()
-    right = formulas.by_definition(logits, problem.labels[rows], ref_logits=None, entropy=True)
+    expected = formulas.by_definition(logits, problem.labels[rows], ref_logits=None, entropy=True)
     if not plain:
-        right = _as_asked(problem, logits, right, rows)
-    found = {}
+        expected = _as_asked(problem, logits, expected, rows)
+    largest_errors = {}
     loss = logits.new_zeros(())
-    compared = zip(ERRORS[:3], outputs.differentiable, right.differentiable, problem.upstream, strict=True)
+    compared = zip(ERRORS[:3], outputs.differentiable, expected.differentiable, problem.upstream, strict=True)
     for name, output, wanted, upstream in compared:
         if output is None or wanted is None:
             continue
-        found[name] = (output[rows] - wanted).abs().max().item()
+        largest_errors[name] = (output[rows] - wanted).abs().max().item()
         loss = loss + (upstream[rows] * wanted).sum()
     if outputs.top_ids is not None and outputs.top_logprobs is not None:
-        found["top_error"] = _top_error(logits, ids=outputs.top_ids[rows], logprobs=outputs.top_logprobs[rows])
+        largest_errors["top_error"] = _top_error(logits, ids=outputs.top_ids[rows], logprobs=outputs.top_logprobs[rows])
     if grad is not None:
-        right_grad = _first_inputs_grad(problem, torch.autograd.grad(loss, logits)[0])
-        largest = right_grad.abs().max().item() or 1.0  # keep sets can leave a shard with no gradient
-        found["grad_error"] = (grad[rows] - right_grad).abs().max().item() / largest
-    return found
+        expected_grad = _first_inputs_grad(problem, torch.autograd.grad(loss, logits)[0])
+        largest = expected_grad.abs().max().item() or 1.0  # keep sets can leave a shard with no gradient
+        largest_errors["grad_error"] = (grad[rows] - expected_grad).abs().max().item() / largest
+    return largest_errors
 
 
 def _checked_rows(problem: Problem) -> list[int]:

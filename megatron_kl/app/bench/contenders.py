@@ -44,7 +44,7 @@ class Contender:
     def ours(self) -> bool:
         return self.backend is not None
 
-    def obstacle(self, problem: Problem) -> str | None:
+    def reason_to_skip(self, problem: Problem) -> str | None:
         """Why it can't run this problem, if it can't."""
         case = problem.case
         if case.ranks > 1 and not self.tensor_parallel:

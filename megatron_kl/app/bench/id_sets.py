@@ -21,7 +21,7 @@ class TopK(NamedTuple):
     logprobs: Tensor
 
 
-class KeepSets(NamedTuple):
+class RandomKeepSets(NamedTuple):
     """Flat ids, and T + 1 offsets."""
 
     ids: Tensor
@@ -51,7 +51,7 @@ def top_k(labels: Tensor, *, k: int, vocab: int) -> TopK:
     return TopK(ids=_distinct_ids(labels[:, None], places, vocab), logprobs=logprobs)
 
 
-def keep_sets(labels: Tensor, *, mean_size: int, vocab: int) -> KeepSets:
+def keep_sets(labels: Tensor, *, mean_size: int, vocab: int) -> RandomKeepSets:
     """The mean is exact, unless a set would outgrow the vocabulary."""
     tokens = len(labels)
     deviations = torch.randn(tokens, dtype=torch.float64, device=labels.device).clamp(max=_MOST_DEVIATIONS)
@@ -62,4 +62,4 @@ def keep_sets(labels: Tensor, *, mean_size: int, vocab: int) -> KeepSets:
     offsets = torch.nn.functional.pad(sizes.cumsum(0), (1, 0))
     rows = torch.repeat_interleave(sizes)
     places = torch.arange(len(rows), device=labels.device) - offsets[rows]
-    return KeepSets(ids=_distinct_ids(labels[rows], places, vocab), offsets=offsets)
+    return RandomKeepSets(ids=_distinct_ids(labels[rows], places, vocab), offsets=offsets)

@@ -23,7 +23,7 @@ Results = tuple[Outputs, Tensor | None]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Watch:
+class PeerSupervision:
     """For a caller that can start the process again, after a peer has crashed it or hung.
 
     Attributes:
@@ -37,11 +37,11 @@ class Watch:
 
 @dataclasses.dataclass(kw_only=True)
 class _Entry:
-    """A contender that runs. `facts` are all that isn't a time."""
+    """A contender that runs. `measurements` are all that isn't a time."""
 
     contender: Contender
     function: Function
-    facts: dict[str, Any]
+    measurements: dict[str, Any]
     samples: list[float] = dataclasses.field(default_factory=list)
 
 
@@ -83,14 +83,14 @@ def _first_run(problem: Problem, contender: Contender) -> _Entry:
     """Warm up, check against float64, and take all that isn't a time."""
     function = contender.build(problem)
     outputs, grad = _work(problem, contender, function)()
-    facts: dict[str, Any] = dict.fromkeys(accuracy.ERRORS)
+    measurements: dict[str, Any] = dict.fromkeys(accuracy.ERRORS)
     if contender.checked:
-        facts.update(accuracy.errors(problem, outputs, grad, plain=contender.plain))
+        measurements.update(accuracy.errors(problem, outputs, grad, plain=contender.plain))
     del outputs, grad
     peak = meters.peak_bytes(_work(problem, contender, function))
-    facts["peak_bytes"] = None if contender.graph else peak  # a graph's memory is taken when it is captured
-    facts["collectives"], facts["launches"] = meters.count_operations(_work(problem, contender, function))
-    return _Entry(contender=contender, function=function, facts=facts)
+    measurements["peak_bytes"] = None if contender.graph else peak  # a graph's memory is taken when it is captured
+    measurements["collectives"], measurements["launches"] = meters.count_operations(_work(problem, contender, function))
+    return _Entry(contender=contender, function=function, measurements=measurements)
 
 
 def _reason(error: Exception) -> str:
@@ -110,41 +110,50 @@ def _check_device(device: torch.device, peer: Contender) -> None:
 
 
 @contextlib.contextmanager
-def _turn(problem: Problem, contender: Contender, *, watch: Watch, skipped: dict[str, str]) -> Iterator[None]:
+def _guarded(
+    problem: Problem, contender: Contender, *, supervision: PeerSupervision, skipped: dict[str, str]
+) -> Iterator[None]:
     """A peer that is absent or fails goes into `skipped`, so that it doesn't cost the others' results."""
     if contender.ours:
         yield
         return
-    watch.announce(contender.name)
+    supervision.announce(contender.name)
     try:
         yield
     except Exception as error:
         skipped[contender.name] = _reason(error)
     _check_device(problem.device, contender)
-    watch.announce(None)
+    supervision.announce(None)
 
 
-def _enter(problem: Problem, contenders: list[Contender], watch: Watch) -> tuple[list[_Entry], dict[str, str]]:
+def _warm_up(
+    problem: Problem, contenders: list[Contender], supervision: PeerSupervision
+) -> tuple[list[_Entry], dict[str, str]]:
     """Those that run, and why each of the others doesn't."""
     entries = []
     skipped = {}
     for contender in contenders:
         if not contender.ours and not re.search(problem.options.only or "", contender.name):
             continue
-        if obstacle := watch.barred.get(contender.name) or contender.obstacle(problem):
-            skipped[contender.name] = obstacle
+        if reason_to_skip := supervision.barred.get(contender.name) or contender.reason_to_skip(problem):
+            skipped[contender.name] = reason_to_skip
             continue
-        with _turn(problem, contender, watch=watch, skipped=skipped), warnings.catch_warnings(action="ignore"):
+        with (
+            _guarded(problem, contender, supervision=supervision, skipped=skipped),
+            warnings.catch_warnings(action="ignore"),
+        ):
             entries.append(_first_run(problem, contender))
     return entries, skipped
 
 
-def _take_samples(problem: Problem, entries: list[_Entry], *, watch: Watch, skipped: dict[str, str]) -> list[_Entry]:
+def _take_samples(
+    problem: Problem, entries: list[_Entry], *, supervision: PeerSupervision, skipped: dict[str, str]
+) -> list[_Entry]:
     """Returns those that got through every round."""
     for number in range(problem.options.rounds):
         problem.refill(seed=number + 1)
         for entry in entries:
-            with _turn(problem, entry.contender, watch=watch, skipped=skipped):
+            with _guarded(problem, entry.contender, supervision=supervision, skipped=skipped):
                 if problem.device.type == "cpu":
                     # A virtual machine hands idle memory back to its host, and the first to need it again would pay.
                     _work(problem, entry.contender, entry.function)()
@@ -177,19 +186,21 @@ def _rows(problem: Problem, entries: list[_Entry], copy_bandwidth: float) -> lis
             "samples_ms": entry.samples,
             "time_ratio": median / baseline,
             "bandwidth_share": share,
-            **entry.facts,
+            **entry.measurements,
         }
         rows.append(row)
     return rows
 
 
-def compare(problem: Problem, contenders: list[Contender], watch: Watch | None = None) -> dict[str, Any]:
+def compare(
+    problem: Problem, contenders: list[Contender], supervision: PeerSupervision | None = None
+) -> dict[str, Any]:
     """The problem's table, as it goes into the JSON."""
     # A function that was compiled for another case would turn to dynamic shapes, and after a few to eager mode.
     torch.compiler.reset()
-    watch = watch or Watch()
-    entries, skipped = _enter(problem, contenders, watch)
-    entries = _take_samples(problem, entries, watch=watch, skipped=skipped)
+    supervision = supervision or PeerSupervision()
+    entries, skipped = _warm_up(problem, contenders, supervision)
+    entries = _take_samples(problem, entries, supervision=supervision, skipped=skipped)
     bandwidths = machine.bandwidths(problem.device)
     return {
         "title": problem.case.title(),

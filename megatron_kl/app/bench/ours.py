@@ -67,7 +67,7 @@ def _build(problem: Problem, *, plain: bool, **settings: Any) -> Function:
 
 def contenders(options: BenchOptions, case: Case) -> list[Contender]:
     """With and without entropy, the first is what the others are compared with."""
-    found = []
+    rows = []
 
     def add(name: str, *, entropy: bool, graph: bool = False, plain: bool = False, **settings: Any) -> None:
         for backend in options.backends:
@@ -81,7 +81,7 @@ def contenders(options: BenchOptions, case: Case) -> list[Contender]:
                 graph=graph,
                 backend=backend,
             )
-            found.append(contender)
+            rows.append(contender)
 
     fastest: dict[str, Any] = {}
     lead = OURS
@@ -102,4 +102,4 @@ def contenders(options: BenchOptions, case: Case) -> list[Contender]:
         add(f"{lead}, with its top {options.top_k}", entropy=False, top_k=options.top_k, **fastest)
     if case.distils:
         add(f"{lead}, plain logprob", entropy=False, plain=True, **fastest)
-    return found
+    return rows

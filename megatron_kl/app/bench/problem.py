@@ -196,7 +196,7 @@ class Problem:
     def _draw_id_sets(self) -> None:
         case = self.case
         self.ref_top: id_sets.TopK | None = None
-        self.keep: id_sets.KeepSets | None = None
+        self.keep: id_sets.RandomKeepSets | None = None
         if case.ref_top_k is not None:
             self.ref_top = id_sets.top_k(self.labels, k=case.ref_top_k, vocab=case.vocab)
         if case.keep_size is not None:

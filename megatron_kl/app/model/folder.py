@@ -71,10 +71,10 @@ class ModelFiles:
 
     def stop_tokens(self) -> set[int]:
         paths = [path for name in ("config.json", "generation_config.json") if (path := self.folder / name).is_file()]
-        found = [read_json(path).get("eos_token_id") for path in paths]
+        listed = [read_json(path).get("eos_token_id") for path in paths]
         if self.has_tokenizer:
-            found.append(self.tokenizer.eos_token_id)
+            listed.append(self.tokenizer.eos_token_id)
         tokens: set[Any] = set()
-        for entry in found:
+        for entry in listed:
             tokens.update(entry if isinstance(entry, list) else [entry])
         return tokens - {None}

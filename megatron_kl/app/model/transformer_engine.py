@@ -12,7 +12,7 @@ from megatron_kl._support import patched, warn_once
 from megatron_kl.app.model.layout import Layout
 
 
-def _obstacle(layout: Layout, *, dtype: str) -> str | None:
+def _why_unusable(layout: Layout, *, dtype: str) -> str | None:
     """Why an installed Transformer Engine can't run this job."""
     try:
         import transformer_engine.pytorch  # noqa: F401
@@ -39,12 +39,12 @@ def is_chosen(layout: Layout, *, dtype: str) -> bool:
             "Transformer Engine is not installed. It comes with megatron-kl's 'te' extra: run "
             "pip install --no-build-isolation '.[te]' in the checkout."
         )
-    obstacle = _obstacle(layout, dtype=dtype)
-    if obstacle and not is_optional:
-        raise ValueError(f"Transformer Engine can't be used, because {obstacle}")
-    if obstacle:
-        warn_once(f"Transformer Engine can't be used, because {obstacle}. The model gets Megatron's local layers.")
-    return obstacle is None
+    reason = _why_unusable(layout, dtype=dtype)
+    if reason and not is_optional:
+        raise ValueError(f"Transformer Engine can't be used, because {reason}")
+    if reason:
+        warn_once(f"Transformer Engine can't be used, because {reason}. The model gets Megatron's local layers.")
+    return reason is None
 
 
 def fusions(*, has_experts: bool, for_ddp: bool) -> dict[str, bool]:

@@ -69,8 +69,8 @@ def check_same_meaning(model: ModelFiles, other: ModelFiles | None, texts: Itera
         return
     differences = _differences(model, other)
     for where, ids in texts if differences else ():
-        if found := differences.keys() & ids:
+        if ambiguous := differences.keys() & ids:
             raise ValueError(
-                f"{where}: the two models would read different texts, because {differences[min(found)]}. If both mean "
-                "the same, give them the same name in the tokenizers."
+                f"{where}: the two models would read different texts, because {differences[min(ambiguous)]}. "
+                "If both mean the same, give them the same name in the tokenizers."
             )

@@ -1,19 +1,28 @@
 """The options of `train`."""
 
 import dataclasses
+import json
 from typing import Any, Literal
 
 from megatron_kl._support import check_integer, check_number, check_temperature
 from megatron_kl.app.options.job import JobOptions
-from megatron_kl.app.options.prompts import PromptFileOptions
 from megatron_kl.flags import flag
 from megatron_kl.settings import SCHEDULE_SETTINGS, KLSettings, RegularizerSettings, option, values_of
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class PromptOptions(PromptFileOptions):
+class PromptOptions:
     """What only applies when the trainer samples."""
 
+    max_prompt_tokens: int | None = option(None, "the longest prompt; by default what the model's context leaves")
+    long_prompts: Literal["error", "skip", "keep-start", "keep-end"] = option("error", "what to do with longer ones")
+    prompt_column: str | None = option(None, "the prompts' column, if it isn't recognised")
+    answer_column: str | None = option(None, "the answers' column, or a path such as extra_info.answer")
+    chat: bool = option(False, "put text prompts through the chat template too, as a user's message")
+    chat_template_kwargs: str | None = option(
+        None, 'variables of the chat template as JSON, such as {"enable_thinking": false}; a row\'s own come first'
+    )
+    assistant_turn: Literal["drop", "continue"] = option("drop", "what becomes of an assistant's turn that ends a chat")
     prompts: str | None = option(None, "a file of prompts, or 'builtin'")
     reward: str | None = option(
         None, "exact, contains, f1, math, count-up, module:function or file.py:function; without one, train distils"
@@ -25,6 +34,17 @@ class PromptOptions(PromptFileOptions):
     stop: list[str] | None = option(None, "end a response where it holds this text; give the flag once for each")
     sample_batch_size: int = option(64, "sequences that a rank samples at once")
     save_rollouts: bool = option(False, "write the training samples to OUTPUT/rollouts.jsonl")
+
+    def template_arguments(self) -> dict[str, Any]:
+        """What --chat-template-kwargs spells."""
+        problem = f"--chat-template-kwargs must be a JSON object, got {self.chat_template_kwargs!r:.80}"
+        try:
+            arguments = json.loads(self.chat_template_kwargs or "{}")
+        except (ValueError, RecursionError):
+            raise ValueError(problem) from None
+        if not isinstance(arguments, dict):
+            raise ValueError(problem)
+        return arguments
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -168,7 +188,7 @@ class TrainOptions(RegularizerSettings, PromptOptions, JobOptions):
     def uses_kl(self) -> bool:
         return self.kl_coef != 0 or self.kl_log_always or self.kl_log_initial
 
-    def idle(self, *, distils: bool) -> list[str]:
+    def ineffective_options(self, *, distils: bool) -> list[str]:
         """A sentence for each option that is set, and that the others leave without effect."""
         reference = " ".join(["ref_model", *SCHEDULE_SETTINGS, "kl_snapshot_dir"])
         only_built_in = {self.prompts, self.eval_prompts} - {None} == {"builtin"}

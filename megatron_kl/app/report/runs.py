@@ -93,7 +93,7 @@ def _rows(path: Path) -> list[Row]:
     for record in _records(path):
         # A reward's entries keep the spelling that their author gave them.
         named = {key if "reward/" in key else normal_key(key): value for key, value in record.raw.items()}
-        numbers = {name: found for name, value in named.items() if (found := as_number(value)) is not None}
+        numbers = {name: parsed for name, value in named.items() if (parsed := as_number(value)) is not None}
         rows.append({**numbers, "step": record.number("step")})
     return rows
 

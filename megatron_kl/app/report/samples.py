@@ -130,7 +130,7 @@ class EarlyAndLate:
 
 def _by_prompt(groups: Iterable[Group]) -> dict[str, Group]:
     """Each prompt's first group."""
-    found: dict[str, Group] = {}
+    first_groups: dict[str, Group] = {}
     for group in groups:
-        found.setdefault(group.samples[0].prompt, group)
-    return found
+        first_groups.setdefault(group.samples[0].prompt, group)
+    return first_groups

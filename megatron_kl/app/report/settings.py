@@ -32,13 +32,13 @@ def table(runs: Sequence[Mapping[str, Any]]) -> list[Setting]:
     """A run of an earlier version lacks the newer settings."""
     rows = []
     for field in dataclasses.fields(TrainOptions):
-        if given := [run[field.name] for run in runs if field.name in run]:
+        if values := [run[field.name] for run in runs if field.name in run]:
             rows.append(
                 Setting(
                     flag=flag(field.name),
                     values=[_written(run[field.name]) if field.name in run else "-" for run in runs],
                     meaning=field.metadata["help"],
-                    chosen=any(value != getattr(DEFAULTS, field.name) for value in given),
+                    chosen=any(value != getattr(DEFAULTS, field.name) for value in values),
                 )
             )
     return rows

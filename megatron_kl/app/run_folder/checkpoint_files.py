@@ -26,8 +26,8 @@ def _own_files(checkpoint: Path) -> list[Path]:
 def complete(folder: Path) -> list[Path]:
     """The checkpoints in `folder`, whole or damaged, oldest first. A folder with only a user's files is none."""
     named = [path for path in folder.glob("step_*") if re.fullmatch(r"step_\d{7,}", path.name)]
-    found = [path for path in named if not path.is_dir() or _own_files(path)]
-    return sorted(found, key=lambda path: int(path.name.removeprefix("step_")))
+    checkpoints = [path for path in named if not path.is_dir() or _own_files(path)]
+    return sorted(checkpoints, key=lambda path: int(path.name.removeprefix("step_")))
 
 
 def is_ours(checkpoint: Path) -> bool:

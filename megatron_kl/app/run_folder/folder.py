@@ -129,12 +129,12 @@ class RunFolder:
         checkpoints = checkpoint_files.complete(self.path / CHECKPOINTS)
         for path in itertools.filterfalse(checkpoint_files.is_ours, checkpoints):
             raise ValueError(f"{path} is in the way, and is no checkpoint of ours. Move it, or choose another --output")
-        found = [METRICS] if METRICS in self._ours and not files.is_vacant(self.path / METRICS) else []
-        found += [f"{CHECKPOINTS}/{path.name}" for path in checkpoints] + self._ours.names(_EXPORTED)
-        if found and not self._options.overwrite:
+        earlier = [METRICS] if METRICS in self._ours and not files.is_vacant(self.path / METRICS) else []
+        earlier += [f"{CHECKPOINTS}/{path.name}" for path in checkpoints] + self._ours.names(_EXPORTED)
+        if earlier and not self._options.overwrite:
             raise ValueError(
-                f"{self.path} already holds a run's {found[0]}. Pass --resume to go on with it, --overwrite to replace "
-                "it, or choose another --output."
+                f"{self.path} already holds a run's {earlier[0]}. Pass --resume to go on with it, --overwrite to "
+                "replace it, or choose another --output."
             )
         for path in self._our_logs():
             if damaged := logs.damaged_lines(path):
@@ -165,8 +165,8 @@ class RunFolder:
 
     def checkpoints(self) -> list[Path]:
         """This run's, oldest first."""
-        found = checkpoint_files.complete(self.path / CHECKPOINTS)
-        return [path for path in found if f"{CHECKPOINTS}/{path.name}" not in self._ours.replaced]
+        complete = checkpoint_files.complete(self.path / CHECKPOINTS)
+        return [path for path in complete if f"{CHECKPOINTS}/{path.name}" not in self._ours.replaced]
 
     def check_resume(self, step: int) -> None:
         """Refuse to go on from `step` if that would cost a later result, and name any damage to the logs."""

@@ -63,22 +63,22 @@ def _is_our_config(path: Path) -> bool:
 def _recognise(folder: Path, prove_export: ExportProof) -> dict[str, Stamp]:
     """By their contents, for a folder without a record: version 0.1.0 kept none, and `cp run/*` leaves it behind."""
     has_metrics = (folder / METRICS).is_file() and logs.has_a_step(folder / METRICS, marker=_METRIC)
-    found: dict[str, Stamp] = {METRICS: None} if has_metrics else {}
+    stamps: dict[str, Stamp] = {METRICS: None} if has_metrics else {}
     if _is_our_config(folder / CONFIG):
-        found[CONFIG] = _stamp(folder / CONFIG)
+        stamps[CONFIG] = _stamp(folder / CONFIG)
         saves_rollouts = b"save_rollouts: true" in (folder / CONFIG).read_bytes()
         if saves_rollouts and (folder / ROLLOUTS).is_file() and logs.has_a_step(folder / ROLLOUTS):
-            found[ROLLOUTS] = None
-    if not found:
+            stamps[ROLLOUTS] = None
+    if not stamps:
         return {}
     if (folder / TIMINGS).is_file() and logs.has_a_step(folder / TIMINGS, marker=b'"seconds/'):
-        found[TIMINGS] = None
+        stamps[TIMINGS] = None
     for path in (folder / TENSORBOARD).glob("events.out.tfevents.*"):
         if _METRIC in path.read_bytes():
-            found[f"{TENSORBOARD}/{path.name}"] = None
+            stamps[f"{TENSORBOARD}/{path.name}"] = None
     for name in prove_export(folder):
-        found[f"{EXPORT}/{name}"] = _stamp(folder / EXPORT / name)
-    return found
+        stamps[f"{EXPORT}/{name}"] = _stamp(folder / EXPORT / name)
+    return stamps
 
 
 class Ownership:

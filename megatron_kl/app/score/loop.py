@@ -21,7 +21,7 @@ from megatron_kl.app.options import ScoreOptions
 from megatron_kl.app.score.comparison import Scored, compare
 from megatron_kl.app.score.output import Output
 from megatron_kl.app.score.summary import Summary
-from megatron_kl.data import foreign
+from megatron_kl.data import formats
 from megatron_kl.data.rollouts import Rollout, read_rollouts
 from megatron_kl.distributed import groups
 from megatron_kl.mcore.model.chunks import Chunks
@@ -48,7 +48,7 @@ def _check_divergence(options: ScoreOptions) -> str:
 
 def _rollouts(options: ScoreOptions, model: ModelFiles, vocab_size: int, *, quiet: bool) -> Iterator[Rollout]:
     tokenize = functools.partial(model.tokenizer.encode, add_special_tokens=False) if options.retokenize else None
-    reading = foreign.Options(
+    reading = formats.ReadOptions(
         options.temperature, options.vllm_logprobs, options.reward_key, tokenize, uses_reference=False
     )
     return read_rollouts(Path(str(options.rollouts)), vocab_size=vocab_size, options=reading, quiet=quiet)

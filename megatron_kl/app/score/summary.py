@@ -1,37 +1,14 @@
-"""Means over a stream of rollouts, with standard errors that allow for a sequence's tokens being correlated."""
+"""Summarise a stream of scored rollouts as means per token."""
 
 import collections
-import math
 from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
 
+from megatron_kl.app.token_mean import TokenMean
 from megatron_kl.data.rollouts import Rollout
 from megatron_kl.ops.estimators import kl_estimate
-
-
-class _TokenMean:
-    """sum(x) / sum(n) over sequences with sum x and n tokens. Its variance is that of x - mean * n."""
-
-    def __init__(self) -> None:
-        self._count = 0
-        self._sums = torch.zeros(2).double()
-        self._products = torch.zeros(2, 2).double()
-
-    def add(self, values: Tensor) -> None:
-        pair = values.new_tensor([values.sum(), len(values)])
-        self._count += 1
-        self._sums += pair
-        self._products += pair.outer(pair)
-
-    def result(self) -> dict[str, float | None]:
-        total, tokens = self._sums.tolist()
-        direction = self._sums.new_tensor([1, -total / tokens])
-        spread = max((direction @ self._products @ direction).item(), 0)
-        error = math.sqrt(spread * self._count / (self._count - 1)) / tokens if self._count > 1 else None
-        return {"mean": total / tokens, "standard_error": error}
 
 
 class Summary:
@@ -39,7 +16,7 @@ class Summary:
 
     def __init__(self, divergence: str) -> None:
         self._divergence = divergence
-        self._means: dict[str, _TokenMean] = collections.defaultdict(_TokenMean)
+        self._means: dict[str, TokenMean] = collections.defaultdict(TokenMean)
         self._counts = dict.fromkeys(["rollouts", "tokens", "rollouts_with_sampler_logprobs"], 0)
         self._largest_mismatch: float | None = None
 
@@ -64,7 +41,7 @@ class Summary:
             self._means[name].add(value)
 
     def result(self) -> dict[str, Any]:
-        means = {name: mean.result() for name, mean in self._means.items()}
+        means = {name: {"mean": each.mean, "standard_error": each.standard_error} for name, each in self._means.items()}
         return {
             **self._counts,
             "kl_estimator": self._divergence,

@@ -62,7 +62,7 @@ def save(
         with groups.failing_together(world):
             sizes = {str(name): (partial / name).stat().st_size for name in files.contents(partial)} if first else {}
         sizes = groups.gather_objects(sizes, world)[0]
-        digests = dict(zip(sizes, checksums.of_files([partial / name for name in sizes], world), strict=True))
+        digests = dict(zip(sizes, checksums.hash_files([partial / name for name in sizes], world), strict=True))
         with groups.failing_together(world):
             if run:
                 manifest.write(partial, {"step": step, **details, "files": sizes, "checksums": digests})
@@ -76,14 +76,14 @@ def save(
         ) from error
 
 
-def _way_out(path: Path) -> str:
-    found = checkpoint_files.complete(path.parent)
-    earlier = found[: found.index(path)]
+def _advice(path: Path) -> str:
+    saved = checkpoint_files.complete(path.parent)
+    earlier = saved[: saved.index(path)]
     return f"Move it away to go on from {earlier[-1].name}." if earlier else "There is no earlier one."
 
 
 def damaged(path: Path, reason: object) -> ValueError:
-    return ValueError(f"the checkpoint {path} is damaged: {reason}. {_way_out(path)}")
+    return ValueError(f"the checkpoint {path} is damaged: {reason}. {_advice(path)}")
 
 
 def read_manifest(path: Path) -> dict[str, Any]:
@@ -100,8 +100,8 @@ def read_manifest(path: Path) -> dict[str, Any]:
 
 def verify(path: Path, expected: Mapping[str, str]) -> None:
     """Raise unless every byte of the files is as it was saved. A collective."""
-    found = checksums.of_files([path / name for name in expected], dist.group.WORLD)
-    for name, digest in zip(expected, found, strict=True):
+    actual = checksums.hash_files([path / name for name in expected], dist.group.WORLD)
+    for name, digest in zip(expected, actual, strict=True):
         if digest != expected[name]:
             raise damaged(path, f"{name} doesn't match its checksum")
 
@@ -113,5 +113,5 @@ def load(path: Path, sharded: dict[str, Any]) -> dict[str, Any]:
             return dist_checkpointing.load(checkpoint_keys.matched(sharded, stored), str(path))
     except Exception as error:  # garbage in a file raises whatever its parser meets first
         raise ValueError(
-            f"the checkpoint {path} is damaged, or doesn't fit this model: {_cause(error)}. {_way_out(path)}"
+            f"the checkpoint {path} is damaged, or doesn't fit this model: {_cause(error)}. {_advice(path)}"
         ) from error

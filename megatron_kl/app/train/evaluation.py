@@ -10,7 +10,7 @@ from torch import Tensor
 from megatron_kl.app.model.batches import VARIABLE_SHAPES
 from megatron_kl.app.model.folder import ModelFiles
 from megatron_kl.app.options import TrainOptions
-from megatron_kl.app.train.feed import Feed
+from megatron_kl.app.train.rank_batches import RankBatches
 from megatron_kl.app.train.rollout_metrics import response_metrics
 from megatron_kl.app.train.sampler import Sampler, Tokenized
 from megatron_kl.app.train.seeding import seed_globally
@@ -74,11 +74,11 @@ class Evaluation:
         weights = []
         for start in range(0, len(rollouts), options.batch_size):
             batch = rollouts[start : start + options.batch_size]
-            feed = Feed(batch, self._sampler.fields, options, trainer.chunks, steps=1)
+            local = RankBatches(batch, self._sampler.fields, options, trainer.chunks, steps=1)
             measured = trainer.kl.evaluate(
                 forward_step_func=_forward_step,
-                data_iterator=[iter(feed.batches) for _ in trainer.chunks.wrapped],
-                num_microbatches=len(feed.batches),
+                data_iterator=[iter(local.batches) for _ in trainer.chunks.wrapped],
+                num_microbatches=len(local.batches),
                 **VARIABLE_SHAPES,
             )
             if measured["kl/mean"] is None:

@@ -11,7 +11,7 @@ from megatron_kl.app.model.batches import Example, check_max_tokens
 from megatron_kl.app.model.folder import ModelFiles
 from megatron_kl.app.options import TrainOptions
 from megatron_kl.app.train.file_reference import other_reference, reference_field
-from megatron_kl.data.foreign import Options
+from megatron_kl.data.formats import ReadOptions
 from megatron_kl.data.rollouts import Rollout, read_rollouts
 from megatron_kl.ops.divergences import is_dense
 
@@ -26,7 +26,7 @@ class FileSource:
         self._options = options
         self.position = 0
         needs_teacher = options.precomputed_reference and other_reference(options) is None
-        reading = Options(
+        reading = ReadOptions(
             temperature=options.temperature,
             vllm_logprobs=options.vllm_logprobs,
             reward_key=options.reward_key,

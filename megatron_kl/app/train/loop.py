@@ -13,17 +13,17 @@ from megatron_kl.app.model.folder import ModelFiles
 from megatron_kl.app.model.vocabulary import check_same_meaning, shared_vocab_size
 from megatron_kl.app.options import TrainOptions
 from megatron_kl.app.run_folder import RunFolder
-from megatron_kl.app.train import resume, stopping
+from megatron_kl.app.train import resume, signals
 from megatron_kl.app.train.earlier_export import proven_files
-from megatron_kl.app.train.ending import end_run
 from megatron_kl.app.train.evaluation import Evaluation
 from megatron_kl.app.train.file_source import FileSource
-from megatron_kl.app.train.no_gradient import check_can_learn, is_another_model
+from megatron_kl.app.train.no_gradient import check_can_learn, check_has_learnt, is_another_model
 from megatron_kl.app.train.prompt_source import PromptSource
-from megatron_kl.app.train.steps import Steps
+from megatron_kl.app.train.steps import StepLoop
 from megatron_kl.app.train.trainer import Trainer, is_precomputed
 from megatron_kl.distributed import groups
-from megatron_kl.mcore.hf.export import side_files
+from megatron_kl.mcore.hf.export import export, side_files
+from megatron_kl.mcore.model.chunks import Chunks
 from megatron_kl.mcore.step.checks import check_settings
 from megatron_kl.ops.kernels.registry import choose_backend
 
@@ -59,7 +59,7 @@ def _data(options: TrainOptions, model: ModelFiles, vocab_size: int) -> tuple[Pr
         exact = "ref_top_ids" in source.fields or "sampler_logprobs" not in source.fields
         options = options.resolved(distils=source.distils, exact=exact)
     check_settings(options)
-    for message in options.idle(distils=source.distils):
+    for message in options.ineffective_options(distils=source.distils):
         warn_once(message)
     return source, options
 
@@ -84,6 +84,30 @@ def _open_folder(options: TrainOptions, model: ModelFiles, reference: ModelFiles
     )
 
 
+def _end_run(
+    options: TrainOptions, folder: RunFolder | None, chunks: Chunks, model: ModelFiles, *, has_teacher: bool
+) -> None:
+    """Export the weights, unless the run learnt nothing. A collective, in which only rank 0 has a `folder`."""
+    with groups.failing_together(chunks.world):
+        if folder:
+            folder.flush()
+            check_has_learnt(options, list(folder.metrics()), has_teacher=has_teacher)
+    if options.export:
+        _export(folder, chunks, model)
+    with groups.failing_together(chunks.world):
+        if folder:
+            folder.finish()
+
+
+def _export(folder: RunFolder | None, chunks: Chunks, model: ModelFiles) -> None:
+    with contextlib.ExitStack() as stack:
+        with groups.failing_together(chunks.world):
+            staged = stack.enter_context(folder.exporting()) if folder else None
+        export(chunks, model.folder, staged)
+        with groups.failing_together(chunks.world):
+            stack.close()
+
+
 def train(options: TrainOptions) -> None:
     world = dist.group.WORLD
     first = dist.get_rank() == 0
@@ -99,8 +123,8 @@ def train(options: TrainOptions) -> None:
             evaluation = _evaluation(options, model, vocab_size, source)
             has_teacher = first and options.kl_coef != 0 and (precomputed or is_another_model(reference, model))
             folder = stack.enter_context(contextlib.closing(_open_folder(options, model, reference))) if first else None
-        saver = resume.Saver(options, folder, model, reference, precomputed=precomputed)
-        manifest = saver.newest()
+        checkpointer = resume.Checkpointer(options, folder, model, reference, precomputed=precomputed)
+        manifest = checkpointer.newest()
         start = manifest["step"] if manifest else 0
         source.position = manifest["data_position"] if manifest else 0
         if isinstance(source, FileSource):
@@ -120,7 +144,9 @@ def train(options: TrainOptions) -> None:
             if folder:
                 folder.start(start)
 
-        stack.enter_context(stopping.listening())
-        steps = Steps(options, source=source, trainer=trainer, evaluation=evaluation, folder=folder, saver=saver)
+        stack.enter_context(signals.listening())
+        steps = StepLoop(
+            options, source=source, trainer=trainer, evaluation=evaluation, folder=folder, checkpointer=checkpointer
+        )
         if steps.run(owes_evaluation=bool(manifest and manifest.get("owes_evaluation"))):
-            end_run(options, folder, trainer.chunks, model, has_teacher=has_teacher)
+            _end_run(options, folder, trainer.chunks, model, has_teacher=has_teacher)

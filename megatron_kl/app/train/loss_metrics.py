@@ -11,7 +11,7 @@ from megatron_kl.rl.meters import Totals, flattened
 from megatron_kl.rl.policy_loss import is_clipped
 
 
-class _Tokens(NamedTuple):
+class _LossTerms(NamedTuple):
     """Per-token values of one shape."""
 
     loss: Tensor
@@ -30,12 +30,12 @@ class LossMetrics:
         self._totals = Totals(["policy_loss", "entropy", "clipped", "tokens"], group)
         self._clip_low = clip_low
         self._clip_high = clip_high
-        self._taken: list[_Tokens] = []
+        self._taken: list[_LossTerms] = []
 
     def add(self, micro: Current, *, loss: Tensor, advantages: Tensor) -> None:
         """Call this on one of the ranks that hold the micro-batch's tokens."""
         assert micro.entropy is not None
-        tokens = _Tokens(
+        tokens = _LossTerms(
             loss=loss.detach(),
             weights=micro.weights,
             mask=micro.mask,
@@ -49,7 +49,7 @@ class LossMetrics:
     def reduce(self) -> dict[str, float]:
         """The sums over all ranks. It starts again from nothing."""
         if self._taken:
-            tokens = _Tokens._make(flattened(parts) for parts in zip(*self._taken, strict=True))
+            tokens = _LossTerms._make(flattened(parts) for parts in zip(*self._taken, strict=True))
             self._taken = []
             clipped = is_clipped(
                 tokens.logprobs, tokens.old_logprobs, tokens.advantages, self._clip_low, self._clip_high

@@ -57,7 +57,7 @@ def _structure(
     }
     if reference is not None:
         structure |= _described("--ref-model", reference)
-        structure["the checksum of --ref-model's weights"] = checksums.of_weights(reference, dist.group.WORLD)[:16]
+        structure["the checksum of --ref-model's weights"] = checksums.hash_weights(reference, dist.group.WORLD)[:16]
     return json.loads(json.dumps(structure))
 
 
@@ -65,7 +65,7 @@ def _data(options: TrainOptions, model: ModelFiles) -> dict[str, str]:
     """The checksum of each file that decides what a step trains on, or is measured on. A collective."""
     paths = {f"the file of {name}": path for name, path in inputs.data_files(options).items()}
     paths |= {f"--model's {name}": model.folder / name for name in side_files(model.folder)}
-    return dict(zip(paths, checksums.of_files(list(paths.values()), dist.group.WORLD), strict=True))
+    return dict(zip(paths, checksums.hash_files(list(paths.values()), dist.group.WORLD), strict=True))
 
 
 def _changed_data(before: dict[str, str], now: dict[str, str]) -> list[str]:
@@ -80,7 +80,7 @@ def _refusal(manifest: dict[str, Any], changes: str) -> ValueError:
     )
 
 
-class Saver:
+class Checkpointer:
     """Making one is a collective, as are its methods. Only rank 0 has a `folder`."""
 
     def __init__(
@@ -109,11 +109,11 @@ class Saver:
         return manifest
 
     def _read_newest(self, folder: RunFolder) -> dict[str, Any] | None:
-        if not (found := folder.checkpoints()):
+        if not (saved := folder.checkpoints()):
             folder.check_resume(0)
             warnings.warn(f"{self._path} holds no checkpoint, so the run starts at step 0.", stacklevel=1)
             return None
-        manifest = {**checkpoints.read_manifest(found[-1]), "path": found[-1]}
+        manifest = {**checkpoints.read_manifest(saved[-1]), "path": saved[-1]}
         self._refuse_changes(manifest)
         folder.check_resume(manifest["step"])
         self._name_changes(manifest)
@@ -166,17 +166,17 @@ def _sharded(trainer: Trainer, *, loading: bool) -> dict[str, Any]:
 def _reference_checksums(trainer: Trainer) -> dict[str, str]:
     """Of this rank's share of a --ref-model that is swapped into the policy's tensors."""
     snapshot = trainer.kl.sharded_state_dict()["snapshots"].get("0", {})
-    return {name: checksums.of_tensor(entry.data) for name, entry in snapshot.items()}
+    return {name: checksums.hash_tensor(entry.data) for name, entry in snapshot.items()}
 
 
 def restore(trainer: Trainer, manifest: dict[str, Any]) -> None:
     # Format 1 has no checksum of --ref-model, but it holds all of its weights, and they replace those just read.
     compares = manifest["format_version"] == 1 and manifest["structure"].get("the reference") == "--ref-model"
-    given = _reference_checksums(trainer) if compares else {}
+    from_flag = _reference_checksums(trainer) if compares else {}
     state = checkpoints.load(manifest["path"], _sharded(trainer, loading=True))
     trainer.optimizer.load_state_dict(state)
     trainer.kl.load_state_dict(state["kl"])
     saved = _reference_checksums(trainer) if compares else {}
     with groups.failing_together(dist.group.WORLD):
-        if given != saved:
+        if from_flag != saved:
             raise _refusal(manifest, "--ref-model's weights differ from those that it holds")

@@ -19,10 +19,10 @@ def _mean(values: Sequence[float | None]) -> float | None:
 def response_metrics(rollouts: Sequence[Rollout]) -> dict[str, float | None]:
     """Means over the responses. An entry of a reward's dictionary counts where it was given."""
     entries = [rollout.fields.get("reward_metrics") or {} for rollout in rollouts]
-    names = sorted({name for given in entries for name in given})
+    names = sorted({name for entry in entries for name in entry})
     return {
         "reward": _mean([rollout.reward for rollout in rollouts]),
-        **{f"reward/{name}": _mean([given.get(name) for given in entries]) for name in names},
+        **{f"reward/{name}": _mean([entry.get(name) for entry in entries]) for name in names},
         "response_length": _mean([len(rollout.response_ids) for rollout in rollouts]),
         "truncated": _mean([rollout.truncated for rollout in rollouts]),
     }
@@ -41,14 +41,14 @@ def signal_metrics(rollouts: Sequence[Rollout]) -> dict[str, float | None]:
     }
 
 
-class Watch:
+class MetricWarnings:
     """Gives each warning once in a run. `samples` says that the run makes its own responses."""
 
     def __init__(self, *, samples: bool = True) -> None:
         self._limit = ", --max-new-tokens" if samples else " of the sampler that wrote them"
         self._warned: set[str] = set()
 
-    def see(self, metrics: Mapping[str, Any]) -> None:
+    def check(self, metrics: Mapping[str, Any]) -> None:
         if (metrics["truncated"] or 0) >= _NEARLY_ALL:
             text = f"{metrics['truncated']:.0%} of the responses were cut off at the length limit{self._limit}."
             self._warn("truncated", metrics["step"], text)

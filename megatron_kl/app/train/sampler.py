@@ -12,7 +12,7 @@ from megatron_kl.app.options import TrainOptions
 from megatron_kl.app.train.prompt_tokens import tokenized_prompts
 from megatron_kl.app.train.rewards import Reward, Sample
 from megatron_kl.app.train.sampling import Response, sample
-from megatron_kl.app.train.stops import Stops
+from megatron_kl.app.train.stop_criteria import StopCriteria
 from megatron_kl.app.train.timings import Timings
 from megatron_kl.data.prompts import Prompt
 from megatron_kl.data.rollouts import Rollout
@@ -37,7 +37,7 @@ class Sampler:
         self._reward = None
         if options.reward is not None:
             self._reward = Reward(options.reward, key=options.reward_key, chat=options.chat, own_globals=held_out)
-        self._stops = Stops(model, options.stop or [])
+        self._stops = StopCriteria(model, options.stop or [])
         self.fields = ["loss_mask", "sampler_logprobs", *(["keep_ids"] if options.truncates else [])]
         self.prompts = tokenized_prompts(
             options,
@@ -78,12 +78,12 @@ class Sampler:
         if self._reward is None:
             return rollouts
         with timings.phase("reward"):
-            judgements = self._reward.judge(samples, ranks=chunks.world, step=step, steps=self._options.steps)
+            results = self._reward.score(samples, ranks=chunks.world, step=step, steps=self._options.steps)
         return [
             dataclasses.replace(
-                rollout, reward=judged.reward, fields={**rollout.fields, "reward_metrics": judged.metrics or None}
+                rollout, reward=result.reward, fields={**rollout.fields, "reward_metrics": result.metrics or None}
             )
-            for rollout, judged in zip(rollouts, judgements, strict=True)
+            for rollout, result in zip(rollouts, results, strict=True)
         ]
 
     def _sample(self, chunks: Chunks, prompts: list[list[int]], seed: str) -> list[Response]:
@@ -109,21 +109,21 @@ class Sampler:
             )[: len(indices)]
         return plan.restore(groups.gather_objects(mine, samplers))
 
-    def _rollout(self, given: Sample, response: Response) -> Rollout:
-        prompt = given.prompt
+    def _rollout(self, drawn: Sample, response: Response) -> Rollout:
+        prompt = drawn.prompt
         return Rollout(
             where=prompt.where,
-            prompt_ids=given.prompt_ids,
+            prompt_ids=drawn.prompt_ids,
             response_ids=response.tokens,
             loss_mask=[1] * len(response.tokens),
-            group=given.group,
+            group=drawn.group,
             logprobs=response.logprobs,
             temperature=self._options.temperature,
             keep_sets=response.keep_sets,
             truncated=response.truncated,
             fields={
-                "prompt": prompt.content if isinstance(prompt.content, str) else given.prompt_text,
-                "response": given.response,
+                "prompt": prompt.content if isinstance(prompt.content, str) else drawn.prompt_text,
+                "response": drawn.response,
                 "answer": prompt.columns.get("answer"),
             },
         )

@@ -8,9 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megatron_kl.app.train import stopping
+from megatron_kl.app.train import signals
 from megatron_kl.app.train.decoding import Decoder
-from megatron_kl.app.train.drawing import draw, keep_mask
 from megatron_kl.data.token_sets import KeepSets
 from megatron_kl.distributed import groups
 from megatron_kl.mcore.model.chunks import Chunks
@@ -21,6 +20,35 @@ class Response(NamedTuple):
     logprobs: list[float]  # over the keep sets, if there are any
     keep_sets: KeepSets | None
     truncated: bool  # the length limit ended it
+
+
+def keep_mask(logits: Tensor, *, top_k: int | None, top_p: float) -> Tensor:
+    """Which of `logits` [b, V] stay: the best `top_k`, and of those the fewest whose share of them reaches `top_p`.
+
+    Ties go to the lower id.
+    """
+    best = logits.topk(min(top_k or logits.shape[-1], logits.shape[-1])).values
+    count = torch.full((len(logits), 1), best.shape[-1], device=logits.device)
+    if top_p < 1:
+        count = 1 + (best.softmax(-1).cumsum(-1)[:, :-1] < top_p).sum(-1, keepdim=True)
+    least = best.gather(-1, count - 1)
+    above = logits > least
+    tied = logits == least
+    return above | (tied & (tied.cumsum(-1) <= count - above.sum(-1, keepdim=True)))
+
+
+def draw(logits: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
+    """Tokens [b] and their logprobs, by inverting softmax(logits)'s distribution function at `uniforms` [b].
+
+    That function runs in the order of the ids, so rounding that swaps two tokens' ranks doesn't change the draw.
+    """
+    logprobs = logits.double().log_softmax(-1)
+    cumulative = logprobs.exp().cumsum(-1)
+    tokens = torch.searchsorted(cumulative, uniforms[:, None] * cumulative[:, -1:], right=True)
+    tokens = tokens.clamp(max=logits.shape[-1] - 1)
+    # A GPU's parallel cumsum may rise by a rounding error at a token that was cut.
+    tokens = torch.where(logprobs.gather(-1, tokens).isneginf(), logprobs.argmax(-1, keepdim=True), tokens)
+    return tokens[:, 0], logprobs.gather(-1, tokens)[:, 0]
 
 
 def _listed(keep: Tensor) -> list[np.ndarray]:
@@ -75,7 +103,7 @@ def sample(
                 logprobs[row].append(new_logprobs[row])
             going = [row for row in going if not has_ended[row](tokens[row][-1])]
             # Expert parallelism crosses data-parallel ranks, so all of them stop together.
-            counts = torch.stack([drawn.new_full((), count) for count in (len(going), stopping.requested())])
+            counts = torch.stack([drawn.new_full((), count) for count in (len(going), signals.requested())])
             (all_going, must_stop) = groups.all_reduce(counts, chunks.world).tolist()
             if must_stop:
                 raise InterruptedError("the run was asked to stop")

@@ -11,17 +11,16 @@ import torch.distributed as dist
 from megatron_kl._support import announce, require
 from megatron_kl.app.options import TrainOptions
 from megatron_kl.app.run_folder import RunFolder
-from megatron_kl.app.train import stopping
+from megatron_kl.app.train import signals
 from megatron_kl.app.train.checkpoints import SaveError
 from megatron_kl.app.train.evaluation import Evaluation
 from megatron_kl.app.train.file_source import FileSource
 from megatron_kl.app.train.prompt_source import PromptSource
-from megatron_kl.app.train.resume import Saver
-from megatron_kl.app.train.rollout_metrics import Watch
-from megatron_kl.app.train.saved_rollouts import saved_row
+from megatron_kl.app.train.resume import Checkpointer
+from megatron_kl.app.train.rollout_metrics import MetricWarnings
 from megatron_kl.app.train.seeding import seed_globally
 from megatron_kl.app.train.trainer import Trainer
-from megatron_kl.data.rollouts import Rollout
+from megatron_kl.data.rollouts import Rollout, saved_row
 from megatron_kl.distributed import groups
 from megatron_kl.distributed.shared_errors import SharedErrors
 
@@ -37,7 +36,7 @@ def is_time_to_save(*, since_save: float, last_update: float, last_save: float) 
     return since_save >= SAVE_SECONDS or (stop_would_fail and since_save >= _WORK_PER_SAVE * last_save)
 
 
-class Steps:
+class StepLoop:
     """Making one is a collective, as is `run`. Only rank 0 has a `folder`."""
 
     def __init__(
@@ -48,17 +47,17 @@ class Steps:
         trainer: Trainer,
         evaluation: Evaluation | None,
         folder: RunFolder | None,
-        saver: Saver,
+        checkpointer: Checkpointer,
     ) -> None:
         self._options = options
         self._source = source
         self._trainer = trainer
         self._evaluation = evaluation
         self._folder = folder
-        self._saver = saver
+        self._checkpointer = checkpointer
         self._world = trainer.chunks.world
         self._errors = SharedErrors(self._world)
-        self._watch = Watch(samples=options.prompts is not None)
+        self._warnings = MetricWarnings(samples=options.prompts is not None)
         self._position = source.position  # in the data, after the last finished step
         self._owes_evaluation = False
         self._saved_step = trainer.kl.steps_done
@@ -78,7 +77,7 @@ class Steps:
             if self._trainer.is_mid_update or not self._have_all_failed():
                 raise
             # A request to stop interrupts the sampling and the reward, and so it arrives as an error too.
-            (stop,) = self._largest(stopping.requested())
+            (stop,) = self._largest(signals.requested())
             if not stop:
                 if self._options.save_interval != 0:
                     self._save_before_leaving("an error")
@@ -96,7 +95,7 @@ class Steps:
         with tqdm(initial=start, total=self._options.steps, unit="step", disable=self._folder is None) as bar:
             for step in range(start, self._options.steps):
                 self._take_step(step, bar)
-                stop, is_late = self._largest(stopping.requested(), self._is_late())
+                stop, is_late = self._largest(signals.requested(), self._is_late())
                 if stop:
                     return stop
                 if self._is_due(step + 1, is_late=bool(is_late)):
@@ -126,7 +125,7 @@ class Steps:
         with groups.failing_together(self._world):
             if self._folder:
                 self._log(self._folder, metrics, rollouts)
-            self._watch.see(metrics)
+            self._warnings.check(metrics)
             shown = ("kl/mean",) if self._source.distils else ("reward", "kl/mean", "kl/coef")
             bar.set_postfix({name: metrics[name] for name in shown}, refresh=False)
             bar.update()
@@ -163,7 +162,7 @@ class Steps:
         with groups.failing_together(self._world), contextlib.suppress(OSError):  # the weights matter more than a log
             if self._folder:
                 self._folder.flush()
-        self._saver.save(self._trainer, position=self._position, owes_evaluation=self._owes_evaluation)
+        self._checkpointer.save(self._trainer, position=self._position, owes_evaluation=self._owes_evaluation)
         self._saved_step = self._trainer.kl.steps_done
         self._saved_at = time.monotonic()
         self._save_seconds = self._saved_at - began

@@ -13,10 +13,10 @@ from megatron_kl.app.model.batches import VARIABLE_SHAPES
 from megatron_kl.app.model.build import build_model, reference_layout
 from megatron_kl.app.model.folder import ModelFiles
 from megatron_kl.app.options import TrainOptions
-from megatron_kl.app.train.feed import Feed
 from megatron_kl.app.train.learning_rate import learning_rate
 from megatron_kl.app.train.loss_metrics import LossMetrics
 from megatron_kl.app.train.optimizer import Optimizer
+from megatron_kl.app.train.rank_batches import RankBatches
 from megatron_kl.app.train.rollout_metrics import response_metrics, signal_metrics
 from megatron_kl.app.train.timings import Timings
 from megatron_kl.data.rollouts import Rollout
@@ -126,17 +126,17 @@ class Trainer:
 
     def _prepare(self, rollouts: Sequence[Rollout]) -> list[MiniBatch]:
         """Everything before the first update: the reference's pass, and the advantages."""
-        feed = Feed(rollouts, self._fields, self._options, self.chunks, steps=self._options.optimizer_steps)
+        local = RankBatches(rollouts, self._fields, self._options, self.chunks, steps=self._options.optimizer_steps)
         minibatches = self.kl.prepare(
             forward_step_func=self._forward_step,
-            data_iterator=[zip(feed.rows, feed.batches, strict=True) for _ in self.chunks.wrapped],
-            num_microbatches=feed.counts,
+            data_iterator=[zip(local.rows, local.batches, strict=True) for _ in self.chunks.wrapped],
+            num_microbatches=local.counts,
             **VARIABLE_SHAPES,
         )
         # One more for filler, whose advantage is 0.
         self._advantages = torch.zeros(len(rollouts) + 1, device=self.chunks.device)
         if rollouts[0].reward is not None:
-            self._advantages[:-1] = self._compute_advantages(rollouts, minibatches, feed.rows)
+            self._advantages[:-1] = self._compute_advantages(rollouts, minibatches, local.rows)
         return minibatches
 
     def _update(self, minibatches: list[MiniBatch], lr: float) -> list[float]:

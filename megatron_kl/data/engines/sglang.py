@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from megatron_kl.data.engines.teacher import Offer, Position
+from megatron_kl.data.engines.teacher import Position, RawTopLogprobs
 from megatron_kl.data.records import Fields, Record, as_number, per_token
 from megatron_kl.data.token_sets import split
 
@@ -24,12 +24,12 @@ def fields(record: Record) -> Fields:
     if name is None and "output_token_logprobs" not in meta:
         raise record.error("this response has no token ids: ask SGLang for them with return_logprob")
     response = record.token_ids(name) if name and not sampled else _ids(meta, "output_token_logprobs")
-    found = {
+    rollout = {
         "prompt_ids": _prompt(record, meta),
         "response_ids": response,
         "logprobs": [logprob for _, logprob in sampled] or None,
     }
-    return {**found, **_keep_sets(meta, response)}
+    return {**rollout, **_keep_sets(meta, response)}
 
 
 def with_sampled_tokens(sets: list[list[int]], response: list[int]) -> list[list[int]]:
@@ -37,17 +37,17 @@ def with_sampled_tokens(sets: list[list[int]], response: list[int]) -> list[list
     return [[*ids, token] if ids and token not in ids else ids for ids, token in zip(sets, response, strict=True)]
 
 
-def offers(record: Record) -> dict[str, Offer]:
+def top_logprobs(record: Record) -> dict[str, RawTopLogprobs]:
     """The top logprobs that the response has, by their kind."""
     meta = Record(record.where, record.need("meta_info"))
-    found = {}
+    by_kind = {}
     if _has_top(meta, "input"):
         tokens = functools.partial(_ids, meta, "input_token_logprobs")
-        found["prompt"] = Offer(positions=functools.partial(_top, meta, "input"), tokens=tokens)
+        by_kind["prompt"] = RawTopLogprobs(positions=functools.partial(_top, meta, "input"), tokens=tokens)
     if _has_top(meta, "output"):
         positions = functools.partial(_top, meta, "output")
-        found["generated"] = Offer(positions=positions, tempered=True, truncated="top_p_token_ids" in meta)
-    return found
+        by_kind["generated"] = RawTopLogprobs(positions=positions, tempered=True, truncated="top_p_token_ids" in meta)
+    return by_kind
 
 
 def _pairs(meta: Record, entries: Any) -> Position:
@@ -106,10 +106,10 @@ def _keep_sets(meta: Record, response: list[int]) -> Fields:
         return {}
     if logprobs is None:
         return {"keep_ids": sets, "logprobs": None, "logprobs_fault": f"it has keep sets, but no {_MASKED_LOGPROBS}"}
-    return {"keep_ids": sets, "logprobs": list(map(_of_sampled_token, logprobs, sets, response))}
+    return {"keep_ids": sets, "logprobs": list(map(_sampled_logprob, logprobs, sets, response))}
 
 
-def _of_sampled_token(logprobs: Any, ids: Any, token: int) -> Any:
+def _sampled_logprob(logprobs: Any, ids: Any, token: int) -> Any:
     """With sampling_logprobs_mode "support", every id of the set has its logprob."""
     if not isinstance(logprobs, list):
         return logprobs

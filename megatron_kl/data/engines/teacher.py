@@ -11,7 +11,7 @@ Position = list[tuple[Any, Any]]  # (id, logprob) of one token's likeliest alter
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Offer:
+class RawTopLogprobs:
     """Top logprobs that a row holds. They are parsed only if they become the teacher.
 
     Attributes:
@@ -27,57 +27,59 @@ class Offer:
     truncated: bool = False
 
 
-def choose(record: Record, offers: Mapping[str, Offer], wanted: str) -> str | None:
+def choose(record: Record, by_kind: Mapping[str, RawTopLogprobs], wanted: str) -> str | None:
     """The kind of top logprobs that becomes the teacher. `wanted` is a kind, or "auto"."""
-    if wanted != "auto" and wanted not in offers:
+    if wanted != "auto" and wanted not in by_kind:
         raise record.error(f"--teacher-logprobs is {wanted}, but this row has no top logprobs of its {wanted} tokens")
-    if wanted == "auto" and len(offers) > 1:
+    if wanted == "auto" and len(by_kind) > 1:
         raise record.error(
             "this row has top logprobs of both its prompt and its generated tokens: choose with --teacher-logprobs"
         )
-    return next(iter(offers), None) if wanted == "auto" else wanted
+    return next(iter(by_kind), None) if wanted == "auto" else wanted
 
 
-def of_generated(offer: Offer, *, temperature: float) -> Fields:
+def fields_from_generated(top: RawTopLogprobs, *, temperature: float) -> Fields:
     """`temperature` is the one that the engine sampled at."""
-    if offer.truncated:
+    if top.truncated:
         warn_once("The teacher's logprobs are from after top-p or top-k, so the student learns that cut distribution.")
-    return _fields(offer.positions(), temperature=temperature if offer.tempered else 1.0)
+    return _fields(top.positions(), temperature=temperature if top.tempered else 1.0)
 
 
-def of_scored_rollout(record: Record, offer: Offer, *, prompt: list[int], response: list[int]) -> Fields:
+def fields_from_scored_rollout(
+    record: Record, top: RawTopLogprobs, *, prompt: list[int], response: list[int]
+) -> Fields:
     """For a rollout whose prompt and response together were the teacher's prompt."""
-    return _fields(_aligned(record, offer, [*prompt, *response], response_length=len(response)), temperature=1.0)
+    return _fields(_aligned(record, top, [*prompt, *response], response_length=len(response)), temperature=1.0)
 
 
-def of_scored_prompt(record: Record, offer: Offer, *, prompt: list[int]) -> Fields:
+def fields_from_scored_prompt(record: Record, top: RawTopLogprobs, *, prompt: list[int]) -> Fields:
     """For an engine's response alone. The rollout is its prompt, split at the row's prompt_length."""
     if "prompt_length" in record:
         start = record.number("prompt_length")
         if not (start.is_integer() and 1 <= start <= len(prompt)):
             raise record.error(f"prompt_length {start:g} doesn't fit the {len(prompt)} tokens that the teacher scored")
     else:
-        start = len(prompt) - sum(map(bool, _aligned(record, offer, prompt, response_length=None)))
+        start = len(prompt) - sum(map(bool, _aligned(record, top, prompt, response_length=None)))
         warn_once(
             "A teacher's response has prompt logprobs and no prompt_length, so every prompt token that it scored is "
             "trained on, and none that it generated."
         )
     ids = {"prompt_ids": prompt[: int(start)], "response_ids": prompt[int(start) :]}
-    of_sampler = dict.fromkeys(["logprobs", "logprobs_fault", "keep_ids"])
-    teacher = of_scored_rollout(record, offer, prompt=ids["prompt_ids"], response=ids["response_ids"])
-    return {**ids, **of_sampler, **teacher}
+    no_sampler_fields = dict.fromkeys(["logprobs", "logprobs_fault", "keep_ids"])
+    teacher = fields_from_scored_rollout(record, top, prompt=ids["prompt_ids"], response=ids["response_ids"])
+    return {**ids, **no_sampler_fields, **teacher}
 
 
-def _aligned(record: Record, offer: Offer, text: list[int], *, response_length: int | None) -> list[Position]:
+def _aligned(record: Record, top: RawTopLogprobs, text: list[int], *, response_length: int | None) -> list[Position]:
     """The entries of the last `response_length` tokens of `text`, or all, once they are known to be about it."""
-    positions = offer.positions()
-    if offer.tokens is None:  # vLLM has an entry for every token, with that token in it
+    positions = top.positions()
+    if top.tokens is None:  # vLLM has an entry for every token, with that token in it
         listed = ({str(token) for token, _ in position} for position in positions)
         fits = len(positions) == len(text) and all(
             not ids or str(t) in ids for ids, t in zip(listed, text, strict=True)
         )
     else:
-        tokens = offer.tokens()
+        tokens = top.tokens()
         fits = len(tokens) == len(positions) and tokens == text[len(text) - len(tokens) :]
     if not fits:
         raise record.error(f"the teacher's {len(positions)} prompt logprobs aren't those of these {len(text)} tokens")

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from megatron_kl.data.engines.teacher import Offer, Position
+from megatron_kl.data.engines.teacher import Position, RawTopLogprobs
 from megatron_kl.data.records import Fields, Record
 
 
@@ -11,13 +11,14 @@ def fields(choice: Record, *, temperature: float, mode: str | None) -> Fields:
     """`mode` is the server's logprobs_mode, "raw" or "processed", if the user has said it."""
     if "token_ids" not in choice:
         raise choice.error("this response has no token ids: ask vLLM for them with return_token_ids")
-    found: Fields = {"prompt_ids": choice.token_ids("prompt_token_ids"), "response_ids": choice.token_ids("token_ids")}
+    rollout: Fields = {"prompt_ids": choice.token_ids("prompt_token_ids")}
+    rollout["response_ids"] = choice.token_ids("token_ids")
     truncated = "sampling_mask" in choice
     if truncated:
         sets = choice.get("sampling_mask")
-        found["keep_ids"] = Record(choice.where, sets).need("token_ids") if isinstance(sets, dict) else sets
+        rollout["keep_ids"] = Record(choice.where, sets).need("token_ids") if isinstance(sets, dict) else sets
     if "logprobs" not in choice:
-        return found
+        return rollout
     # vLLM returns keep sets only beside processed logprobs.
     if temperature != 1 and mode is None and not truncated:
         raise choice.error(
@@ -25,36 +26,41 @@ def fields(choice: Record, *, temperature: float, mode: str | None) -> Fields:
         )
     if mode == "raw" and (temperature != 1 or truncated):
         before = "top-p and top-k" if truncated else "the temperature"
-        return {**found, "logprobs_fault": f"vLLM's raw logprobs are from before {before}"}
+        return {**rollout, "logprobs_fault": f"vLLM's raw logprobs are from before {before}"}
     logprobs = Record(choice.where, choice.get("logprobs"))
     if "content" in logprobs:
-        return {**found, "logprobs": [Record(choice.where, item).get("logprob") for item in logprobs.items("content")]}
-    return {**found, "logprobs": logprobs.items("token_logprobs")}
+        return {
+            **rollout,
+            "logprobs": [Record(choice.where, item).get("logprob") for item in logprobs.items("content")],
+        }
+    return {**rollout, "logprobs": logprobs.items("token_logprobs")}
 
 
-def offers(choice: Record, *, mode: str | None) -> dict[str, Offer]:
+def top_logprobs(choice: Record, *, mode: str | None) -> dict[str, RawTopLogprobs]:
     """The top logprobs that the response has, by their kind."""
-    found = prompt_offer(choice)
+    by_kind = prompt_top_logprobs(choice)
     if "logprobs" not in choice:
-        return found
+        return by_kind
     logprobs = Record(choice.where, choice.get("logprobs"))
     if "content" in logprobs:
         tops = [Record(choice.where, item).get("top_logprobs") for item in logprobs.items("content")]
     else:
         tops = logprobs.items("top_logprobs") if "top_logprobs" in logprobs else []
     if any(tops):
-        found["generated"] = Offer(
+        by_kind["generated"] = RawTopLogprobs(
             positions=lambda: [_position(choice, top) for top in tops],
             tempered=mode != "raw",
             truncated=mode != "raw" and "sampling_mask" in choice,
         )
-    return found
+    return by_kind
 
 
-def prompt_offer(record: Record) -> dict[str, Offer]:
+def prompt_top_logprobs(record: Record) -> dict[str, RawTopLogprobs]:
     if not record.get("prompt_logprobs"):
         return {}
-    return {"prompt": Offer(positions=lambda: [_position(record, top) for top in record.items("prompt_logprobs")])}
+    return {
+        "prompt": RawTopLogprobs(positions=lambda: [_position(record, top) for top in record.items("prompt_logprobs")])
+    }
 
 
 def _position(record: Record, top: Any) -> Position:

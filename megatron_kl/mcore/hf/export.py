@@ -24,8 +24,8 @@ _FILE_BYTES = 4 << 30
 
 def side_files(source: Path) -> list[str]:
     """All that an export takes over from the folder `source`, such as the tokenizer and each of its templates."""
-    found = {path for pattern in SIDE_FILES for path in source.glob(pattern) if path.is_file()}
-    return sorted(str(path.relative_to(source)) for path in found)
+    paths = {path for pattern in SIDE_FILES for path in source.glob(pattern) if path.is_file()}
+    return sorted(str(path.relative_to(source)) for path in paths)
 
 
 @contextlib.contextmanager

@@ -163,7 +163,7 @@ def test_a_files_row_is_judged_by_its_final_answer(tmp_path, container, specs, c
     for spec in specs.split():
         reward = Reward(spec)
         reward.check([prompt])
-        assert [each.reward for each in reward.judge(samples)] == [1, 0], spec
+        assert [each.reward for each in reward.score(samples)] == [1, 0], spec
 
 
 def test_train_finds_an_unreadable_answer_before_step_0(tiny, tmp_path):

@@ -66,9 +66,9 @@ def _shares(paths, models):
     hash_block = checksums._hash_block
     read = []
     checksums._hash_block = lambda path, start: read.append(start) or hash_block(path, start=start)
-    found = checksums.of_files(paths, dist.group.WORLD)
-    weights = [checksums.of_weights(ModelFiles(str(model)), dist.group.WORLD) for model in models]
-    return found, len(read), weights, checksums.of_weights(ModelFiles(str(models[0])), None)
+    found = checksums.hash_files(paths, dist.group.WORLD)
+    weights = [checksums.hash_weights(ModelFiles(str(model)), dist.group.WORLD) for model in models]
+    return found, len(read), weights, checksums.hash_weights(ModelFiles(str(models[0])), None)
 
 
 def test_ranks_read_equal_shares_and_the_result_is_that_of_one(tiny, tmp_path):

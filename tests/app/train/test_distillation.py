@@ -289,7 +289,7 @@ def test_bad_flags(options, message):
 
 
 def _kept(cases):
-    from megatron_kl.app.train.drawing import keep_mask
+    from megatron_kl.app.train.sampling import keep_mask
 
     logits = torch.tensor([[1.0, 2, 2, 1, 2]]).double().log()
     return [keep_mask(logits, top_k=top_k, top_p=top_p)[0].nonzero()[:, 0].tolist() for top_k, top_p in cases]

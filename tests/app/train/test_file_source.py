@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 from megatron_kl.app.model.folder import ModelFiles
 from megatron_kl.app.options import TrainOptions
 from megatron_kl.app.train.file_source import FileSource
-from megatron_kl.app.train.saved_rollouts import saved_row
-from megatron_kl.data.rollouts import Rollout
+from megatron_kl.data.rollouts import Rollout, saved_row
 from megatron_kl.data.token_sets import KeepSets
 from tests.support.files import save
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from megatron_kl.app.train.rewards import Judgement, Reward, Sample
+from megatron_kl.app.train.rewards import Reward, RewardResult, Sample
 from megatron_kl.data.prompts import Prompt
 from tests.support.ranks import on_ranks
 
@@ -23,7 +23,7 @@ def sample(response, content="q", group="0", **columns):
 def judged(spec, samples, **options):
     reward = Reward(spec, **options)
     reward.check(each.prompt for each in samples)
-    return reward.judge(samples, step=3, steps=10)
+    return reward.score(samples, step=3, steps=10)
 
 
 def rewards(spec, samples, **options):
@@ -50,7 +50,7 @@ def test_our_signature_gets_copies_of_what_it_names(mine):
         return np.float32(0.5)
 
     samples = [sample("ab", answer=3)]
-    assert judged(mine(everything), samples) == [Judgement(0.5, {})]
+    assert judged(mine(everything), samples) == [RewardResult(0.5, {})]
     assert seen == [{"answer": 3, "prompt": "q", "response": "ab", "prompt_ids": [1, 9], "response_ids": [2, 2]}]
     assert samples[0].prompt_ids == [1]
     columns = {"completions": 2, "ground_truth": 5, "answer": 100}
@@ -67,8 +67,8 @@ def test_a_dictionarys_other_numbers_become_metrics(mine):
     samples = [sample("a"), sample("bcd")]
     assert rewards(mine(graded), samples) == [1, 3]
     assert [each.metrics for each in judged(mine(graded), samples)] == [{"acc": 1, "rare": 4}, {"acc": 0}]
-    assert judged(mine(graded), samples, key="acc")[1] == Judgement(0, {"score": 3})
-    assert judged(mine(lambda response: {"reward": 2, "format": 1}), samples)[0] == Judgement(2, {"format": 1})
+    assert judged(mine(graded), samples, key="acc")[1] == RewardResult(0, {"score": 3})
+    assert judged(mine(lambda response: {"reward": 2, "format": 1}), samples)[0] == RewardResult(2, {"format": 1})
 
 
 def test_async_functions_run_together_and_on_one_loop(mine):
@@ -81,7 +81,7 @@ def test_async_functions_run_together_and_on_one_loop(mine):
 
     reward = Reward(mine(meet))
     for _ in range(2):
-        assert [each.reward for each in reward.judge([sample("a"), sample("bb"), sample("ccc")])] == [1, 2, 3]
+        assert [each.reward for each in reward.score([sample("a"), sample("bb"), sample("ccc")])] == [1, 2, 3]
     assert rewards(mine(lambda response: asyncio.run(asyncio.sleep(0, 4))), [sample("a")]) == [4]
 
 
@@ -91,7 +91,7 @@ def test_verls_own_functions(mine):
     gsm8k = [sample(text, data_source="openai/gsm8k", answer="18") for text in ("#### 18", "#### 19")]
     assert rewards(default, gsm8k) == rewards("verl.utils.reward_score.gsm8k:compute_score", gsm8k) == [1, 0]
     dapo = [sample(text, data_source="math_dapo", answer="34") for text in ("Answer: 34", "Answer: 3")]
-    assert judged(default, dapo) == [Judgement(1, {"acc": 1}), Judgement(-1, {"acc": 0})]
+    assert judged(default, dapo) == [RewardResult(1, {"acc": 1}), RewardResult(-1, {"acc": 0})]
     boxed = [sample(text, answer="2") for text in (r"\boxed{3}", r"\boxed{2}")]
     assert rewards("verl.utils.reward_score.math_batch:compute_score_batched", boxed) == [0, 1]
 
@@ -130,9 +130,9 @@ def test_trls_signature_gets_lists(mine):
     reward = Reward(mine(graded))
     samples = [sample("a", QUESTION, level=1), sample("bc", QUESTION)]
     reward.check(each.prompt for each in [*samples, sample("", QUESTION, task="code")])
-    judgements = reward.judge(samples, step=3, steps=10)
-    assert [each.reward for each in judgements] == [0.5, 1]
-    assert [each.metrics for each in judgements] == [{"calls": 1, "size": size, "unscored": 0} for size in (2, 4)]
+    results = reward.score(samples, step=3, steps=10)
+    assert [each.reward for each in results] == [0.5, 1]
+    assert [each.metrics for each in results] == [{"calls": 1, "size": size, "unscored": 0} for size in (2, 4)]
     assert seen["prompts"] == [QUESTION] * 2
     assert seen["completions"] == [[{"role": "assistant", "content": text}] for text in ("a", "bc")]
     assert (seen["completion_ids"], seen["Level"], seen["task"]) == ([[2], [2, 2]], [1, None], [None, None])
@@ -143,9 +143,9 @@ def test_trls_signature_gets_lists(mine):
 def test_a_sample_with_no_reward_has_no_advantage(mine):
     given = [1.0, None, 0.0, None, None, None, 2.0, None, 2.0]
     samples = [sample("a", group=str(index // 3)) for index in range(9)]
-    judgements = judged(mine(lambda completions: given), samples)
-    assert [each.reward for each in judgements] == [1, 0.5, 0, 1.25, 1.25, 1.25, 2, 2, 2]
-    assert [each.metrics["unscored"] for each in judgements] == [0, 1, 0, 1, 1, 1, 0, 1, 0]
+    results = judged(mine(lambda completions: given), samples)
+    assert [each.reward for each in results] == [1, 0.5, 0, 1.25, 1.25, 1.25, 2, 2, 2]
+    assert [each.metrics["unscored"] for each in results] == [0, 1, 0, 1, 1, 1, 0, 1, 0]
 
 
 async def fails(response):
@@ -196,12 +196,12 @@ def test_a_bad_name_or_key_is_refused_at_once():
         Reward("exact", key="acc")
 
 
-def _judge_together(path):
+def _score_together(path):
     samples = [sample("a" * size) for size in range(1, 6)]
-    found = [Reward(f"{path}:{name}").judge(samples, ranks=dist.group.WORLD) for name in ("each", "batch")]
+    found = [Reward(f"{path}:{name}").score(samples, ranks=dist.group.WORLD) for name in ("each", "batch")]
     with pytest.raises(ValueError, match=r"for the response 'aa': .* ZeroDivisionError"):
-        Reward(f"{path}:broken").judge(samples, ranks=dist.group.WORLD)
-    return [[each.reward for each in judgements] for judgements in found]
+        Reward(f"{path}:broken").score(samples, ranks=dist.group.WORLD)
+    return [[each.reward for each in results] for results in found]
 
 
 def test_every_rank_gets_the_whole_batchs_rewards_or_its_error(tmp_path):
@@ -210,4 +210,4 @@ def test_every_rank_gets_the_whole_batchs_rewards_or_its_error(tmp_path):
         "batch = lambda completions: [len(text) / len(completions) for text in completions]\n"
         "broken = lambda response: 1 / (len(response) - 2)\n"
     )
-    assert on_ranks(2, _judge_together, tmp_path / "r.py") == [[[1, 2, 3, 4, 5], [0.2, 0.4, 0.6, 0.8, 1]]] * 2
+    assert on_ranks(2, _score_together, tmp_path / "r.py") == [[[1, 2, 3, 4, 5], [0.2, 0.4, 0.6, 0.8, 1]]] * 2

@@ -10,7 +10,7 @@ import torch
 from megatron_kl.app import cli
 from megatron_kl.app.model.folder import ModelFiles
 from megatron_kl.app.model.layout import Layout
-from megatron_kl.app.train.stops import Stops
+from megatron_kl.app.train.stop_criteria import StopCriteria
 from tests.support.commands import trained_tokenizer
 from tests.support.models import distributions, load
 from tests.support.ranks import on_ranks
@@ -75,7 +75,7 @@ def test_ragged_prompts_take_one_pass_a_token_and_give_the_samples_of_transforme
 
 def first_ending(model, stop, text):
     """The tokens of `text` that are trained on, as text, and what the reward sees."""
-    stops = Stops(model, stop)
+    stops = StopCriteria(model, stop)
     tokens = model.tokenizer.encode(text, add_special_tokens=False)
     has_ended = stops.watcher()
     end = next((end for end, token in enumerate(tokens, 1) if has_ended(token)), math.inf)
@@ -107,7 +107,7 @@ def test_a_stop_string_is_found_in_a_long_run_of_byte_tokens(tiny, tmp_path):
     (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"}))
     assert first_ending(ModelFiles(str(folder)), ["\n"], "北京" * 9 + "\n北") == ("北京" * 9 + "\n",) * 2
     # A byte that makes no character spoils the decoded text of the whole run of bytes around it.
-    has_ended = Stops(ModelFiles(str(folder)), ["ab"]).watcher()
+    has_ended = StopCriteria(ModelFiles(str(folder)), ["ab"]).watcher()
     assert [has_ended(token) for token in [*b"x\xff", 256, *b"ab"]] == [False] * 4 + [True]
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from megatron_kl.app import cli
-from megatron_kl.app.train.rollout_metrics import Watch
+from megatron_kl.app.train.rollout_metrics import MetricWarnings
 from tests.support.commands import arguments, assert_same_metrics, train
 from tests.support.models import load, make_rollouts, write_jsonl
 from tests.support.oracle import Oracle
@@ -103,9 +103,9 @@ def test_settings_that_cannot_act_are_refused(flags, message):
 
 
 def test_each_warning_comes_once_and_at_its_step(recwarn):
-    watch = Watch()
+    watch = MetricWarnings()
     for step, (truncated, no_signal) in enumerate([(None, None), (0.8, 0.9), (39 / 40, 0), (1, 1), (1, 1)]):
-        watch.see({"step": step, "truncated": truncated, "no_signal": no_signal})
+        watch.check({"step": step, "truncated": truncated, "no_signal": no_signal})
     (first, second) = (str(warning.message) for warning in recwarn)
     assert first.startswith("step 2: 98% of the responses were cut off")
     assert second.startswith("step 3: no group has any signal")

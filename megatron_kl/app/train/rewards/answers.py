@@ -9,13 +9,13 @@ from decimal import Decimal
 _ANSWER_KEYS = ("text", "value", "aliases", "target")
 _GROUPED = r"[1-9]\d{0,2}(?:,\d{3})+"
 _NUMBER = re.compile(rf"-?(?:(?:{_GROUPED}|\d+)(?:\.\d+)?|\.\d+)(?:[eE][-+]?\d{{1,2}})?", re.ASCII)
-_DRESSING = re.compile(r"\\?[$€£¥]|\\! *")
+_TYPESETTING = re.compile(r"\\?[$€£¥]|\\! *")
 
 
 def final_result(text: str) -> str:
     """What follows "####" on the last line, which is where GSM8K puts its result. Otherwise, the whole text."""
-    rest = text.rpartition("####")[2].strip()
-    return rest if rest and "\n" not in rest else text.strip()
+    result = text.rpartition("####")[2].strip()
+    return result if result and "\n" not in result else text.strip()
 
 
 def alternatives(answer: object) -> list[str]:
@@ -33,9 +33,9 @@ def alternatives(answer: object) -> list[str]:
     return [final_result(str(answer))] if str(answer).strip() else []
 
 
-def undressed(text: str) -> str:
+def without_typesetting(text: str) -> str:
     """Without currency signs, and with the plain comma and minus in place of typeset ones."""
-    return _DRESSING.sub("", text).replace("{,}", ",").replace("\N{MINUS SIGN}", "-")
+    return _TYPESETTING.sub("", text).replace("{,}", ",").replace("\N{MINUS SIGN}", "-")
 
 
 def plain_number(text: str) -> str | None:

@@ -6,7 +6,7 @@ from decimal import Decimal
 from typing import Any
 
 from megatron_kl._support import require, warn_once
-from megatron_kl.app.train.rewards.answers import alternatives, final_result, plain_number, undressed
+from megatron_kl.app.train.rewards.answers import alternatives, final_result, plain_number, without_typesetting
 
 _DELIMITED = re.compile(r"\\boxed|(?<!\\)\$.+(?<!\\)\$|(?<!\\)\\[(\[]", re.DOTALL)
 _COMMAND = re.compile(r"\\(?:text\w*|mbox|mathrm|begin|end)\s*\{[^{}]*\}|\\[A-Za-z]+")
@@ -18,19 +18,21 @@ _DECIMALS = 6  # math-verify's own
 
 
 def _number(text: str) -> str | None:
-    bare = undressed(text).strip().removesuffix(".")
+    bare = without_typesetting(text).strip().removesuffix(".")
     return plain_number(re.sub(r"\s|\\,", "", bare) if _SPACED_NUMBER.fullmatch(bare) else bare)
 
 
 def _without_percent(text: str, *, exponent: int) -> str:
     """With each percentage as its number times 10^exponent. Some versions of math-verify's parser stop at %."""
-    return _PERCENTAGE.sub(lambda found: f"{Decimal(found[1].replace(',', '')).scaleb(exponent):f}", text)
+    return _PERCENTAGE.sub(lambda match: f"{Decimal(match[1].replace(',', '')).scaleb(exponent):f}", text)
 
 
-def _is_same_text(response: str, right: str) -> bool:
+def _is_same_text(response: str, gold: str) -> bool:
     """Such as "Yes." for \\text{yes}. math-verify finds no result in a bare word."""
-    given, wanted = (match[1].casefold() if (match := _WORDS.fullmatch(text)) else text for text in (response, right))
-    return given == wanted
+    predicted, wanted = (
+        match[1].casefold() if (match := _WORDS.fullmatch(text)) else text for text in (response, gold)
+    )
+    return predicted == wanted
 
 
 def _as_latex(text: str) -> str:
@@ -40,7 +42,7 @@ def _as_latex(text: str) -> str:
     is_unpaired = len(re.findall(r"(?<!\\)\$", text)) % 2 == 1
     if r"\boxed" in text or (_DELIMITED.search(text) and not is_unpaired):
         return text
-    return rf"\boxed{{{undressed(text).removesuffix('.')}}}"
+    return rf"\boxed{{{without_typesetting(text).removesuffix('.')}}}"
 
 
 @functools.lru_cache(maxsize=4096)
@@ -57,10 +59,10 @@ def _read_response(response: str) -> list[Any]:
         if not all(isinstance(each, str) for each in formula):
             return formula
     # In prose, math-verify finds an amount after $, but not after \$.
-    return require("math_verify", "math").parse(text if _DELIMITED.search(text) else undressed(text))
+    return require("math_verify", "math").parse(text if _DELIMITED.search(text) else without_typesetting(text))
 
 
-def _rights(answer: object, is_multiple_answer: object) -> list[str]:
+def _gold_answers(answer: object, is_multiple_answer: object) -> list[str]:
     """OlympiadBench's column says that a list holds the parts of one answer."""
     texts = alternatives(answer)
     if len(texts) > 1 and str(is_multiple_answer).lower() in ("true", "1"):
@@ -70,35 +72,35 @@ def _rights(answer: object, is_multiple_answer: object) -> list[str]:
 
 def check_answer(answer: object, is_multiple_answer: object = False) -> None:
     """Raises unless math-verify can read it."""
-    rights = _rights(answer, is_multiple_answer)
-    if len(rights) > 1:
+    golds = _gold_answers(answer, is_multiple_answer)
+    if len(golds) > 1:
         warn_once(
             "The reward math takes a list of answers as alternatives, so any one of them scores 1. If all are needed, "
             'write them as one answer, such as "2, 3".'
         )
-    for right in rights:
-        if _number(right):
+    for gold in golds:
+        if _number(gold):
             continue
-        braces = re.sub(r"\\.", "", right)
-        if braces.count("{") != braces.count("}") or not _formula(right):
-            raise ValueError(f"math-verify finds no formula in {right!r:.200}")
+        braces = re.sub(r"\\.", "", gold)
+        if braces.count("{") != braces.count("}") or not _formula(gold):
+            raise ValueError(f"math-verify finds no formula in {gold!r:.200}")
 
 
-def _is_equal(given: list[Any], right: str) -> bool:
+def _is_equal(predicted: list[Any], gold: str) -> bool:
     # At a fixed number of decimals, 0 would pass for 1e-7.
-    leading_zeros = max(0, -Decimal(_number(right) or 1).adjusted() - 1)
-    return require("math_verify", "math").verify(_formula(right), given, float_rounding=_DECIMALS + leading_zeros)
+    leading_zeros = max(0, -Decimal(_number(gold) or 1).adjusted() - 1)
+    return require("math_verify", "math").verify(_formula(gold), predicted, float_rounding=_DECIMALS + leading_zeros)
 
 
 def math_verify(response: str, answer: object, is_multiple_answer: object = False) -> float:
     """1 if the response's final result is mathematically equal to the answer, by math-verify."""
-    rights = _rights(answer, is_multiple_answer)
-    if any(_is_same_text(final_result(response), right) for right in rights):
+    golds = _gold_answers(answer, is_multiple_answer)
+    if any(_is_same_text(final_result(response), gold) for gold in golds):
         return 1.0
     # Either side may leave the sign out: 10% is 0.1, and also the 10 that a question about percentages asks for.
     pairs = dict.fromkeys(
-        (_without_percent(response, exponent=exponent), _without_percent(right, exponent=exponent))
-        for right in rights
+        (_without_percent(response, exponent=exponent), _without_percent(gold, exponent=exponent))
+        for gold in golds
         for exponent in (0, -2)
     )
-    return float(any(_is_equal(_read_response(given), right) for given, right in pairs))
+    return float(any(_is_equal(_read_response(predicted), gold) for predicted, gold in pairs))

@@ -12,7 +12,7 @@ from megatron_kl._support import warn_once
 
 
 @dataclasses.dataclass(frozen=True)
-class Judgement:
+class RewardResult:
     reward: float
     metrics: dict[str, float]
 
@@ -28,14 +28,14 @@ def numbers_among(entries: Mapping[Any, Any]) -> dict[str, float]:
     return {str(name): number for name, value in entries.items() if (number := _finite(value)) is not None}
 
 
-def read_result(result: Any, key: str | None) -> Judgement:
+def read_result(result: Any, key: str | None) -> RewardResult:
     """A number, or a dictionary whose reward is under `key`, "score" or "reward"."""
     if not isinstance(result, Mapping):
         if key is not None:
             raise ValueError(f"returned {result!r:.60}, and --reward-key {key} needs a dictionary")
         if (reward := _finite(result)) is None:
             raise ValueError(f"returned {result!r:.60}, not a finite number")
-        return Judgement(reward, {})
+        return RewardResult(reward, {})
     name = key or ("score" if "score" in result else "reward")
     if name not in result:
         raise ValueError(
@@ -45,7 +45,7 @@ def read_result(result: Any, key: str | None) -> Judgement:
     metrics = numbers_among(result)
     if name not in metrics:
         raise ValueError(f"returned {result[name]!r:.60} as its {name}, not a finite number")
-    return Judgement(metrics.pop(name), metrics)
+    return RewardResult(metrics.pop(name), metrics)
 
 
 def fill_unscored(rewards: Sequence[float | None], groups: Sequence[str]) -> list[float]:

@@ -9,11 +9,11 @@ import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from megatron_kl.app.train import stopping
+from megatron_kl.app.train import signals
 from megatron_kl.app.train.rewards import maths
 from megatron_kl.app.train.rewards.answers import alternatives
-from megatron_kl.app.train.rewards.finding import BUILT_IN, find_function
-from megatron_kl.app.train.rewards.results import Judgement, fill_unscored, numbers_among, read_result
+from megatron_kl.app.train.rewards.loading import BUILT_IN, load_function
+from megatron_kl.app.train.rewards.results import RewardResult, fill_unscored, numbers_among, read_result
 from megatron_kl.app.train.rewards.signatures import Sample, Signature
 from megatron_kl.data.prompts import Prompt
 from megatron_kl.distributed import groups
@@ -55,7 +55,7 @@ class Reward:
             raise ValueError(f"--reward-key picks from a dictionary, and the reward {spec} returns a number")
         self._spec = spec
         self._key = key
-        self._function = find_function(spec, own_globals=own_globals)
+        self._function = load_function(spec, own_globals=own_globals)
         self._signature = Signature(self._function, chat=chat)
         self.needs_text = self._signature.needs_text
         self.needs_answer = self._signature.needs_answer
@@ -99,10 +99,10 @@ class Reward:
         if blank and not self._signature.is_verl:  # verl's recipes leave it blank where a model judges
             raise ValueError(f"{prompt.where}: the answer is blank, and the reward {self._spec} needs one")
 
-    def judge(
+    def score(
         self, samples: Sequence[Sample], *, ranks: groups.Group = None, step: int = 0, steps: int = 0
-    ) -> list[Judgement]:
-        """A collective: every rank gives the whole batch, and gets all of its judgements.
+    ) -> list[RewardResult]:
+        """A collective: every rank gives the whole batch, and gets all of its results.
 
         The ranks share the samples out. A function of a whole batch runs on the first, so that what it sees doesn't
         depend on the layout.
@@ -110,20 +110,20 @@ class Reward:
         rank = groups.rank(ranks)
         size = 1 if self._signature.batched else groups.size(ranks)
         mine = []
-        with groups.failing_together(ranks), stopping.interruptible():
+        with groups.failing_together(ranks), signals.interruptible():
             if not self._signature.batched:
-                mine = self._judge_each(samples[rank::size])
+                mine = self._score_each(samples[rank::size])
             elif rank == 0:
-                mine = self._judge_batch(samples, _TrlExtras(len(samples), step=step, steps=steps))
+                mine = self._score_batch(samples, _TrlExtras(len(samples), step=step, steps=steps))
         parts = groups.gather_objects(mine, ranks)
         return [parts[index % size][index // size] for index in range(len(samples))]
 
-    def _judge_each(self, samples: Sequence[Sample]) -> list[Judgement]:
+    def _score_each(self, samples: Sequence[Sample]) -> list[RewardResult]:
         signature = self._signature
         results = self._call([(_describe(each), signature.arguments(signature.values(each))) for each in samples])
         return [self._read(result, sample) for result, sample in zip(results, samples, strict=True)]
 
-    def _judge_batch(self, samples: Sequence[Sample], extras: _TrlExtras) -> list[Judgement]:
+    def _score_batch(self, samples: Sequence[Sample], extras: _TrlExtras) -> list[RewardResult]:
         signature = self._signature
         rows = [signature.values(sample) for sample in samples]
         names = dict.fromkeys(collections.ChainMap(self._columns, *rows))
@@ -142,10 +142,10 @@ class Reward:
         read = [
             None if each is None else self._read(each, sample) for each, sample in zip(results, samples, strict=True)
         ]
-        given = [None if each is None else each.reward for each in read]
-        rewards = fill_unscored(given, [sample.group for sample in samples])
+        returned = [None if each is None else each.reward for each in read]
+        rewards = fill_unscored(returned, [sample.group for sample in samples])
         return [
-            Judgement(reward, {**logged, **(each.metrics if each else {}), "unscored": float(each is None)})
+            RewardResult(reward, {**logged, **(each.metrics if each else {}), "unscored": float(each is None)})
             for reward, each, logged in zip(rewards, read, extras.logged, strict=True)
         ]
 
@@ -172,7 +172,7 @@ class Reward:
         except (Exception, SystemExit) as error:
             raise ValueError(f"{where}: the reward {self._spec} raised {type(error).__name__}: {error}") from error
 
-    def _read(self, result: Any, sample: Sample) -> Judgement:
+    def _read(self, result: Any, sample: Sample) -> RewardResult:
         try:
             return read_result(result, self._key)
         except ValueError as error:

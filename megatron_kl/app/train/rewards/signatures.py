@@ -63,10 +63,10 @@ class Signature:
         self._names = {p.name for p in named}
         self.required = {p.name for p in named if p.default is p.empty}
         # A function that names our own fields means any of the other names as a column.
-        foreign = set() if self._names & {"response", "response_ids"} else self._names
-        self.is_trl = bool(foreign & {"prompts", "completions", "completion_ids"})
-        self.is_verl = bool(foreign & {"solution_str", "solution_strs"})
-        self.batched = self.is_trl or "solution_strs" in foreign
+        other_names = set() if self._names & {"response", "response_ids"} else self._names
+        self.is_trl = bool(other_names & {"prompts", "completions", "completion_ids"})
+        self.is_verl = bool(other_names & {"solution_str", "solution_strs"})
+        self.batched = self.is_trl or "solution_strs" in other_names
         self.needs_text = bool(self.required & _TEXT_NAMES)
         self.needs_answer = bool(self.required & (_ANSWER_NAMES if self.is_verl else {"answer"}))
 

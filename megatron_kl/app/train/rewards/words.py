@@ -3,7 +3,7 @@
 import collections
 import re
 
-from megatron_kl.app.train.rewards.answers import alternatives, final_result, plain_number, undressed
+from megatron_kl.app.train.rewards.answers import alternatives, final_result, plain_number, without_typesetting
 
 _NUMBER = r"-?(?:\d+(?:[.,]\d+)*|(?<![\w.])\.\d+)"
 _WORD = re.compile(rf"{_NUMBER}|\w+")
@@ -17,24 +17,24 @@ _HYPHEN = re.compile(r"(?<=[^\W\d]{2})-(?=[^\W\d]{2})")
 
 def _split(pattern: re.Pattern[str], text: str) -> list[str]:
     """Text that is all punctuation stays in one piece."""
-    plain = _HYPHEN.sub(" ", _WRAPPER.sub(" ", undressed(text)).casefold())
+    plain = _HYPHEN.sub(" ", _WRAPPER.sub(" ", without_typesetting(text)).casefold())
     return [plain_number(piece) or piece.strip() for piece in pattern.findall(plain)] or [text]
 
 
 def exact(response: str, answer: object) -> float:
     """1 if the response is the answer, apart from letter case, spaces and punctuation that isn't arithmetic."""
-    given = _split(_TERM, final_result(response))
-    return float(any(given == _split(_TERM, right) for right in alternatives(answer)))
+    predicted = _split(_TERM, final_result(response))
+    return float(any(predicted == _split(_TERM, gold) for gold in alternatives(answer)))
 
 
 def contains(response: str, answer: object) -> float:
     """1 if the answer stands in the response, whole and in a row."""
-    given, *rights = (" ".join(_split(_TERM, text)) for text in (response, *alternatives(answer)))
-    return float(any(f" {right} " in f" {given} " for right in rights))
+    predicted, *golds = (" ".join(_split(_TERM, text)) for text in (response, *alternatives(answer)))
+    return float(any(f" {gold} " in f" {predicted} " for gold in golds))
 
 
 def f1(response: str, answer: object) -> float:
     """The F1 score of the response's words against the answer's."""
     texts = (final_result(response), *alternatives(answer))
-    given, *rights = (collections.Counter(_split(_WORD, text)) for text in texts)
-    return max((2 * (given & right).total() / (given + right).total() for right in rights), default=0.0)
+    predicted, *golds = (collections.Counter(_split(_WORD, text)) for text in texts)
+    return max((2 * (predicted & gold).total() / (predicted + gold).total() for gold in golds), default=0.0)

@@ -9,10 +9,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from megatron_kl._support import require
+from megatron_kl._support import require, suggestion
 from megatron_kl.app.model.builtin import count_up
 from megatron_kl.app.train.rewards import maths, words
-from megatron_kl.flags import suggestion
 
 BUILT_IN: dict[str, Callable[..., float]] = {
     "exact": words.exact,
@@ -39,7 +38,7 @@ def _import(source: str, *, own_globals: bool) -> object:
     return module
 
 
-def find_function(spec: str, *, own_globals: bool) -> Callable[..., Any]:
+def load_function(spec: str, *, own_globals: bool) -> Callable[..., Any]:
     """A file is run anew at each call. With `own_globals`, so is a module."""
     if spec == "math":
         require("math_verify", "math")

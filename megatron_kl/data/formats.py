@@ -18,7 +18,7 @@ _NAMED_REWARDS = ("reward", "rewards", "reward_metrics", "input_reward")
 
 
 @dataclasses.dataclass(frozen=True)
-class Options:
+class ReadOptions:
     """What a file doesn't say about itself."""
 
     temperature: float = 1.0
@@ -36,7 +36,7 @@ class Shape(NamedTuple):
 
     name: str
     fits: Callable[[Record], bool]
-    read: Callable[[Record, Options], list[Fields]]
+    read: Callable[[Record, ReadOptions], list[Fields]]
 
 
 def shape_of(record: Record) -> Shape:
@@ -49,7 +49,7 @@ def shape_of(record: Record) -> Shape:
     )
 
 
-def translate(record: Record, shape: Shape, options: Options) -> Iterator[Record]:
+def translate(record: Record, shape: Shape, options: ReadOptions) -> Iterator[Record]:
     """The row's rollouts in our format, with the rest of the row."""
     if not shape.fits(record):
         raise record.error(
@@ -59,12 +59,12 @@ def translate(record: Record, shape: Shape, options: Options) -> Iterator[Record
         if options.teacher not in (None, "auto") and "ref_top_ids" not in fields:
             raise record.error("--teacher-logprobs needs an engine's top logprobs, and this row has none")
         if shape is not _OURS and fields.get("group") is None:
-            of_prompt = hashlib.sha256(repr(fields["prompt_ids"]).encode()).hexdigest()[:16]
-            fields["group"] = record.get("group") if "group" in record else of_prompt
+            prompt_hash = hashlib.sha256(repr(fields["prompt_ids"]).encode()).hexdigest()[:16]
+            fields["group"] = record.get("group") if "group" in record else prompt_hash
         yield masks.applied(Record(record.where, with_fields(record.raw, fields)))
 
 
-def _reward(record: Record, value: Any, options: Options) -> Any:
+def _reward(record: Record, value: Any, options: ReadOptions) -> Any:
     """The row's own `value`, or what --reward-key names."""
     key = options.reward_key
     if key is None:
@@ -72,9 +72,9 @@ def _reward(record: Record, value: Any, options: Options) -> Any:
             raise record.error(f"the reward has the entries {', '.join(map(str, value))}: choose one with --reward-key")
         return value
     places = [place for place in (value, *map(record.decoded, _NAMED_REWARDS)) if isinstance(place, dict)]
-    for found in (*(place.get(key) for place in places), record.find(key)):
-        if found is not None:
-            return found
+    for reward in (*(place.get(key) for place in places), record.find(key)):
+        if reward is not None:
+            return reward
     names = [name for place in (*places, record.raw) for name, entry in place.items() if entry is not None]
     raise record.error(f"--reward-key is {key}, but this row has only {', '.join(map(str, dict.fromkeys(names)))}")
 
@@ -89,7 +89,7 @@ def _is_sglangs(record: Record) -> bool:
     return has_output or "prompt_tokens" in meta or "output_token_logprobs" in meta
 
 
-def _wants_teacher(record: Record, options: Options, *, reward: Any) -> bool:
+def _wants_teacher(record: Record, options: ReadOptions, *, reward: Any) -> bool:
     if options.teacher == "auto":
         return reward is None and "ref_top_ids" not in record
     return options.teacher is not None
@@ -101,7 +101,7 @@ def _is_ours(record: Record) -> bool:
     return "prompt_ids" in record and not _is_engines(record)
 
 
-def _ours(record: Record, options: Options) -> list[Fields]:
+def _ours(record: Record, options: ReadOptions) -> list[Fields]:
     """Our format, or TRL's ids. It may hold what a teacher answered when its prompt and response were sent."""
     fields: Fields = {}
     if "response_ids" not in record and "completion_ids" in record:
@@ -116,13 +116,15 @@ def _ours(record: Record, options: Options) -> list[Fields]:
     return [fields]
 
 
-def _teachers_answer(answer: Record, fields: Fields, options: Options) -> Fields:
-    offers = sglang.offers(answer) if isinstance(answer.get("meta_info"), dict) else vllm.prompt_offer(answer)
-    offers.pop("generated", None)
-    if teacher.choose(answer, offers, str(options.teacher)) is None:
+def _teachers_answer(answer: Record, fields: Fields, options: ReadOptions) -> Fields:
+    by_kind = (
+        sglang.top_logprobs(answer) if isinstance(answer.get("meta_info"), dict) else vllm.prompt_top_logprobs(answer)
+    )
+    by_kind.pop("generated", None)
+    if teacher.choose(answer, by_kind, str(options.teacher)) is None:
         return {}
-    return teacher.of_scored_rollout(
-        answer, offers["prompt"], prompt=fields["prompt_ids"], response=fields["response_ids"]
+    return teacher.fields_from_scored_rollout(
+        answer, by_kind["prompt"], prompt=fields["prompt_ids"], response=fields["response_ids"]
     )
 
 
@@ -130,7 +132,7 @@ def _is_engines(record: Record) -> bool:
     return "choices" in record or _is_sglangs(record)
 
 
-def _engines(record: Record, options: Options) -> list[Fields]:
+def _engines(record: Record, options: ReadOptions) -> list[Fields]:
     if "choices" not in record:
         return [_generation(record, options)]
     if not record.items("choices"):
@@ -143,7 +145,7 @@ def _is_batch_output(record: Record) -> bool:
     return "custom_id" in record and ("error" in record or isinstance(record.decoded("response"), dict))
 
 
-def _batch_output(record: Record, options: Options) -> list[Fields]:
+def _batch_output(record: Record, options: ReadOptions) -> list[Fields]:
     """A line of `vllm run-batch`, or of any server that writes OpenAI's batch format."""
     body = record.find("response.body")
     status = record.find("response.status_code")
@@ -161,28 +163,28 @@ def _within(record: Record, part: Any, shared: Fields) -> Record:
     return Record(record.where, {**Record(record.where, shared).fields, **own})
 
 
-def _generation(record: Record, options: Options) -> Fields:
+def _generation(record: Record, options: ReadOptions) -> Fields:
     """One generation of vLLM's or SGLang's."""
     is_sglangs = _is_sglangs(record)
     mode = options.vllm_logprobs
     fields = sglang.fields(record) if is_sglangs else vllm.fields(record, temperature=options.temperature, mode=mode)
     fields.update(reward=_reward(record, record.get("reward"), options), group=record.get("group"))
-    fields.update(masks.of_choice(record))
+    fields.update(masks.choice_masks(record))
     if ending := record.find("meta_info.finish_reason.type") or record.get("finish_reason"):
         fields["truncated"] = ending == "length"
     if not _wants_teacher(record, options, reward=fields["reward"]):
         return fields
-    offers = sglang.offers(record) if is_sglangs else vllm.offers(record, mode=mode)
-    kind = teacher.choose(record, offers, str(options.teacher))
+    by_kind = sglang.top_logprobs(record) if is_sglangs else vllm.top_logprobs(record, mode=mode)
+    kind = teacher.choose(record, by_kind, str(options.teacher))
     if kind == "generated":
         temperature = record.number("temperature") if "temperature" in record else options.temperature
-        fields.update(teacher.of_generated(offers[kind], temperature=temperature))
+        fields.update(teacher.fields_from_generated(by_kind[kind], temperature=temperature))
     elif kind == "prompt":
-        fields.update(teacher.of_scored_prompt(record, offers[kind], prompt=fields["prompt_ids"]))
+        fields.update(teacher.fields_from_scored_prompt(record, by_kind[kind], prompt=fields["prompt_ids"]))
     return fields
 
 
-def _slime(record: Record, options: Options) -> list[Fields]:
+def _slime(record: Record, options: ReadOptions) -> list[Fields]:
     """A sample of a rollout dump, or of a train dump, whose names are plural."""
     tokens = record.token_ids("tokens")
     length = int(record.number("response_lengths" if "response_lengths" in record else "response_length"))
@@ -210,7 +212,7 @@ def _slime(record: Record, options: Options) -> list[Fields]:
     return [fields]
 
 
-def _nemo_rl(record: Record, options: Options) -> list[Fields]:
+def _nemo_rl(record: Record, options: ReadOptions) -> list[Fields]:
     """Each value is a batch of one. Arrays are padded, and position t describes token t."""
 
     def single(value: Any, scalar: bool) -> Any:
@@ -246,7 +248,7 @@ def _nemo_rl(record: Record, options: Options) -> list[Fields]:
 def _text_shape(name: str, *, prompt: str, response: str) -> Shape:
     """A dump that has text in those two columns, and no ids."""
 
-    def read(record: Record, options: Options) -> list[Fields]:
+    def read(record: Record, options: ReadOptions) -> list[Fields]:
         if options.tokenize is None:
             raise record.error(
                 "this row holds text, not token ids. `score --retokenize` can take it, with ids that may differ."

@@ -6,7 +6,7 @@ from megatron_kl.app.model.folder import ModelFiles
 from megatron_kl.app.model.text_stream import TextStream
 
 
-class Stops:
+class StopCriteria:
     """Stop strings are looked for in the response's text with its special tokens, so they may span tokens."""
 
     def __init__(self, model: ModelFiles, strings: Sequence[str]) -> None:

@@ -15,17 +15,17 @@ from megatron_kl.mcore.model.chunks import Chunks
 
 def _example(rollout: Rollout) -> Example:
     per_token = {"sampler_logprobs": rollout.logprobs, "ref_logprobs": rollout.ref_logprobs}
-    given = {name: values for name, values in per_token.items() if values is not None}
+    present = {name: values for name, values in per_token.items() if values is not None}
     return Example(
         prompt=rollout.prompt_ids,
         response=rollout.response_ids,
-        per_token={"loss_mask": rollout.loss_mask, **given},
+        per_token={"loss_mask": rollout.loss_mask, **present},
         keep_sets=rollout.keep_sets,
         ref_top=rollout.ref_top,
     )
 
 
-class Feed:
+class RankBatches:
     """This rank's share of `rollouts`, with the per-token data that `fields` names.
 
     Attributes:
