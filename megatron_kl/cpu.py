@@ -1,4 +1,4 @@
-"""CPU mode: run unmodified Megatron-Core on gloo, to debug any parallel layout without a GPU.
+"""CPU mode runs unmodified Megatron-Core on gloo, to debug any parallel layout without a GPU.
 
     import megatron_kl.cpu
     megatron_kl.cpu.enable()    # before Megatron is imported; does nothing where there is a GPU
@@ -40,7 +40,7 @@ def is_active() -> bool:
 
 
 def enable() -> bool:
-    """Switch CPU mode on for this process, unless it has a GPU. Returns whether it is on."""
+    """Switch CPU mode on for this process, unless it has a GPU. It returns whether it is on."""
     global _active
     if _active or torch.cuda.is_available():
         return _active
@@ -69,7 +69,7 @@ def hide_cuda_libraries() -> None:
 
 
 def is_hidden(library: str) -> bool:
-    """Whether `library` is installed, and hidden."""
+    """Return whether `library` is installed, and hidden."""
     return library in sys.modules and sys.modules[library] is None
 
 
@@ -85,7 +85,7 @@ def enable_megatron_lm() -> None:
     initialize = importlib.import_module("megatron.training.initialize")
 
     class OneGpu:
-        """torch, as that one module sees it."""
+        """This is torch, as that one module sees it."""
 
         cuda = types.SimpleNamespace(**{**vars(torch.cuda), "is_available": lambda: True, "device_count": lambda: 1})
 
@@ -175,7 +175,7 @@ def _nothing(*_: Any, **__: Any) -> None:
 
 
 class _Idle:
-    """A stream or event. A CPU has finished its work by the time a call returns."""
+    """This stands for a stream or event. A CPU has finished its work by the time a call returns."""
 
     __init__ = record = synchronize = wait = wait_event = wait_stream = _nothing
 

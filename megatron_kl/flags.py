@@ -1,4 +1,4 @@
-"""Command-line flags and YAML keys from the fields of a dataclass. This imports no torch."""
+"""Make command-line flags and YAML keys from the fields of a dataclass. This imports no torch."""
 
 import argparse
 import dataclasses
@@ -29,7 +29,7 @@ def flag(name: str) -> str:
 
 
 def _kind(annotation: Any) -> tuple[Any, bool]:
-    """The type without its `| None`, and whether it had one."""
+    """Return the type without its `| None`, and whether it had one."""
     if typing.get_origin(annotation) in (typing.Union, types.UnionType):
         return typing.get_args(annotation)[0], True
     return annotation, False
@@ -53,7 +53,7 @@ def _integers(word: str) -> Integers:
 
 
 def _converter(field: dataclasses.Field[Any]) -> Callable[[str], Any]:
-    """From one word to the field's value, or to one item of a list."""
+    """Return a function from one word to the field's value, or to one item of a list."""
     annotation = field.type
     if _is_list(field):
         return str
@@ -108,7 +108,7 @@ def _value(field: dataclasses.Field[Any], written: str | list[str] | None) -> An
 
 
 def parse_values(kind: type, items: Iterable[tuple[str, str, str | list[str] | None]]) -> dict[str, Any]:
-    """Fields of `kind` from (where, key, value as text). Keys may have hyphens and any letter case."""
+    """Return the fields of `kind` from (where, key, value as text). Keys may have hyphens and any letter case."""
     fields = _settable(kind)
     values = {}
     for where, key, written in items:
@@ -125,7 +125,7 @@ def parse_values(kind: type, items: Iterable[tuple[str, str, str | list[str] | N
 
 
 def read_config(path: Path, kind: type) -> dict[str, Any]:
-    """A flat YAML mapping. Values are read as flags are, so 1e-5 is a number and a model named "no" is text."""
+    """Read a flat YAML mapping. Values are read as flags are, so 1e-5 is a number and a model named "no" is text."""
     yaml = require("yaml", "train")
     try:
         root = yaml.compose("".join(line for _, line in text.lines(path)), yaml.SafeLoader)
@@ -156,6 +156,6 @@ def read_config(path: Path, kind: type) -> dict[str, Any]:
 
 
 def from_namespace(kind: type[T], namespace: argparse.Namespace, defaults: dict[str, Any] | None = None) -> T:
-    """The flags that were given, over `defaults`, over the dataclass's own."""
+    """Return the flags that were given, over `defaults`, over the dataclass's own."""
     names = {field.name for field in dataclasses.fields(kind)}  # type: ignore[arg-type]
     return kind(**{**(defaults or {}), **{name: value for name, value in vars(namespace).items() if name in names}})

@@ -1,4 +1,4 @@
-"""Every KL setting, declared once. A field `kl_coef` is the keyword kl_coef=, the flag --kl-coef and a YAML key.
+"""Every KL setting is declared once, here. The field `kl_coef` is a keyword, the flag --kl-coef and a YAML key.
 
 This module imports no torch, so that --help answers at once. Whatever uses a setting checks it.
 """
@@ -20,13 +20,13 @@ Aggregation = Literal["token-mean", "seq-mean-token-mean", "seq-mean-token-sum",
 
 
 def option(default: Any, text: str) -> Any:
-    """A dataclass field with the help text of its flag."""
+    """Return a dataclass field with the help text of its flag."""
     return dataclasses.field(default=default, metadata={"help": text})
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class KLSettings:
-    """The coefficient, the estimator, the reference and the head: what every host offers."""
+    """KLSettings hold the coefficient, the estimator, the reference and the head: what every host offers."""
 
     kl_coef: float = option(0.04, "the KL coefficient, or its starting value")
     kl_target: float | None = option(None, "adapt the coefficient, so that the mean KL reaches this")
@@ -55,7 +55,7 @@ class KLSettings:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RegularizerSettings(KLSettings):
-    """What `KLRegularizer` adds for a loop whose loss it has a hand in."""
+    """RegularizerSettings hold what `KLRegularizer` adds for a loop whose loss it has a hand in."""
 
     kl_placement: Placement = option("loss", "where the KL acts")
     kl_reward_level: RewardLevel = option(
@@ -77,7 +77,7 @@ class RegularizerSettings(KLSettings):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class HostSettings(KLSettings):
-    """For the adapters. What isn't set stays as the host has it."""
+    """HostSettings are for the adapters. What isn't set stays as the host has it."""
 
     kl_coef: float | None = option(None, "the KL coefficient, or its starting value; by default the host's own")  # type: ignore[assignment]
     kl_vocab_size: int | None = option(None, "the true vocabulary size, to keep padding out of the softmax")
@@ -88,12 +88,12 @@ class HostSettings(KLSettings):
 
 
 def describe_changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:
-    """What differs among the names that both have, or an empty string."""
+    """Return what differs among the names that both have, or an empty string."""
     return "; ".join(
         f"{name} was {before[name]}, is {now[name]}" for name in now if before.get(name, now[name]) != now[name]
     )
 
 
 def values_of(settings: object, kind: type) -> dict[str, Any]:
-    """The attributes of `settings` that are fields of the dataclass `kind`."""
+    """Return the attributes of `settings` that are fields of the dataclass `kind`."""
     return {field.name: getattr(settings, field.name) for field in dataclasses.fields(kind)}

@@ -1,1 +1,1 @@
-"""The commands."""
+"""This package has the commands."""

@@ -1,4 +1,4 @@
-"""Checksums of whole files and of whole models, of which each rank reads an equal share."""
+"""Compute checksums of whole files and of whole models, of which each rank reads an equal share."""
 
 import hashlib
 from collections.abc import Callable, Sequence
@@ -17,7 +17,7 @@ _BLOCK_BYTES = 16 << 20
 
 
 def _hash_in_parallel(digest: Callable[[T], str], parts: Sequence[T], group: groups.Group) -> list[str]:
-    """Every part's digest, on every rank."""
+    """Return every part's digest, on every rank."""
     ranks = groups.size(group)
     with groups.failing_together(group):
         mine = [digest(part) for part in parts[groups.rank(group) :: ranks]]
@@ -36,7 +36,7 @@ def _hash_block(path: Path, *, start: int) -> str:
 
 
 def hash_files(paths: Sequence[Path], group: groups.Group) -> list[str]:
-    """For each file, the SHA-256 of its blocks' SHA-256s. A collective, for which all ranks name the same files."""
+    """Return the SHA-256 of each file's blocks' SHA-256s. This is a collective, and all ranks name the same files."""
     with groups.failing_together(group):
         sizes = [path.stat().st_size for path in paths]
     sizes = groups.gather_objects(sizes, group)[0]  # all must agree on the blocks, even of a file that is growing
@@ -49,12 +49,12 @@ def hash_files(paths: Sequence[Path], group: groups.Group) -> list[str]:
 
 
 def hash_tensor(tensor: Tensor) -> str:
-    """The SHA-256 of a CPU tensor's values as fp32."""
+    """Return the SHA-256 of a CPU tensor's values as fp32."""
     return hashlib.sha256(tensor.float().contiguous().numpy().data).hexdigest()
 
 
 def hash_weights(model: ModelFiles, group: groups.Group) -> str:
-    """Of every value as fp32, however the tensors are split into files. A collective."""
+    """Return the checksum of every value as fp32, however the tensors are split into files. This is a collective."""
     with groups.failing_together(group):
         tensors = open_tensors(model.folder, model.architecture)
     blocks = []

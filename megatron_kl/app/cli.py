@@ -1,4 +1,4 @@
-"""`megatron-kl COMMAND`. Nothing heavy is imported before the arguments are known to be good."""
+"""Run `megatron-kl COMMAND`. Nothing heavy is imported before the arguments are known to be good."""
 
 import argparse
 import contextlib
@@ -64,7 +64,7 @@ def build_parser() -> tuple[_Parser, dict[str, _Parser]]:
 
 
 def parse(argv: Sequence[str]) -> tuple[str, Any]:
-    """The command, and its checked options."""
+    """Return the command, and its checked options."""
     parser, commands = build_parser()
     namespace, unknown = parser.parse_known_args(argv)
     if unknown:

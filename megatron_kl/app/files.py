@@ -1,4 +1,4 @@
-"""How every command writes: never over an input or somebody else's file, and never half a file under its name."""
+"""Write a command's files: never over an input or somebody else's file, and never half a file under its name."""
 
 import contextlib
 import hashlib
@@ -20,22 +20,22 @@ _unfinished: dict[Path, Path] = {}  # the files being written, and the names tha
 
 
 def target(path: Path) -> Path:
-    """Where `path` leads, through any links."""
+    """Return where `path` leads, through any links."""
     return Path(os.path.realpath(path))
 
 
 def is_among(path: Path, others: Iterable[Path]) -> bool:
-    """By any link or spelling."""
+    """Return whether `path` is one of `others`, by any link or spelling."""
     return path.exists() and any(other.exists() and path.samefile(other) for other in others)
 
 
 def is_vacant(path: Path) -> bool:
-    """Whether writing there would lose nothing."""
+    """Return whether writing there would lose nothing."""
     return not path.exists() or (path.is_file() and path.stat().st_size == 0)
 
 
 def has_keys(path: Path, *keys: str) -> bool:
-    """Whether the file is a JSON object with these keys."""
+    """Return whether the file is a JSON object with these keys."""
     try:
         value = json.loads(path.read_bytes())
     except ValueError:
@@ -97,7 +97,7 @@ def _stop(number: int, _: object) -> None:
 
 @contextlib.contextmanager
 def _removed_at_the_end(partial: Path, path: Path) -> Iterator[None]:
-    """Also on a signal that would end the process without running its `finally` blocks."""
+    """Remove the partial file, also on a signal that would end the process without running its `finally` blocks."""
     unhandled = [number for number in _STOP_SIGNALS if signal.getsignal(number) is signal.SIG_DFL]
     if threading.current_thread() is not threading.main_thread():
         unhandled = []
@@ -129,7 +129,7 @@ def written_whole(path: Path) -> Iterator[TextIO]:
 
 
 def contents(folder: Path) -> list[Path]:
-    """Its files at any depth, relative to it."""
+    """Return the folder's files at any depth, relative to it."""
     return sorted(path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
 
 
@@ -159,6 +159,5 @@ def publish(staged: Path, destination: Path, *, last: str) -> None:
 
 
 def remove_if_empty(folder: Path) -> None:
-    """A link and a mount point stay."""
     with contextlib.suppress(OSError):
         folder.rmdir()

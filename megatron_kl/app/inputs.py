@@ -1,4 +1,4 @@
-"""The files that a command reads. None of them is ever replaced or deleted."""
+"""List the files that a command reads. None of them is ever replaced or deleted."""
 
 import sys
 from pathlib import Path
@@ -10,13 +10,12 @@ from megatron_kl.mcore.hf.export import side_files
 
 
 def _reward_file(reward: str | None) -> str | None:
-    """The source of a reward that has been loaded, unless it is built in."""
+    """Return the source of a reward that has been loaded, unless it is built in."""
     source = (reward or "").rpartition(":")[0]
     return source if source.endswith(".py") else getattr(sys.modules.get(source), "__file__", None)
 
 
 def data_files(options: JobOptions) -> dict[str, Path]:
-    """By the flag that names each."""
     names = {"--rollouts": options.rollouts}
     if isinstance(options, TrainOptions):
         prompts = {"--prompts": options.prompts, "--eval-prompts": options.eval_prompts}

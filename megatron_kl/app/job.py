@@ -1,4 +1,4 @@
-"""This process's place in a distributed job."""
+"""Set up this process's place in a distributed job."""
 
 import contextlib
 import datetime
@@ -52,7 +52,7 @@ def process_group(timeout: float) -> Iterator[None]:
 
 
 def import_megatron() -> None:
-    """In CPU mode if there is no GPU, and without its warnings about optional packages."""
+    """Import Megatron, in CPU mode if there is no GPU, and without its warnings about optional packages."""
     cpu.enable()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")

@@ -1,4 +1,4 @@
-"""`megatron-kl run SCRIPT ...`: an unmodified Megatron-LM script, with the --kl-* flags."""
+"""Run an unmodified Megatron-LM script, with the --kl-* flags."""
 
 import argparse
 import importlib.util

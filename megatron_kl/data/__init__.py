@@ -1,1 +1,1 @@
-"""Readers of prompt and rollout files. Each gives the clean result, or an error with the file, line and cause."""
+"""This package reads prompts and rollouts. A reader gives the clean result, or an error with the place and cause."""

@@ -1,4 +1,4 @@
-"""Conversations as data sets write them, in the form that a chat template takes."""
+"""Read conversations as data sets write them, in the form that a chat template takes."""
 
 import re
 from typing import Any
@@ -18,12 +18,12 @@ _SERIALIZED = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']""", 
 
 
 def is_serialized(value: object) -> bool:
-    """Whether `value` is text that holds a list of messages, as a table's cell does."""
+    """Return whether `value` is text that holds a list of messages, as a table's cell does."""
     return isinstance(value, str) and bool(_SERIALIZED.match(value))
 
 
 def read_messages(record: Record, items: list[Any]) -> Messages:
-    """From OpenAI's messages or ShareGPT's turns. ShareGPT keeps its system prompt in a column."""
+    """Read OpenAI's messages or ShareGPT's turns. ShareGPT keeps its system prompt in a column."""
     turns = [Record(record.where, item) for item in without_filled_keys(items)]
     messages = list(map(_message, turns))
     if "from" in turns[0] and isinstance(system := record.get("system"), str) and system.strip():
@@ -61,7 +61,7 @@ def _text(turn: Record, name: str) -> str:
 
 
 def without_last_answer(record: Record, messages: Messages) -> Messages:
-    """Without the assistant's turns at the end."""
+    """Return the messages without the assistant's turns at the end."""
     kept = list(messages)
     while kept and kept[-1]["role"] == "assistant":
         kept.pop()
@@ -71,7 +71,7 @@ def without_last_answer(record: Record, messages: Messages) -> Messages:
 
 
 def template_arguments(record: Record) -> Fields:
-    """What the row gives a template besides its messages: its chat_template_kwargs, and its tools."""
+    """Return what the row gives a template besides its messages: its chat_template_kwargs, and its tools."""
     arguments = _structure(record, "chat_template_kwargs") or {}
     if not isinstance(arguments, dict):
         raise record.error(f"chat_template_kwargs must be an object, got {arguments!r:.60}")

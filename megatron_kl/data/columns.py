@@ -23,7 +23,7 @@ PROMPT_COLUMNS = tuple(itertools.chain(*_PROMPT_RANKS))
 
 
 def prompt_columns(records: Sequence[Record]) -> tuple[str, ...]:
-    """One column, or an instruction and the one that it is about: Alpaca's input, or Dolly's context."""
+    """Return one column, or an instruction and the one that it is about: Alpaca's input, or Dolly's context."""
     names = _first_rank(records, _PROMPT_RANKS)
     if not names:
         first = records[0]

@@ -1,4 +1,4 @@
-"""The shapes of rollouts: ours, and those of slime, NeMo-RL, vLLM, SGLang, verl and TRL, which gain our fields."""
+"""Read the shapes of rollouts: ours, and those of slime, NeMo-RL, vLLM, SGLang, verl and TRL, which gain our fields."""
 
 import dataclasses
 import hashlib
@@ -19,7 +19,7 @@ _NAMED_REWARDS = ("reward", "rewards", "reward_metrics", "input_reward")
 
 @dataclasses.dataclass(frozen=True)
 class ReadOptions:
-    """What a file doesn't say about itself."""
+    """ReadOptions say what a file doesn't say about itself."""
 
     temperature: float = 1.0
     vllm_logprobs: str | None = None  # the server's logprobs_mode: "raw" or "processed"
@@ -50,7 +50,7 @@ def shape_of(record: Record) -> Shape:
 
 
 def translate(record: Record, shape: Shape, options: ReadOptions) -> Iterator[Record]:
-    """The row's rollouts in our format, with the rest of the row."""
+    """Return the row's rollouts in our format, with the rest of the row."""
     if not shape.fits(record):
         raise record.error(
             f"this row holds {shape_of(record).name}, but the file's first holds {shape.name}. Give each a file."
@@ -65,7 +65,7 @@ def translate(record: Record, shape: Shape, options: ReadOptions) -> Iterator[Re
 
 
 def _reward(record: Record, value: Any, options: ReadOptions) -> Any:
-    """The row's own `value`, or what --reward-key names."""
+    """Return the row's own `value`, or what --reward-key names."""
     key = options.reward_key
     if key is None:
         if isinstance(value, dict):
@@ -102,7 +102,7 @@ def _is_ours(record: Record) -> bool:
 
 
 def _ours(record: Record, options: ReadOptions) -> list[Fields]:
-    """Our format, or TRL's ids. It may hold what a teacher answered when its prompt and response were sent."""
+    """Read our format, or TRL's ids. It may hold what a teacher answered when its prompt and response were sent."""
     fields: Fields = {}
     if "response_ids" not in record and "completion_ids" in record:
         fields["response_ids"] = record.get("completion_ids")
@@ -146,7 +146,7 @@ def _is_batch_output(record: Record) -> bool:
 
 
 def _batch_output(record: Record, options: ReadOptions) -> list[Fields]:
-    """A line of `vllm run-batch`, or of any server that writes OpenAI's batch format."""
+    """Read a line of `vllm run-batch`, or of any server that writes OpenAI's batch format."""
     body = record.find("response.body")
     status = record.find("response.status_code")
     if body is None or "error" in record or (status is not None and as_number(status) != 200):
@@ -158,13 +158,13 @@ def _batch_output(record: Record, options: ReadOptions) -> list[Fields]:
 
 
 def _within(record: Record, part: Any, shared: Fields) -> Record:
-    """A part of the row, with the `shared` fields that it leaves to what is around it."""
+    """Return a part of the row, with the `shared` fields that it leaves to what is around it."""
     own = {name: value for name, value in Record(record.where, part).fields.items() if value is not None}
     return Record(record.where, {**Record(record.where, shared).fields, **own})
 
 
 def _generation(record: Record, options: ReadOptions) -> Fields:
-    """One generation of vLLM's or SGLang's."""
+    """Read one generation of vLLM's or SGLang's."""
     is_sglangs = _is_sglangs(record)
     mode = options.vllm_logprobs
     fields = sglang.fields(record) if is_sglangs else vllm.fields(record, temperature=options.temperature, mode=mode)
@@ -185,7 +185,7 @@ def _generation(record: Record, options: ReadOptions) -> Fields:
 
 
 def _slime(record: Record, options: ReadOptions) -> list[Fields]:
-    """A sample of a rollout dump, or of a train dump, whose names are plural."""
+    """Read a sample of a rollout dump, or of a train dump, whose names are plural."""
     tokens = record.token_ids("tokens")
     length = int(record.number("response_lengths" if "response_lengths" in record else "response_length"))
     if not 0 <= length <= len(tokens):
@@ -246,7 +246,7 @@ def _nemo_rl(record: Record, options: ReadOptions) -> list[Fields]:
 
 
 def _text_shape(name: str, *, prompt: str, response: str) -> Shape:
-    """A dump that has text in those two columns, and no ids."""
+    """Return the shape of a dump that has text in those two columns, and no ids."""
 
     def read(record: Record, options: ReadOptions) -> list[Fields]:
         if options.tokenize is None:

@@ -1,4 +1,4 @@
-"""Other trainers' masks. Each one is honoured or refused."""
+"""Apply other trainers' masks. Each one is honoured or refused."""
 
 import itertools
 import re
@@ -14,7 +14,7 @@ _IGNORED_LABEL = -100
 
 
 def unpadded_prompt(record: Record, ids: list[int]) -> list[int]:
-    """For a file of prompts, which may be one of rollouts."""
+    """Remove the padding of a prompt in a file of prompts, which may be one of rollouts."""
     if "prompt_ids" in record and "response_ids" in record:
         return applied(Record(record.where, {**record.fields, "prompt_ids": ids})).token_ids("prompt_ids")
     names = (*_PROMPT_MASKS, _ATTENTION_MASK)
@@ -23,7 +23,7 @@ def unpadded_prompt(record: Record, ids: list[int]) -> list[int]:
 
 
 def applied(record: Record) -> Record:
-    """The rollout without its prompt's padding, and with every mask of its response in loss_mask.
+    """Return the rollout without its prompt's padding, and with every mask of its response in loss_mask.
 
     Applying that twice changes nothing, so `score` can write the row and `train` can read it.
     """
@@ -57,7 +57,7 @@ def applied(record: Record) -> Record:
 
 
 def choice_masks(choice: Record) -> Fields:
-    """The masks that were added to one choice of an engine's response."""
+    """Return the masks that were added to one choice of an engine's response."""
     return {name: choice.get(name) for name in _mask_names(choice) if name not in _TRANSLATED}
 
 

@@ -1,4 +1,4 @@
-"""Parquet's rows as the values that were written to it."""
+"""Read Parquet's rows as the values that were written to it."""
 
 import json
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ class _Struct(dict[str, Any]):
 
 
 def without_filled_keys(value: Any) -> Any:
-    """`value` without the nulls that Parquet filled in. A null from any other container stays."""
+    """Return `value` without the nulls that Parquet filled in. A null from any other container stays."""
     if isinstance(value, list):
         return [without_filled_keys(item) for item in value]
     if isinstance(value, dict):
@@ -24,7 +24,6 @@ def without_filled_keys(value: Any) -> Any:
 
 
 def _restored(value: Any, kind: Any) -> Any:
-    """`kind` is the value's Arrow type."""
     if isinstance(value, str) and getattr(kind, "extension_name", None) == "arrow.json":
         return json.loads(value)  # as the datasets library stores values of mixed types
     if isinstance(value, dict) and kind.num_fields:

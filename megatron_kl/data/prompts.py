@@ -1,4 +1,4 @@
-"""A file's prompts, as text, chat messages or token ids."""
+"""Read a file's prompts, as text, chat messages or token ids."""
 
 import dataclasses
 import json
@@ -38,7 +38,7 @@ def read_prompts(
     needs_answer: bool = True,
     continue_assistant: bool = False,
 ) -> list[Prompt]:
-    """Every prompt in the file's order. Says how the file was read."""
+    """Return every prompt in the file's order, and say how the file was read."""
     table = tables.open_table(path, [prompt_column] if prompt_column else [*columns.PROMPT_COLUMNS, "custom_id"])
     records = [_record(where, row) for where, row in table.rows]
     if not records:

@@ -1,4 +1,4 @@
-"""One row of a user's file, with lookups that forgive letter case and numbers written as strings."""
+"""Read one row of a user's file, with lookups that forgive letter case and numbers written as strings."""
 
 import ast
 import contextlib
@@ -15,12 +15,12 @@ _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
 
 @functools.lru_cache(maxsize=4096, typed=True)
 def normal_key(key: object) -> str:
-    """Folds case, spaces and hyphens: "Prompt IDs", "prompt-ids" and "promptIds" all give "prompt_ids"."""
+    """Fold case, spaces and hyphens: "Prompt IDs", "prompt-ids" and "promptIds" all give "prompt_ids"."""
     return re.sub(r"[\s_-]+", "_", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", str(key).strip())).lower()
 
 
 def as_number(value: object) -> float | None:
-    """A finite number, or None for anything else. "1,5" could be 1.5 or 15, so it is not a number."""
+    """Return a finite number, or None for anything else. "1,5" could be 1.5 or 15, so it is not a number."""
     if isinstance(value, str) and _NUMBER.fullmatch(value.strip()):
         value = float(value)
     if isinstance(value, int) and abs(value) > 1e308:
@@ -55,7 +55,7 @@ class Record:
         return self.get(name)
 
     def find(self, path: str) -> Any:
-        """The field of that name, or else the nested one that a path such as reward_model.ground_truth leads to."""
+        """Return the field of that name, or else the nested one at a path such as reward_model.ground_truth."""
         outer, dot, inner = path.partition(".")
         if path in self or not dot:
             return self.get(path)
@@ -63,7 +63,7 @@ class Record:
         return Record(self.where, nested).find(inner) if isinstance(nested, Mapping) else None
 
     def decoded(self, name: str) -> Any:
-        """The value, or the list or object that it spells: in JSON, or in Python, as pandas writes one to CSV."""
+        """Return the value, or the list or object that it spells in JSON or, as pandas writes it, in Python."""
         value = self.get(name)
         if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
             for parse in (json.loads, ast.literal_eval):
@@ -77,7 +77,7 @@ class Record:
         return number
 
     def items(self, name: str) -> list[Any]:
-        """A list, also one that a table's cell holds as text."""
+        """Return a list, also one that a table's cell holds as text."""
         self.need(name)
         value = self.decoded(name)
         if not isinstance(value, list):
@@ -108,7 +108,7 @@ def per_token(record: Record, name: str, length: int, *, of: str = "the response
 
 
 def as_bit(value: object) -> int | None:
-    """0 or 1, however it is spelt, or None for anything else."""
+    """Return 0 or 1, however it is spelt, or None for anything else."""
     if isinstance(value, str):
         value = {"true": 1, "false": 0}.get(value.strip().lower(), value)
     number = as_number(value)
@@ -116,7 +116,7 @@ def as_bit(value: object) -> int | None:
 
 
 def read_mask(record: Record, name: str, length: int, *, of: str = "the response") -> list[int]:
-    """A 0 or 1 for each of the `length` tokens `of` something. A weight or a label is neither."""
+    """Return a 0 or 1 for each of the `length` tokens `of` something. A weight or a label is neither."""
     values = per_token(record, name, length, of=of)
     bits = list(map(as_bit, values))
     if None in bits:
@@ -129,7 +129,7 @@ def loss_mask(record: Record, length: int) -> list[int]:
 
 
 def with_fields(raw: Fields, fields: Fields) -> Fields:
-    """`raw` plus `fields`. A different value of `raw`'s under the same name moves to input_<name>."""
+    """Return `raw` plus `fields`. A different value of `raw`'s under the same name moves to input_<name>."""
     kept = {}
     taken = {*map(normal_key, raw), *fields}
     for key, value in raw.items():

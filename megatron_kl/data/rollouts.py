@@ -1,4 +1,4 @@
-"""Rollouts in this package's format, which `formats` turns other trainers' dumps into."""
+"""Read and write rollouts in this package's format, which `formats` turns other trainers' dumps into."""
 
 import contextlib
 import dataclasses
@@ -45,7 +45,7 @@ class Rollout:
 
 
 def _logprobs(record: Record, name: str, mask: list[int]) -> tuple[list[float] | None, str | None]:
-    """The values, or why they are unusable. A token that isn't scored needs none."""
+    """Return the values, or why they are unusable. A token that isn't scored needs none."""
     if name not in record:
         return None, None
     values = per_token(record, name, len(mask))
@@ -74,7 +74,7 @@ def _temperature_fault(record: Record, temperature: float) -> str | None:
 
 
 def _zeros(record: Record, logprobs: list[float] | None, mask: list[int], keep_sets: KeepSets | None) -> int:
-    """If all `logprobs` are 0, how many of them could be placeholders. A token with no alternative has a true 0."""
+    """If all `logprobs` are 0, count those that could be placeholders. A token with no alternative has a true 0."""
     if logprobs is None or any(logprobs) or as_bit(record.get("logprobs_measured")):
         return 0
     sizes = [0] * len(mask) if keep_sets is None else keep_sets.sizes
@@ -84,7 +84,7 @@ def _zeros(record: Record, logprobs: list[float] | None, mask: list[int], keep_s
 def _sampler_logprobs(
     record: Record, mask: list[int], keep_sets: KeepSets | None, *, temperature: float, measured: _Measured
 ) -> tuple[list[float] | None, str | None]:
-    """The values, or why they are unusable."""
+    """Return the values, or why they are unusable."""
     logprobs, fault = _logprobs(record, "logprobs", mask)
     if logprobs is None:
         return None, fault or record.get("logprobs_fault")
@@ -183,7 +183,7 @@ def read_rollouts(
 
 
 def saved_row(rollout: Rollout) -> dict[str, Any]:
-    """The log adds the step. What the rollout lacks, such as a reward in distillation, is left out."""
+    """Return the row for --save-rollouts, without what the rollout lacks. The log adds the step."""
     row = {
         "group": rollout.group,
         **rollout.fields,

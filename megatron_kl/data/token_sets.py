@@ -1,4 +1,4 @@
-"""What a rollout may hold for each token beyond one number: a teacher's top logprobs, and the sampler's keep set."""
+"""Read a rollout's lists for each token: a teacher's top logprobs, and the sampler's keep set."""
 
 import itertools
 import math
@@ -15,14 +15,14 @@ _ID_LIMIT = 2**31
 
 
 class TopLogprobs(NamedTuple):
-    """Both are [response tokens, K]. An id of -1 is padding."""
+    """Both arrays are [response tokens, K]. An id of -1 is padding."""
 
     ids: np.ndarray
     logprobs: np.ndarray
 
 
 class KeepSets(NamedTuple):
-    """The sets' ids one after the other, and each set's size. An empty set is the whole vocabulary."""
+    """KeepSets hold the sets' ids one after the other, and each set's size. An empty set is the whole vocabulary."""
 
     ids: np.ndarray
     sizes: np.ndarray
@@ -34,7 +34,7 @@ class KeepSets(NamedTuple):
 
 
 def split(record: Record, ids_name: str, offsets_name: str, length: int) -> list[list[int]]:
-    """A list for each of `length` tokens, from flat ids and their offsets."""
+    """Return a list for each of `length` tokens, from flat ids and their offsets."""
     ids = record.items(ids_name)
     offsets = _numbers(record.items(offsets_name))
     rising = len(offsets) == length + 1 and (np.diff(offsets) >= 0).all() and (offsets == offsets.round()).all()
@@ -58,7 +58,7 @@ def _numbers(values: list[Any]) -> np.ndarray:
 
 
 class _Ragged:
-    """A field with a list for each response token. Those of tokens that aren't scored count as empty."""
+    """This is a field with a list for each response token. Those of tokens that aren't scored count as empty."""
 
     def __init__(self, record: Record, name: str, rows: list[Any], mask: list[int]) -> None:
         self._record = record
@@ -79,7 +79,6 @@ class _Ragged:
             raise self._record.error(f"{self._name} holds {shown} at response token {self.tokens[first]}, {cause}")
 
     def ids(self, vocab_size: int | None) -> np.ndarray:
-        """With -1 for padding."""
         self.refuse(~(self.values >= -1) | (self.values != self.values.round()), "which is no token id")
         limit = vocab_size or _ID_LIMIT
         self.refuse(self.values >= limit, f"outside the model's vocabulary of {limit}")
@@ -87,7 +86,7 @@ class _Ragged:
 
 
 def read_top_logprobs(record: Record, mask: list[int], vocab_size: int | None) -> TopLogprobs | None:
-    """From ref_top_ids and ref_top_logprobs. A token of probability 0, and an id's repeats, are left out."""
+    """Read ref_top_ids and ref_top_logprobs. A token of probability 0, and an id's repeats, are left out."""
     names = ("ref_top_ids", "ref_top_logprobs")
     if not any(name in record for name in names):
         return None
@@ -117,7 +116,7 @@ def read_top_logprobs(record: Record, mask: list[int], vocab_size: int | None) -
 
 
 def read_keep_sets(record: Record, response: list[int], mask: list[int], vocab_size: int | None) -> KeepSets | None:
-    """From keep_ids: a list for each token, or flat beside keep_offsets."""
+    """Read the keep sets from keep_ids: a list for each token, or flat beside keep_offsets."""
     if "keep_offsets" in record:
         rows = split(record, "keep_ids", "keep_offsets", len(response))
     elif "keep_ids" in record:

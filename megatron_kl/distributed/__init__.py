@@ -1,1 +1,1 @@
-"""Collectives over explicit process groups, and errors that all ranks share."""
+"""This package has collectives over explicit process groups, and errors that all ranks share."""

@@ -1,4 +1,4 @@
-"""Collectives over an explicit process group, where `None` means this process alone."""
+"""Make collectives over an explicit process group, where `None` means this process alone."""
 
 import contextlib
 import functools
@@ -25,7 +25,7 @@ def rank(group: Group) -> int:
 
 
 def device_for(group: Group) -> torch.device:
-    """Where a tensor has to be for a collective over `group`: NCCL takes no CPU tensors."""
+    """Return where a tensor has to be for a collective over `group`: NCCL takes no CPU tensors."""
     if group is None:
         return torch.device("cpu")
     served: str = dist.get_backend(group)
@@ -115,7 +115,7 @@ def failing_together(group: Group) -> Iterator[None]:
 
 
 def gather_objects(value: R, group: Group) -> list[R]:
-    """Every rank's `value`, on every rank."""
+    """Return every rank's `value`, on every rank."""
     values = [value] * size(group)
     if size(group) > 1:
         dist.all_gather_object(values, value, group=group)

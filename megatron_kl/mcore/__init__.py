@@ -1,4 +1,4 @@
-"""The binding to Megatron-Core.
+"""This package is the binding to Megatron-Core.
 
 What `KLRegularizer` needs imports Megatron only when it runs, so that the name can be imported before CPU mode is on.
 """
@@ -9,5 +9,5 @@ from megatron_kl._support import require
 
 
 def core(submodule: str = "") -> Any:
-    """megatron.core, or one of its modules."""
+    """Return megatron.core, or one of its modules."""
     return require(f"megatron.core.{submodule}".rstrip("."), "megatron")

@@ -1,4 +1,4 @@
-"""The kernel under the signature of Megatron's cross-entropy, for plain pre-training."""
+"""Offer the kernel under the signature of Megatron's cross-entropy, for plain pre-training."""
 
 from torch import Tensor
 
@@ -16,7 +16,7 @@ def vocab_parallel_cross_entropy(
     vocab_size: int | None = None,
     inplace: bool = False,
 ) -> Tensor:
-    """A drop-in for Megatron's function: the fp32 loss [...] of logits [..., V/tp] and targets [...].
+    """Stand in for Megatron's function: the fp32 loss [...] of logits [..., V/tp] and targets [...].
 
     Here alone, `tp_group=None` means Megatron's tensor-parallel group, as it does in Megatron. A target of -100
     has loss 0. `vocab_size` and `inplace` are `score_logits`'s.

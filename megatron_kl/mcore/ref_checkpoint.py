@@ -19,7 +19,7 @@ Describe = Callable[[Mapping[str, Any] | None], dict[str, Any]]
 
 
 def read(folder: Path, describe: Describe, chunks: Chunks, *, vocab_size: int | None) -> None:
-    """Fill the tensors, or raise if the weights are another architecture's. A collective.
+    """Fill the tensors, or raise if the weights are another architecture's. This is a collective.
 
     Where a folder has safetensors, nothing else in it is taken for weights.
     """
@@ -39,7 +39,7 @@ def read(folder: Path, describe: Describe, chunks: Chunks, *, vocab_size: int | 
 
 
 def _latest_iteration(folder: Path) -> Path:
-    """The checkpoint that Megatron-LM's --load would take from `folder`, or else `folder` itself."""
+    """Return the checkpoint that Megatron-LM's --load would take from `folder`, or else `folder` itself."""
     tracker = folder / "latest_checkpointed_iteration.txt"
     if not tracker.is_file():
         return folder

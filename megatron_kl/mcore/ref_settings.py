@@ -82,7 +82,7 @@ class _Rope:
     llama3_scaling: tuple[float, ...] | None = None
 
     def matches(self, model: Any) -> bool:
-        """By the frequencies, since a model doesn't keep all of the numbers that it made them from."""
+        """Compare by the frequencies, since a model doesn't keep all of the numbers that it made them from."""
         rotary = model.rotary_pos_emb
         width = int(model.config.kv_channels * self.rotary_percent)
         wanted = self.rope_theta ** -(torch.arange(0, width, 2, dtype=torch.float32) / width)
@@ -108,7 +108,7 @@ def from_architecture(arch: Architecture) -> Settings:
 
 
 def _from_fields(fields: Mapping[str, Any]) -> Settings:
-    """From the fields of a TransformerConfig and the arguments of a GPTModel. Equal meanings get equal values."""
+    """Read a TransformerConfig's fields and a GPTModel's arguments. Equal meanings get equal values."""
     settings = {name: fields[name] for name in _COMPARED if name in fields}
     if "moe_router_load_balancing_type" in fields:
         settings["uses_sinkhorn"] = "sinkhorn" in fields["moe_router_load_balancing_type"]
@@ -143,7 +143,7 @@ def _from_model(model: Any) -> Settings:
 
 
 def _from_arguments(args: Mapping[str, Any]) -> Settings:
-    """Megatron-LM's command line, some of whose names are its own."""
+    """Read Megatron-LM's command line, some of whose names are its own."""
     renamed = {
         "norm_epsilon": "layernorm_epsilon",
         "apply_layernorm_1p": "layernorm_zero_centered_gamma",
@@ -162,7 +162,7 @@ def _from_arguments(args: Mapping[str, Any]) -> Settings:
 
 
 def _from_run_config(path: Path) -> Settings:
-    """Megatron Bridge's file. Its model's fields are flat, or partly under `transformer`."""
+    """Read Megatron Bridge's file. Its model's fields are flat, or partly under `transformer`."""
     model = require("yaml", "train").safe_load(path.read_bytes()).get("model") or {}
     fields = {**(model.get("transformer") or {}), **model}
     if isinstance(activation := fields.pop("activation_func", None), dict):
@@ -179,7 +179,7 @@ def _from_train_manifest(path: Path) -> Settings:
 
 
 def from_checkpoint(folder: Path, common: Mapping[str, Any]) -> Settings:
-    """What a Megatron checkpoint says about its model. `common` is its state that isn't sharded."""
+    """Return what a Megatron checkpoint says about its model. `common` is its state that isn't sharded."""
     if "args" in common:
         return _from_arguments(vars(common["args"]))
     if (folder / "run_config.yaml").is_file():

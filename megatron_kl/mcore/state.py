@@ -1,4 +1,4 @@
-"""What lasts from one rollout batch to the next: the coefficient, the rolling reference and the step."""
+"""Keep what lasts from one rollout batch to the next: the coefficient, the rolling reference and the step."""
 
 import contextlib
 from collections.abc import Iterator, Mapping
@@ -19,7 +19,7 @@ _FORMAT_VERSION = 1
 
 
 class _BatchReference(NamedTuple):
-    """The reference that the open rollout batch was scored against."""
+    """This describes the reference that the open rollout batch was scored against."""
 
     step: int | None
     equals_policy: bool
@@ -115,7 +115,7 @@ class KLState:
             self.rolling.restart_step()
 
     def sharded_state_dict(self, prefix: str = "kl.", metadata: Mapping[str, Any] | None = None) -> dict[str, Any]:
-        """The entries for a Megatron distributed checkpoint."""
+        """Return the entries for a Megatron distributed checkpoint."""
         prefix = prefix or "kl."  # without one, the snapshots' keys would be the policy's
         state = {
             "format_version": _FORMAT_VERSION,

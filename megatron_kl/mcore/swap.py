@@ -1,4 +1,4 @@
-"""A rolling reference in a Megatron model's own tensors, and its snapshots as a sharded checkpoint."""
+"""Keep a rolling reference in a Megatron model's own tensors, and save its snapshots as a sharded checkpoint."""
 
 import contextlib
 import dataclasses
@@ -25,12 +25,12 @@ _REMEDY = (
 
 
 def _kind(name: str) -> str:
-    """A parameter's name without the numbers of its layer and its expert, which depend on the layout."""
+    """Return a parameter's name without the numbers of its layer and its expert, which depend on the layout."""
     return re.sub(r"(?<=layers\.)\d+|(?<=experts\.)\d+|(?<=weight)\d+|(?<=bias)\d+", "*", name)
 
 
 def _kinds(chunks: Chunks, *, frozen_too: bool) -> tuple[set[str], set[str]]:
-    """The kinds of parameter that snapshots copy, and those that they leave out, over all ranks. A collective.
+    """Return the kinds of parameter that snapshots copy and leave out, over all ranks. This is a collective.
 
     A checkpoint stacks the layers' tensors of one kind, and can't hold a part of a stack. So a kind is left out only
     if it is frozen everywhere.
@@ -61,7 +61,7 @@ def _weights(chunks: Chunks, *, kinds: set[str]) -> dict[str, Replicated]:
 
 
 class ModelReference(RollingReference):
-    """Rolls by `settings`, or holds the weights of `checkpoint`: a Megatron or Hugging Face folder.
+    """This reference rolls by `settings`, or holds the weights of `checkpoint`: a Megatron or Hugging Face folder.
 
     `vocab_size` is the true size, where it is known. A checkpoint with fewer tokens is refused.
     """
@@ -119,7 +119,7 @@ class ModelReference(RollingReference):
         super().advance(updated)
 
     def _check_still_frozen(self) -> None:
-        """A collective, in a job that has frozen weights."""
+        """Raise if a weight that was frozen is trained now. This is a collective in a job that has frozen weights."""
         if not self._left_out:
             return
         with groups.failing_together(self._chunks.world):
@@ -153,7 +153,7 @@ class ModelReference(RollingReference):
         ref_checkpoint.read(folder, describe, self._chunks, vocab_size=vocab_size)
 
     def _templates(self, metadata: Mapping[str, Any] | None) -> dict[int, Any]:
-        """The model's own description of how each tensor is sharded, by the tensor's identity."""
+        """Return the model's own description of how each tensor is sharded, by the tensor's identity."""
         metadata = {"dp_cp_group": self._chunks.dp_cp, **(metadata or {})}
         entries = []
         for policy in self._chunks.policies:

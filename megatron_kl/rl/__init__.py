@@ -1,1 +1,1 @@
-"""The algorithms. They know nothing of Megatron, and take process groups as arguments."""
+"""This package has the algorithms. They know nothing of Megatron, and take process groups as arguments."""

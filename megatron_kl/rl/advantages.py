@@ -1,4 +1,4 @@
-"""Advantages, and the KL's places in them."""
+"""Compute advantages, and put the KL into them."""
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ from megatron_kl.ops.estimators import check_like
 
 
 def group_advantages(rewards: Tensor, group_ids: Tensor, *, normalize: bool = True) -> Tensor:
-    """GRPO: (reward - its group's mean) / (its group's sample standard deviation + 1e-6), in fp32.
+    """Return GRPO's (reward - its group's mean) / (its group's sample standard deviation + 1e-6), in fp32.
 
     `rewards` and `group_ids` (0, 1, ...) are [n], on the CPU. A group of one has no baseline, and gets 0.
     """
@@ -26,13 +26,13 @@ def group_advantages(rewards: Tensor, group_ids: Tensor, *, normalize: bool = Tr
 
 
 def masked_totals(kl: Tensor, mask: Tensor) -> Tensor:
-    """fp64 [sum, count] of the unmasked tokens."""
+    """Return fp64 [sum, count] of the unmasked tokens."""
     live = mask != 0
     return torch.stack([torch.where(live, kl.detach().double(), 0).sum(), live.sum().double()])
 
 
 def centred_penalty(kl: Tensor, mask: Tensor, totals: Tensor) -> Tensor:
-    """mask * (mean KL - kl), given the whole batch's `masked_totals`."""
+    """Return mask * (mean KL - kl), given the whole batch's `masked_totals`."""
     return torch.where(mask != 0, totals[0] / totals[1].clamp(min=1) - kl.detach().double(), 0)
 
 
@@ -40,7 +40,7 @@ def centred_penalty(kl: Tensor, mask: Tensor, totals: Tensor) -> Tensor:
 def kl_penalized_advantages(
     advantages: Tensor, kl: Tensor, mask: Tensor | None, coef: float, *, group: groups.Group = None
 ) -> Tensor:
-    """A + coef * mask * (mean KL - kl): tokens that drifted more than the average lose advantage, and the rest gain.
+    """Return A + coef * mask * (mean KL - kl): tokens that drifted more than the mean lose advantage, and others gain.
 
     `kl` and `mask` are per token [..., s]; `advantages` is too, or [..., 1]. A `mask` of None scores every token.
     The mean is over the whole batch on all of `group`, so call this outside the pipeline schedule. The result is

@@ -1,4 +1,4 @@
-"""From per-token losses to one number, over global counts, so that no split of the batch changes it."""
+"""Reduce per-token losses to one number, over global counts, so that no split of the batch changes it."""
 
 from typing import get_args
 
@@ -28,7 +28,7 @@ def aggregation_weights(
     seq_tokens: Tensor | None = None,
     norm_length: float | None = None,
 ) -> Tensor:
-    """fp32 weights w, shaped like `mask`, such that sum(w * loss) over all micro-batches and ranks is the loss.
+    """Return fp32 weights w, shaped like `mask`, such that sum(w * loss) over all micro-batches and ranks is the loss.
 
         token-mean                  1 / tokens
         seq-mean-token-mean         1 / (sequences * seq_tokens)
@@ -51,5 +51,5 @@ def aggregation_weights(
 
 
 def weighted_sum(values: Tensor, weights: Tensor) -> Tensor:
-    """sum(weights * values), where a weight of 0 hides even a NaN. Gradient flows to `values`."""
+    """Return sum(weights * values), where a weight of 0 hides even a NaN. Gradient flows to `values`."""
     return (torch.where(weights != 0, values, 0) * weights).sum()

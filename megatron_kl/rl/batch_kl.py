@@ -1,4 +1,4 @@
-"""What a batch's sampled tokens say about its KL, over all ranks."""
+"""Estimate a batch's KL from its sampled tokens, over all ranks."""
 
 import math
 from typing import NamedTuple
@@ -14,8 +14,6 @@ _K1_MARGIN = 4.0  # standard errors of k1 by which the true KL may lie below it
 
 
 class Moments(NamedTuple):
-    """Sums of a per-token value x."""
-
     total: float
     sequence_means: float  # of each sequence's mean
     squares: float
@@ -31,7 +29,7 @@ class Mean(NamedTuple):
 
 
 class BatchKL(NamedTuple):
-    """A whole batch's sums. Without log ratios, `k1` and `k3` take the observed values for them."""
+    """A BatchKL holds a whole batch's sums. Without log ratios, `k1` and `k3` take the observed values for them."""
 
     tokens: float
     sequences: float
@@ -53,11 +51,11 @@ class BatchKL(NamedTuple):
 
     @property
     def observed_is_signed(self) -> bool:
-        """Whether more than rounding lies below 0. Of the sampled estimators, only k1 does that."""
+        """Return whether more than rounding lies below 0. Of the sampled estimators, only k1 does that."""
         return self.observed.sizes > 1.01 * self.observed.total
 
     def true_kl(self, unit: str) -> float:
-        """An estimate with little noise and little bias: max(mean of min(k3, 10), mean of k1 - 4 standard errors).
+        """Estimate it with little noise and bias, as max(mean of min(k3, 10), mean of k1 - 4 standard errors).
 
         With d = log p - log q, k1 = d has a relative noise of sqrt(2 / (KL tokens)), and k3 = e^-d - 1 + d one of
         about sqrt(2 / tokens). But k3 owes a part of its mean to tokens that the policy has all but dropped: a batch
@@ -71,7 +69,7 @@ class BatchKL(NamedTuple):
 
 
 class ObservedTokens:
-    """This rank's part of a batch. A micro-batch costs one copy, and the arithmetic is done for many at once."""
+    """This holds a rank's part of a batch. A micro-batch costs one copy, and the sums are taken for many at once."""
 
     def __init__(self) -> None:
         self._waiting: list[Tensor] = []  # each [5, tokens]
@@ -82,7 +80,7 @@ class ObservedTokens:
     def add(
         self, *, kl: Tensor, mask: Tensor, seq_tokens: Tensor, log_ratio: Tensor | None, importance_ratio: Tensor | None
     ) -> None:
-        """All of one shape. They are copied, so the caller may use its tensors again."""
+        """Add tensors that are all of one shape. They are copied, so the caller may use its tensors again."""
         rows = [mask, seq_tokens, kl, kl if log_ratio is None else log_ratio]
         rows.append(torch.ones_like(kl) if importance_ratio is None else importance_ratio)
         copy = torch.empty(len(rows), *kl.shape, dtype=torch.float64, device=kl.device)
@@ -101,7 +99,7 @@ class ObservedTokens:
         self._num_waiting = 0
 
     def reduce(self, group: groups.Group) -> BatchKL:
-        """With one all-reduce, which is the same on a rank that has observed nothing."""
+        """Sum the batch with one all-reduce, which is the same on a rank that has observed nothing."""
         self._sum_waiting()
         device = groups.device_for(group)
         sums = torch.zeros(5, 4, dtype=torch.float64, device=device)
@@ -125,7 +123,7 @@ class ObservedTokens:
 
 
 def _batch_sums(rows: Tensor) -> Tensor:
-    """[5, 4]: a row of counts, and a row for each of the `Moments` of `BatchKL`."""
+    """Return sums [5, 4]: a row of counts, and a row for each of the `Moments` of `BatchKL`."""
     mask, seq_tokens, kl, log_ratio, weight = rows
     live = mask != 0
     share = torch.where(live, 1 / seq_tokens, 0)

@@ -1,4 +1,4 @@
-"""Controllers of the KL coefficient."""
+"""This module has the controllers of the KL coefficient."""
 
 import dataclasses
 import math
@@ -32,7 +32,7 @@ _ADVICE_BELOW = (
 
 
 class KLController:
-    """Measures a batch's mean KL over all ranks. Subclasses say how the coefficient answers.
+    """A KLController measures a batch's mean KL over all ranks. Subclasses say how the coefficient answers.
 
     `unit` is "token" (the mean over all tokens), "sequence_mean" (the mean of each sequence's mean) or
     "sequence_sum". `group` spans the data-, context- and pipeline-parallel ranks, and may be replaced.
@@ -110,7 +110,7 @@ class KLController:
         return batch.mean(batch.observed, self.unit).value
 
     def _input_from(self, batch: BatchKL) -> float | None:
-        """The KL for `update` to answer. None leaves the coefficient as it is."""
+        """Return the KL for `update` to answer. None leaves the coefficient as it is."""
         return batch.mean(batch.observed, self.unit).value
 
     def _answer(self, kl: float, sequences: float) -> None:
@@ -124,7 +124,7 @@ class KLController:
         self._observed = ObservedTokens()
 
     def state_dict(self) -> dict[str, Any]:
-        """The state between two batches: plain numbers, equal on all ranks."""
+        """Return the state between two batches: plain numbers, equal on all ranks."""
         return {"format_version": _FORMAT_VERSION, "value": self.value}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -135,7 +135,7 @@ class KLController:
 
 
 class FixedKLController(KLController):
-    """A constant coefficient."""
+    """This controller keeps a constant coefficient."""
 
     @groups.required_with_several_ranks("group")
     def __init__(self, coef: float, *, unit: str = "token", group: groups.Group = None) -> None:
@@ -143,7 +143,7 @@ class FixedKLController(KLController):
 
 
 class _TargetController(KLController):
-    """Steers the KL towards a target, within bounds, never more than halving or doubling the coefficient at once."""
+    """This steers the KL to a target, within bounds, and never more than halves or doubles the coefficient at once."""
 
     def __init__(
         self, coef: float, target: float, min_coef: float | None, max_coef: float | None, unit: str, group: groups.Group
@@ -159,7 +159,7 @@ class _TargetController(KLController):
         self._still_batches = 0  # in a row with a KL of exactly 0
 
     def _wanted(self, ratio: float, sequences: float) -> float:
-        """The coefficient that the rule asks for when the KL is `ratio` times the target."""
+        """Return the coefficient that the rule asks for when the KL is `ratio` times the target."""
         raise NotImplementedError
 
     def _bounded(self, coef: float) -> float:
@@ -210,7 +210,7 @@ class _TargetController(KLController):
 
 
 class AdaptiveKLController(_TargetController):
-    """The rule of Ziegler et al. (2019): coef *= 1 + clip(kl / target - 1, +-0.2) * n / horizon.
+    """This follows the rule of Ziegler et al. (2019): coef *= 1 + clip(kl / target - 1, +-0.2) * n / horizon.
 
     n is the number of sequences with a scored token in the global batch, so `horizon` is in sequences.
     """
@@ -235,7 +235,7 @@ class AdaptiveKLController(_TargetController):
 
 
 class PIKLController(_TargetController):
-    """Proportional-integral control of the coefficient's logarithm, once per batch.
+    """This controller applies proportional-integral control of the coefficient's logarithm, once per batch.
 
     `ki` scales the answer to the KL's distance from its target, and `kp` the answer to its change, which damps the
     overshoot that comes from the KL lagging the coefficient. Both adapt: the slower the policy is to reach its target,
@@ -307,7 +307,7 @@ class PIKLController(_TargetController):
 
 
 def make_controller(settings: KLSettings, group: groups.Group) -> KLController:
-    """Fixed without a target, Ziegler's rule with a horizon, and PI otherwise; bounded at 1000x either side."""
+    """Choose a fixed coefficient without a target, Ziegler's rule with a horizon, and PI control otherwise."""
     is_truncated = settings.kl_rest == "truncate"
     if is_truncated and settings.kl_target is not None:
         raise ValueError(

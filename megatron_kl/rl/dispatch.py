@@ -22,11 +22,11 @@ class Dispatch:
     steps: list[list[MicroBatches]]
 
     def indices(self, rank: int) -> list[int]:
-        """A rank's items, in the order in which it meets them."""
+        """Return a rank's items, in the order in which it meets them."""
         return [index for step in self.steps for microbatch in step[rank] for index in microbatch]
 
     def step_size(self, step: int) -> int:
-        """The number of items in an optimizer step, on all ranks together."""
+        """Return the number of items in an optimizer step, on all ranks together."""
         return sum(len(microbatch) for share in self.steps[step] for microbatch in share)
 
     def restore(self, results: Sequence[Sequence[T]]) -> list[T]:

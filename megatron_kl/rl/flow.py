@@ -1,4 +1,4 @@
-"""Flow-matching policies: one denoising transition is one action, with a Gaussian log-probability and KL."""
+"""In a flow-matching policy, one denoising transition is one action, with a Gaussian log-probability and KL."""
 
 import contextlib
 import dataclasses
@@ -15,20 +15,20 @@ _FIELDS = ("latents", "timesteps", "log_probs", "sde_step_indices", "advantage")
 
 
 class Transition(NamedTuple):
-    """x' ~ N(mean, std^2), in fp32. `mean` is [b, ...]; the others broadcast against it."""
+    """A Transition is x' ~ N(mean, std^2), in fp32. `mean` is [b, ...]; the others broadcast against it."""
 
     mean: Tensor
     std: Tensor
     step_size: Tensor  # sigma - sigma', > 0
 
     def log_prob(self, next_latents: Tensor) -> Tensor:
-        """[b]: the mean over a latent's elements of log N(x'; mean, std^2). Gradient flows to `mean` alone."""
+        """Return [b], the mean over a latent's elements of log N(x'; mean, std^2). Gradient flows to `mean` alone."""
         _check_shapes(next_latents=next_latents, mean=self.mean)
         z = (next_latents.detach().float() - self.mean) / self.std
         return _per_pair(-0.5 * z * z - self.std.log() - 0.5 * math.log(2 * math.pi))
 
     def kl(self, reference: "Transition", kind: str = "true") -> Tensor:
-        """[b]: the mean over elements of KL(self || reference) = (mean - reference's)^2 / (2 std^2).
+        """Return [b], the mean over elements of KL(self || reference) = (mean - reference's)^2 / (2 std^2).
 
         Both come from the same latents and timesteps, so they share `std`. kind="step_scaled" is that times the step
         size, as miles_diffusion has it. No gradient flows to the reference.
@@ -51,7 +51,7 @@ def _check_shapes(**tensors: Tensor) -> None:
 
 
 class FlowSchedule:
-    """A scheduler's raw `timesteps` [J] and noise levels `sigmas` [J + 1], both falling.
+    """A FlowSchedule holds a scheduler's raw `timesteps` [J] and noise levels `sigmas` [J + 1], both falling.
 
     Without `sigmas`, they are timesteps / num_train_timesteps, and a last 0. `needs_timestep_scaling` says whether
     the model takes its timestep divided by `num_train_timesteps`.
@@ -78,11 +78,11 @@ class FlowSchedule:
             raise ValueError("sigmas must fall strictly, from at most 1 to at least 0")
 
     def model_input(self, timesteps: Tensor) -> Tensor:
-        """What the network takes for raw `timesteps`. Every other method takes the raw ones."""
+        """Return what the network takes for raw `timesteps`. Every other method takes the raw ones."""
         return timesteps / self._divisor
 
     def index(self, timesteps: Tensor, names: Sequence[object] | None = None) -> Tensor:
-        """Each timestep's place in the schedule. Errors name a sample by `names`, or else by its row."""
+        """Return each timestep's place in the schedule. Errors name a sample by `names`, or else by its row."""
         wanted = timesteps.detach().float().cpu().reshape(-1)
         distance, index = (wanted[:, None] - self.timesteps).abs().min(1)
         for row in (~(distance <= 1e-6 * wanted.abs())).nonzero()[:, 0].tolist():
@@ -95,7 +95,7 @@ class FlowSchedule:
     def transition(
         self, velocity: Tensor, latents: Tensor, timesteps: Tensor, noise_level: float | Tensor = 0.7
     ) -> Transition:
-        """The SDE step from `latents` x [b, ...] at raw `timesteps` [b], given the model's `velocity` v.
+        """Return the SDE step from `latents` x [b, ...] at raw `timesteps` [b], given the model's `velocity` v.
 
         With the step's noise levels sigma > sigma', D = sigma' - sigma and s = noise_level sqrt(sigma / (1 - sigma)):
 
@@ -123,7 +123,7 @@ class FlowSchedule:
 
 @dataclasses.dataclass(frozen=True)
 class TrainPair:
-    """One transition of one sample. The tensors are views of the sample's, and `sample` is its whole mapping."""
+    """A TrainPair is one transition of one sample. Its tensors are views of `sample`, the sample's whole mapping."""
 
     sample_index: int
     step_index: int
@@ -145,7 +145,7 @@ def _tensor(sample: Mapping[str, Any], index: int, name: str, dims: int) -> Tens
 
 
 def flatten_trajectories(samples: Sequence[Mapping[str, Any]], schedule: FlowSchedule) -> list[TrainPair]:
-    """Every sample's pairs, sample by sample, each in the order of its own `sde_step_indices`.
+    """Return every sample's pairs, sample by sample, each in the order of its own `sde_step_indices`.
 
     A sample has `latents` [J + 1, ...], raw `timesteps` [J], `log_probs` [J], `sde_step_indices` and `advantage`.
     Its other fields, such as its conditioning, stay reachable through `TrainPair.sample`.

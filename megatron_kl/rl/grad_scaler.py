@@ -1,4 +1,4 @@
-"""fp16 loss scaling for loops without Megatron's optimizer."""
+"""Apply fp16 loss scaling for loops without Megatron's optimizer."""
 
 import torch
 import torch.distributed as dist

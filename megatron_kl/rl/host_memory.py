@@ -1,4 +1,4 @@
-"""Large buffers in pinned memory or in memory-mapped files, and whether there is room for them."""
+"""Allocate large buffers in pinned memory or in memory-mapped files, and check that there is room for them."""
 
 import contextlib
 import mmap
@@ -25,7 +25,7 @@ def format_bytes(count: float) -> str:
 
 
 def _free_memory() -> int:
-    """What the kernel could hand out, within this container's limit."""
+    """Return what the kernel could hand out, within this container's limit."""
     free = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     with contextlib.suppress(MissingExtraError):  # with torch alone, the bound is all of the memory
         free = require("psutil", "megatron").virtual_memory().available
@@ -37,7 +37,7 @@ def _free_memory() -> int:
 
 
 def check_room(size: int, folder: Path | None, group: groups.Group) -> tuple[int, int]:
-    """Raise on every rank if some node can't hold its ranks' `size` bytes. Returns the total and the fullest node's."""
+    """Raise on every rank if a node can't hold its ranks' `size` bytes. Return the total and the fullest node's."""
     with groups.failing_together(group):
         if folder is not None:
             folder.mkdir(parents=True, exist_ok=True)
@@ -57,7 +57,7 @@ def check_room(size: int, folder: Path | None, group: groups.Group) -> tuple[int
 
 
 def allocate(size: int, folder: Path | None, *, pinned: bool) -> Tensor:
-    """`size` zero bytes. A file in `folder` has no name, so that it goes with the process, however that ends."""
+    """Return `size` zero bytes. A file in `folder` has no name, so that it goes with the process, however that ends."""
     if size == 0:
         return torch.empty(0, dtype=torch.uint8)
     if folder is not None:

@@ -1,4 +1,4 @@
-"""How the KL enters training: which estimator, where, and with which ratio. Every loop and host decides it here."""
+"""Every loop and host decides here how the KL enters training: which estimator, where, and with which ratio."""
 
 import dataclasses
 from typing import get_args
@@ -47,18 +47,18 @@ class KLTerm:
 
     @property
     def dense(self) -> bool:
-        """Whether it needs the reference's whole distribution, or its top-k. Only a head can then compute it."""
+        """Return whether it needs the reference's whole distribution, or its top-k. Only a head can then compute it."""
         return is_dense(self.estimator)
 
     def ratio_to(self, old_logprobs: Tensor | None) -> Tensor | None:
-        """The `old_logprobs` to give the ops. Only a sampled estimator in the loss is weighted by the ratio."""
+        """Return the `old_logprobs` to give the ops. Only a sampled estimator in the loss is weighted by the ratio."""
         weighted = self.off_policy_ratio and self.placement == "loss" and not self.dense
         return old_logprobs if weighted else None
 
     def estimate(
         self, logprobs: Tensor, ref_logprobs: Tensor, *, mask: Tensor | None = None, old_logprobs: Tensor | None = None
     ) -> Tensor:
-        """A sampled estimator for each token. A measurement leaves `old_logprobs` out, and so is never weighted."""
+        """Return each token's sampled estimate. A measurement leaves `old_logprobs` out, and so is never weighted."""
         return kl_estimate(logprobs, ref_logprobs, self.estimator, mask=mask, old_logprobs=self.ratio_to(old_logprobs))
 
 

@@ -1,4 +1,4 @@
-"""Values that stay on the device during a batch, and are summed and reduced over the ranks once at its end."""
+"""Keep values on the device during a batch, and sum and reduce them over the ranks once at its end."""
 
 from collections.abc import Iterable, Sequence
 
@@ -11,12 +11,12 @@ from megatron_kl.ops.estimators import kl_estimate
 
 
 def flattened(tensors: Iterable[Tensor]) -> Tensor:
-    """All their elements, in one dimension."""
+    """Return all their elements, in one dimension."""
     return torch.cat([tensor.reshape(-1) for tensor in tensors])
 
 
 class Totals:
-    """Named fp64 sums. The names are fixed, so that a rank which added nothing makes the same collective."""
+    """Totals holds fp64 sums. Their names are fixed, so that a rank which added nothing makes the same collective."""
 
     def __init__(self, names: Sequence[str], group: groups.Group) -> None:
         self._group = group
@@ -28,7 +28,7 @@ class Totals:
             self._values[name].append(value.detach())
 
     def reduce(self) -> dict[str, float]:
-        """The sums over all ranks. It starts again from 0."""
+        """Return the sums over all ranks. It starts again from 0."""
         sums = torch.zeros(len(self._values), dtype=torch.float64, device=groups.device_for(self._group))
         for index, values in enumerate(self._values.values()):
             if values:
@@ -38,7 +38,7 @@ class Totals:
 
 
 class Mismatch:
-    """How far the sampler's logprobs are from the trainer's on the same weights."""
+    """Mismatch measures how far the sampler's logprobs are from the trainer's on the same weights."""
 
     def __init__(self, group: groups.Group) -> None:
         self._group = group
@@ -58,7 +58,7 @@ class Mismatch:
         )
 
     def reduce(self) -> dict[str, float]:
-        """Means over tokens, the largest difference, and the effective sample size as a share of the tokens."""
+        """Return means over tokens, the largest difference, and the effective sample size as a share of the tokens."""
         sums = self._totals.reduce()
         largest = groups.all_reduce(self._largest, self._group, dist.ReduceOp.MAX).item()
         self._largest.zero_()

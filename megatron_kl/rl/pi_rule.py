@@ -1,4 +1,4 @@
-"""The arithmetic of PI control, which docs/controllers.md explains. Every KL here is a ratio to its target."""
+"""This is the arithmetic of PI control, which docs/controllers.md explains. Every KL here is a ratio to its target."""
 
 import dataclasses
 import math
@@ -28,7 +28,7 @@ PAUSE = 500  # batches for which the coefficient stays down once it has backed o
 
 @dataclasses.dataclass
 class PIRule:
-    """All that PI control remembers, as plain numbers."""
+    """A PIRule holds all that PI control remembers, as plain numbers."""
 
     base: float  # the coefficient, before the look ahead
     floor: float  # the least coefficient of the first approach
@@ -83,7 +83,7 @@ class PIRule:
 
     @property
     def is_on_its_way(self) -> bool:
-        """Whether the KL is moving towards its target."""
+        """Return whether the KL is moving towards its target."""
         if self.recent > 1:
             return self.recent < 0.98 * self.mean
         if self.trend_batches < _LEAST_TREND:
@@ -145,7 +145,7 @@ class PIRule:
 
     @classmethod
     def restored(cls, saved: Mapping[str, float | None]) -> Self:
-        """From `dataclasses.asdict` of one."""
+        """Restore a rule from `dataclasses.asdict` of one."""
         names = {field.name for field in dataclasses.fields(cls)}
         for name in sorted(names | set(saved)):
             value = saved.get(name, "nothing")

@@ -1,4 +1,4 @@
-"""The clipped policy-gradient loss, and the correction for a sampler that differs from the trainer."""
+"""Compute the clipped policy-gradient loss, and the correction for a sampler that differs from the trainer."""
 
 import dataclasses
 from typing import get_args
@@ -15,7 +15,7 @@ from megatron_kl.settings import Correction
 def clipped_policy_loss(
     logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, clip_low: float = 0.2, clip_high: float = 0.2
 ) -> Tensor:
-    """PPO's per-token loss: max(-A r, -A clip(r, 1 - clip_low, 1 + clip_high)), with r = e^(logprobs - old_logprobs).
+    """Return PPO's loss max(-A r, -A clip(r, 1 - clip_low, 1 + clip_high)) by token; r = e^(logprobs - old_logprobs).
 
     The other tensors have the shape of `logprobs`, or sizes of 1 in it. Gradient flows to `logprobs` alone.
     """
@@ -32,14 +32,14 @@ def clipped_policy_loss(
 
 
 def is_clipped(logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, clip_low: float, clip_high: float) -> Tensor:
-    """Where the clip takes a token's gradient away: the ratio is past the bound that its advantage pushes it to."""
+    """Mark where the clip removes a token's gradient: the ratio is past the bound that its advantage pushes it to."""
     ratio = (logprobs.detach() - old_logprobs.detach()).exp()
     return torch.where(advantages > 0, ratio > 1 + clip_high, (advantages < 0) & (ratio < 1 - clip_low))
 
 
 @dataclasses.dataclass(frozen=True)
 class ImportanceSampling:
-    """Weights w = trainer's probability / sampler's, of each token or of its whole sequence.
+    """ImportanceSampling gives weights w = trainer's probability / sampler's, of each token or of its whole sequence.
 
     "truncate" caps w at `threshold`. "mask" sets it to 0 outside [1 / threshold, threshold].
     """
@@ -53,7 +53,7 @@ class ImportanceSampling:
             raise ValueError(f"the importance threshold must be at least 1, got {self.threshold}")
 
     def weights(self, log_ratio: Tensor, mask: Tensor, sequences: Sequences) -> tuple[Tensor, Tensor]:
-        """The detached weights [b, s], 0 where masked, and which of them the threshold changed."""
+        """Return the detached weights [b, s], 0 where masked, and which of them the threshold changed."""
         log_ratio = torch.where(mask, log_ratio.detach(), 0)
         if self.mode.startswith("sequence"):
             log_ratio = sequences.spread(sequences.sum(log_ratio))

@@ -1,4 +1,4 @@
-"""A reference policy that borrows the policy's own tensors: frozen, lagged, reset or averaged."""
+"""Keep a reference policy that borrows the policy's own tensors: frozen, lagged, reset or averaged."""
 
 import contextlib
 import logging
@@ -26,7 +26,7 @@ _LOST = (
 
 
 class RollingReference:
-    """Keeps the snapshots that a schedule needs on the host, and swaps them into the model once a step.
+    """A RollingReference keeps a schedule's snapshots on the host, and swaps them into the model once a step.
 
         with reference.swapped():      # before the step's first optimizer update
             ...                        # forward passes on the reference's weights
@@ -105,12 +105,12 @@ class RollingReference:
 
     @property
     def source_step(self) -> int | None:
-        """The step whose weights are the reference now. An EMA and an external reference have none."""
+        """Return the step whose weights are the reference now. An EMA and an external reference have none."""
         return None if self._external else self.schedule.source(self.step)
 
     @property
     def equals_policy(self) -> bool:
-        """Whether the policy hasn't moved since the reference was taken from it."""
+        """Return whether the policy hasn't moved since the reference was taken from it."""
         return not self._external and self._last_change < (self.source_step or 0)
 
     @contextlib.contextmanager
@@ -132,7 +132,7 @@ class RollingReference:
 
     @contextlib.contextmanager
     def borrowed(self) -> Iterator[None]:
-        """As `swapped`, for an evaluation: at any time and any number of times, and no state changes.
+        """Act as `swapped`, for an evaluation: at any time and any number of times, and no state changes.
 
         After the step's own swap, the policy needs one more copy, which is allocated at the first such call.
         """
@@ -190,7 +190,7 @@ class RollingReference:
             self._displaced = snapshot is not self._policy
 
     def _unfolded_share(self) -> float | None:
-        """The policy's share in this step's EMA, if there is one and it isn't folded in yet."""
+        """Return the policy's share in this step's EMA, if there is one and it isn't folded in yet."""
         if self.schedule.ema_decay is None or self._averaged:
             return None
         if self.step == 0:
@@ -224,7 +224,7 @@ class RollingReference:
         self._swapped = False
 
     def snapshots(self) -> dict[str, Snapshot]:
-        """This rank's part of what a checkpoint has to hold, as live tensors. Its keys are the same at every step."""
+        """Return this rank's part of a checkpoint, as live tensors. Its keys are the same at every step."""
         kept = {str(index): slot for index, slot in enumerate(self._slots)}
         return kept if self._average is None else {**kept, "ema": self._average}
 
@@ -233,7 +233,7 @@ class RollingReference:
         return {**self.schedule.chosen(), **{name: True for name, value in flags.items() if value}}
 
     def state_dict(self, *, snapshots: bool = True) -> dict[str, Any]:
-        """The state between two steps. With `snapshots`, it holds this rank's tensors, and loads only on this rank."""
+        """Return the state between two steps. With `snapshots`, it has this rank's tensors, and loads only here."""
         self._check_not_lost()
         if self._swapped:
             raise RuntimeError("the reference can only be saved between two steps: advance to the next one first")

@@ -1,4 +1,4 @@
-"""Which step's weights are the reference. A step counts the rollout batches finished, so the first is 0."""
+"""Decide which step's weights are the reference. A step counts the rollout batches finished, so the first is 0."""
 
 import dataclasses
 
@@ -7,14 +7,14 @@ from megatron_kl.settings import KLSettings
 
 
 def reference_step(step: int, step_lag: int | None = None) -> int:
-    """0 without a lag, and max(0, step - step_lag) with a lag of at least 1."""
+    """Return 0 without a lag, and max(0, step - step_lag) with a lag of at least 1."""
     step = check_integer("step", step, 0)
     return 0 if step_lag is None else max(0, step - check_integer("kl_penalty_step_lag", step_lag))
 
 
 @dataclasses.dataclass(frozen=True)
 class ReferenceSchedule:
-    """At most one way for the reference to move. With none, it stays at step 0.
+    """A ReferenceSchedule is at most one way for the reference to move. With none, it stays at step 0.
 
     Attributes:
         step_lag: The weights of that many steps ago.
@@ -40,11 +40,11 @@ class ReferenceSchedule:
             raise ValueError(f"the reference settings {' and '.join(self.chosen())} conflict: choose one")
 
     def chosen(self) -> dict[str, float]:
-        """The field that is set, by its name. It is empty for a reference that stays at step 0."""
+        """Return the field that is set, by its name. It is empty for a reference that stays at step 0."""
         return {name: value for name, value in dataclasses.asdict(self).items() if value is not None}
 
     def source(self, step: int) -> int | None:
-        """The step whose weights are the reference at `step`. An EMA has none."""
+        """Return the step whose weights are the reference at `step`. An EMA has none."""
         if self.ema_decay is not None:
             return None
         if self.fixed_step is not None:
@@ -54,7 +54,7 @@ class ReferenceSchedule:
         return reference_step(step, self.step_lag)
 
     def needed(self, step: int) -> set[int]:
-        """The earlier steps whose weights `step` or a later one will ask for. At most `depth` of them."""
+        """Return the earlier steps whose weights `step` or a later one will ask for. At most `depth` of them."""
         if self.step_lag is not None:
             return set(range(max(0, step - self.step_lag), step))
         source = self.source(step)
@@ -62,7 +62,7 @@ class ReferenceSchedule:
 
     @property
     def depth(self) -> int:
-        """How many snapshots the schedule keeps between two steps."""
+        """Return how many snapshots the schedule keeps between two steps."""
         return self.step_lag or int(self.ema_decay is None and self.reset_interval != 1)
 
 

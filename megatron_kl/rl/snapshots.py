@@ -1,4 +1,4 @@
-"""Host copies of a model's weights, split over the ranks that hold the same ones."""
+"""Keep host copies of a model's weights, split over the ranks that hold the same ones."""
 
 import functools
 from collections.abc import Iterator, Mapping
@@ -18,14 +18,14 @@ SPARE_BYTES = 64 << 20  # the most that a swap or an average takes on the device
 
 
 class Replicated(NamedTuple):
-    """A tensor that is equal on every rank of `group`."""
+    """This is a tensor that is equal on every rank of `group`."""
 
     tensor: Tensor
     group: groups.Group
 
 
 class _Bucket(NamedTuple):
-    """Tensors of one owner that travel in one broadcast."""
+    """A bucket holds tensors of one owner that travel in one broadcast."""
 
     tensors: list[Tensor]
     group: groups.Group
@@ -48,7 +48,7 @@ def _broadcast(bucket: _Bucket) -> None:
 
 
 class SplitWeights:
-    """Gives each tensor one owner in its group. A snapshot holds only the tensors that this rank owns.
+    """SplitWeights gives each tensor one owner in its group. A snapshot holds only the tensors that this rank owns.
 
     Whole tensors are the unit, so that a snapshot goes into a sharded checkpoint as it is. A large tensor comes back
     into the model by a broadcast in place, and small ones share a broadcast of at most `SPARE_BYTES`.
@@ -73,7 +73,7 @@ class SplitWeights:
         self.communicates = bool(self._buckets)
 
     def _fill_buckets(self) -> list[_Bucket]:
-        """Largest first, so that each bucket but an owner's last is more than half full."""
+        """Fill the buckets, largest first, so that each bucket but an owner's last is more than half full."""
         buckets = []
         newest: dict[tuple[groups.Group, int], _Bucket] = {}
         room: dict[tuple[groups.Group, int], int] = {}
@@ -91,7 +91,7 @@ class SplitWeights:
         return buckets
 
     def _layout(self, widen: bool) -> list[tuple[torch.dtype, int]]:
-        """Each owned tensor's dtype and padded bytes. `widen` turns half precision into fp32."""
+        """Return each owned tensor's dtype and padded bytes. `widen` turns half precision into fp32."""
         dtypes = [
             torch.promote_types(t.dtype, torch.float32) if widen and t.is_floating_point() else t.dtype
             for t in self.owned.values()
@@ -146,13 +146,13 @@ class SplitWeights:
 
 
 def _pieces(tensor: Tensor, on_host: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    """Matching runs of both, so short that two in the host's dtype fit into `SPARE_BYTES`."""
+    """Return matching runs of both, so short that two in the host's dtype fit into `SPARE_BYTES`."""
     length = SPARE_BYTES // (2 * on_host.element_size())
     return zip(tensor.view(-1).split(length), on_host.view(-1).split(length), strict=True)
 
 
 def _folded(average: Tensor, model: Tensor, *, share: float) -> Tensor:
-    """average + share * (model - average), on the model's device. Integers aren't averaged: they are the model's."""
+    """Return average + share * (model - average), on the model's device. Integers are the model's own."""
     if share == 1 or not model.is_floating_point():
         return model.to(average.dtype)
     folded = average.to(model.device, non_blocking=True, copy=True)

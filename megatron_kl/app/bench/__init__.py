@@ -1,4 +1,4 @@
-"""`megatron-kl bench`: the ops beside the installed peers, on the same inputs in one run."""
+"""Time the ops beside the installed peers, on the same inputs in one run."""
 
 import dataclasses
 
@@ -27,7 +27,7 @@ _PEERS = {"logits": logits_peers.PEERS, "hidden": hidden_peers.PEERS}
 
 
 def _contenders(options: BenchOptions, case: Case) -> list[Contender]:
-    """Those with entropy and then those without, each led by ours."""
+    """Return the contenders with entropy and then those without, each led by ours."""
     peers = distillation_peers.peers(case) if case.distils else _PEERS[case.op]
     wanted = [peer for peer in peers if options.entropy or not peer.entropy]
     contenders = [*ours.contenders(options, case), *wanted]
@@ -42,7 +42,7 @@ def _versions(contenders: list[Contender]) -> dict[str, str | None]:
 def run(
     options: BenchOptions, supervision: measure.PeerSupervision | None = None
 ) -> tuple[dict[Case, display.Table], str]:
-    """The tables and their caption, in a job that has started. Each is printed and saved as soon as it is measured."""
+    """Return the tables and their caption, in a job that has started. Each is printed and saved once measured."""
     device = groups.device_for(dist.group.WORLD)
     if options.cuda_graph and device.type != "cuda":
         raise ValueError("--cuda-graph needs a GPU")

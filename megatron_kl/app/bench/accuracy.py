@@ -1,4 +1,4 @@
-"""A contender's errors against float64, on rows from all over a problem."""
+"""Measure a contender's errors against float64, on rows from all over a problem."""
 
 import torch
 import torch.distributed as dist
@@ -15,7 +15,7 @@ _HEAD_CHUNK = 8192  # a whole head in float64 would take gigabytes
 
 
 def errors(problem: Problem, outputs: Outputs, grad: Tensor | None, *, plain: bool = False) -> dict[str, float]:
-    """The largest absolute error of each output, and the first input's gradient's, relative to its largest entry.
+    """Return each output's largest absolute error, and that of the first input's gradient over its largest entry.
 
     `plain` outputs are the logprobs over the whole vocabulary, whatever the problem asks for.
     """
@@ -42,7 +42,7 @@ def errors(problem: Problem, outputs: Outputs, grad: Tensor | None, *, plain: bo
 
 
 def _checked_rows(problem: Problem) -> list[int]:
-    """Evenly spaced from the first live row to the last, where an offset that overflows would show."""
+    """Space the rows evenly from the first live one to the last, where an offset that overflows would show."""
     last = problem.live_rows - 1
     return sorted({last * index // (_CHECKED_ROWS - 1) for index in range(_CHECKED_ROWS)})
 
@@ -62,7 +62,7 @@ def _whole_logits(problem: Problem, operands: list[Tensor], rows: list[int]) -> 
 
 
 def _as_asked(problem: Problem, logits: Tensor, plain: Outputs, rows: list[int]) -> Outputs:
-    """The plain outputs with the problem's keep sets and divergence."""
+    """Return the plain outputs with the problem's keep sets and divergence."""
     case = problem.case
     if problem.keep is not None:
         every_set = problem.keep.lists()

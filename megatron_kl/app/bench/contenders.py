@@ -1,4 +1,4 @@
-"""What a contender is, and when it can't take part."""
+"""Define what a contender is, and when it can't take part."""
 
 import dataclasses
 import os
@@ -13,7 +13,7 @@ Function = Callable[..., Outputs]
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Contender:
-    """One row of a table.
+    """A Contender is one row of a table.
 
     Attributes:
         build: Imports the real package, and returns a function of the problem's operands. Where that gives no KL,
@@ -45,7 +45,7 @@ class Contender:
         return self.backend is not None
 
     def reason_to_skip(self, problem: Problem) -> str | None:
-        """Why it can't run this problem, if it can't."""
+        """Return why it can't run this problem, if it can't."""
         case = problem.case
         if case.ranks > 1 and not self.tensor_parallel:
             return "it has no tensor parallelism"

@@ -1,4 +1,4 @@
-"""A benchmark's results as a Markdown table."""
+"""Format a benchmark's results as a Markdown table."""
 
 from typing import Any
 
@@ -21,7 +21,6 @@ def _memory(peak_bytes: int | None, logits_bytes: int) -> str:
 
 
 def _cells(table: Table, row: Row) -> dict[str, str]:
-    """By their headings."""
     cells = {
         "Contender": row["name"],
         "Entropy": "yes" if row["entropy"] else "no",
@@ -50,7 +49,7 @@ def _grid(table: Table) -> list[str]:
 
 
 def caption(machine: dict[str, Any], backends: dict[str, str]) -> str:
-    """What all of a run's tables share."""
+    """Return what all of a run's tables share."""
     parts = [f"{name} {value}" for name, value in machine.items()]
     for asked, ran in backends.items():
         parts.append(f"backend {ran}" if asked == ran else f"backend {asked} ({ran})")

@@ -1,4 +1,4 @@
-"""The peers of the forward KL, the JSD, top-k references and keep sets."""
+"""This module has the peers of the forward KL, the JSD, top-k references and keep sets."""
 
 import importlib.util
 import os
@@ -77,7 +77,7 @@ _TRL = Contender(name="TRL chunked head", build=_trl_keep_sets, package="trl", e
 
 
 def peers(case: Case) -> tuple[Contender, ...]:
-    """Those that compute the very same function."""
+    """Return the peers that compute the very same function."""
     forward_from_logits = case.op == "logits" and case.beta == 0
     if case.keep_size is not None:
         return (_TRL,) if case.op == "hidden" else ()

@@ -1,4 +1,4 @@
-"""The estimators and the right answers in plain torch. They share no code with the ops that they check."""
+"""Compute the estimators and the right answers in plain torch. They share no code with the ops that they check."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -10,7 +10,7 @@ _LOW_VAR_CAP = 10
 
 
 class Outputs(NamedTuple):
-    """Per-token results. None stands for one that isn't computed."""
+    """Outputs holds the per-token results. None stands for one that isn't computed."""
 
     logprobs: Tensor | None = None
     entropy: Tensor | None = None
@@ -24,7 +24,7 @@ class Outputs(NamedTuple):
 
 
 def sampled_kl(estimator: str, logprobs: Tensor, ref_logprobs: Tensor) -> Tensor:
-    """The estimator of this canonical name, with its gradient left to autograd."""
+    """Return the estimator of this canonical name, with its gradient left to autograd."""
     gap = logprobs - ref_logprobs
     base = estimator.removesuffix("+")
     if base == "k1":
@@ -53,7 +53,7 @@ def with_kl(outputs: Outputs, estimator: str, ref_logprobs: Tensor) -> Outputs:
 
 
 def by_definition(logits: Tensor, labels: Tensor, ref_logits: Tensor | None, *, entropy: bool) -> Outputs:
-    """From the log-softmax of the whole vocabulary. The KL is the exact reverse one, if there are reference logits."""
+    """Compute the outputs from the whole log-softmax. With reference logits, the KL is the exact reverse one."""
     log_p = logits.log_softmax(1)
     outputs = Outputs(logprobs=log_p.gather(1, labels[:, None]).squeeze(1))
     if not entropy and ref_logits is None:
@@ -67,7 +67,7 @@ def by_definition(logits: Tensor, labels: Tensor, ref_logits: Tensor | None, *, 
 
 
 def divergence(log_p: Tensor, log_q: Tensor, *, beta: float) -> Tensor:
-    """beta KL(q || M) + (1 - beta) KL(p || M), with M = beta q + (1 - beta) p. 0 is KL(q || p), and 1 is KL(p || q)."""
+    """Return beta KL(q || M) + (1 - beta) KL(p || M), M = beta q + (1 - beta) p. 0 is KL(q || p), and 1 KL(p || q)."""
     if beta == 0:
         return _kl(log_q, log_p)
     if beta == 1:
@@ -81,7 +81,7 @@ def _kl(log_a: Tensor, log_b: Tensor) -> Tensor:
 
 
 def top_k_divergence(log_p: Tensor, ids: Tensor, top_log_q: Tensor, *, beta: float, rest: str | None) -> Tensor:
-    """The divergence between p and q at the K ids, with the other tokens treated as `rest` says."""
+    """Return the divergence between p and q at the K ids, with the other tokens treated as `rest` says."""
     top_log_p = log_p.gather(1, ids)
     if rest == "renormalize":
         return divergence(top_log_p.log_softmax(1), top_log_q.log_softmax(1), beta=beta)
@@ -95,13 +95,13 @@ def _with_tail(logprobs: Tensor) -> Tensor:
 
 
 def keep_set_logprobs(logits: Tensor, labels: Tensor, sets: Sequence[Tensor]) -> Tensor:
-    """Each label's logprob under the softmax over its set."""
+    """Return each label's logprob under the softmax over its set."""
     rows = zip(logits, labels, sets, strict=True)
     return torch.stack([row[label] - row[ids].logsumexp(0) for row, label, ids in rows])
 
 
 def by_sums(logits: Tensor, labels: Tensor, ref_logits: Tensor | None, *, entropy: bool) -> Outputs:
-    """The same, in the form that compiles best: all sums share one exponential, and none waits for another."""
+    """Compute what `by_definition` does, in the form that compiles best: no sum waits for another."""
     shifted = _shifted(logits)
     weights = shifted.exp()
     total = weights.sum(1)

@@ -1,4 +1,4 @@
-"""The peers of `score_hidden`, each with its best settings. Those that can skip masked rows are told of them."""
+"""Run the peers of `score_hidden` with their best settings. Those that can skip masked rows are told of them."""
 
 from functools import cache, partial
 from importlib import import_module
@@ -116,7 +116,7 @@ def _trl_divergence(problem: Problem) -> Function:
 
 
 def trl_settings(problem: Problem, *, outputs: tuple[str, ...]) -> dict[str, object]:
-    """For its logprob's head, in the order of its arguments: `apply` takes no keywords."""
+    """Return the settings for TRL's logprob's head, in the order of its arguments: `apply` takes no keywords."""
     return {
         "temperature": 1.0,
         "chunk_size": min(_TRL_VOCAB_CHUNK, problem.width),

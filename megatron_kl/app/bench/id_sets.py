@@ -1,4 +1,4 @@
-"""Random sets of token ids: a teacher's top k, and the keep sets of truncated sampling."""
+"""Draw random sets of token ids: a teacher's top k, and the keep sets of truncated sampling."""
 
 import math
 from typing import NamedTuple
@@ -15,14 +15,14 @@ _MOST_DEVIATIONS = 2.5
 
 
 class TopK(NamedTuple):
-    """Both are [T, K], best first."""
+    """A TopK holds ids and logprobs [T, K], best first."""
 
     ids: Tensor
     logprobs: Tensor
 
 
 class RandomKeepSets(NamedTuple):
-    """Flat ids, and T + 1 offsets."""
+    """RandomKeepSets hold flat ids, and T + 1 offsets."""
 
     ids: Tensor
     offsets: Tensor
@@ -39,7 +39,7 @@ class RandomKeepSets(NamedTuple):
 
 
 def _distinct_ids(labels: Tensor, places: Tensor, vocab: int) -> Tensor:
-    """The id at each place of a label's set. Place 0 is the label, and the rest are spread over the vocabulary."""
+    """Return the id at each place of a label's set. Place 0 is the label, and the others are drawn at random."""
     order = torch.randperm(vocab, device=labels.device)
     return order[(order.argsort()[labels] + places) % vocab]
 

@@ -1,4 +1,4 @@
-"""The peers of `score_logits`, each with its best settings. Those that can skip masked rows are told of them."""
+"""Run the peers of `score_logits` with their best settings. Those that can skip masked rows are told of them."""
 
 import inspect
 from functools import partial

@@ -1,4 +1,4 @@
-"""The hardware and software that a benchmark ran on, and what its memory can do."""
+"""Describe the hardware and software that a benchmark ran on, and what its memory can do."""
 
 import contextlib
 import importlib.metadata
@@ -37,7 +37,7 @@ def describe(device: torch.device) -> dict[str, Any]:
 
 
 def version(package: str) -> str | None:
-    """The imported module's own, which a source checkout has too, or else the installed distribution's."""
+    """Return the imported module's version, which a source checkout has too, or else the distribution's."""
     if stated := getattr(sys.modules.get(package), "__version__", None):
         return str(stated)
     try:
@@ -54,7 +54,7 @@ def _cpu_model() -> str:
 
 
 def _cache_bytes() -> int:
-    """All of the CPUs' caches together, each counted once. 0 where the system doesn't tell."""
+    """Return the size of all the CPUs' caches, each counted once, or 0 where the system doesn't tell."""
     sizes = {}
     for folder in _CPUS.glob("cpu*/cache/index*"):
         with contextlib.suppress(OSError, ValueError):
@@ -65,14 +65,14 @@ def _cache_bytes() -> int:
 
 
 def buffer_bytes(device: torch.device) -> int:
-    """Large enough that the caches are of no help, given that every rank copies one buffer to another."""
+    """Return a size at which the caches are of no help, given that every rank copies one buffer to another."""
     if device.type == "cuda":
         return _GPU_BUFFER
     return max(_SMALLEST_CPU_BUFFER, 2 * _cache_bytes() // dist.get_world_size())
 
 
 def bandwidths(device: torch.device) -> dict[str, float]:
-    """Bytes that a rank reads and writes per second, on torch's threads, while the other ranks do the same.
+    """Return the bytes that a rank reads and writes per second, on torch's threads, while the other ranks do the same.
 
     A CPU reads a line before it overwrites it, so a copy moves more than it is credited with. An update in place
     doesn't, and is the ceiling of a kernel that works in place.

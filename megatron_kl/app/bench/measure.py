@@ -24,7 +24,7 @@ Results = tuple[Outputs, Tensor | None]
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PeerSupervision:
-    """For a caller that can start the process again, after a peer has crashed it or hung.
+    """PeerSupervision serves a caller that can start the process again, after a peer has crashed it or hung.
 
     Attributes:
         barred: The peers to leave out, each with the reason.
@@ -37,7 +37,7 @@ class PeerSupervision:
 
 @dataclasses.dataclass(kw_only=True)
 class _Entry:
-    """A contender that runs. `measurements` are all that isn't a time."""
+    """An entry is a contender that runs. `measurements` are all that isn't a time."""
 
     contender: Contender
     function: Function
@@ -63,7 +63,7 @@ def _call(problem: Problem, contender: Contender, function: Function, inputs: li
 
 
 def _work(problem: Problem, contender: Contender, function: Function) -> Callable[[], Results]:
-    """One run on fresh copies of the inputs, which are made now and so aren't measured."""
+    """Prepare one run on fresh copies of the inputs, which are made now and so aren't measured."""
     inputs = problem.inputs()
     if not contender.graph:
         return functools.partial(_call, problem, contender, function, inputs)
@@ -129,7 +129,7 @@ def _guarded(
 def _warm_up(
     problem: Problem, contenders: list[Contender], supervision: PeerSupervision
 ) -> tuple[list[_Entry], dict[str, str]]:
-    """Those that run, and why each of the others doesn't."""
+    """Return the contenders that run, and why each of the others doesn't."""
     entries = []
     skipped = {}
     for contender in contenders:
@@ -149,7 +149,7 @@ def _warm_up(
 def _take_samples(
     problem: Problem, entries: list[_Entry], *, supervision: PeerSupervision, skipped: dict[str, str]
 ) -> list[_Entry]:
-    """Returns those that got through every round."""
+    """Time the entries, and return those that got through every round."""
     for number in range(problem.options.rounds):
         problem.refill(seed=number + 1)
         for entry in entries:
@@ -195,7 +195,7 @@ def _rows(problem: Problem, entries: list[_Entry], copy_bandwidth: float) -> lis
 def compare(
     problem: Problem, contenders: list[Contender], supervision: PeerSupervision | None = None
 ) -> dict[str, Any]:
-    """The problem's table, as it goes into the JSON."""
+    """Return the problem's table, as it goes into the JSON."""
     # A function that was compiled for another case would turn to dynamic shapes, and after a few to eager mode.
     torch.compiler.reset()
     supervision = supervision or PeerSupervision()

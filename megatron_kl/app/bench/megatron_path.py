@@ -1,4 +1,4 @@
-"""What a user of Megatron-Core writes today: its cross-entropy, with the entropy and the exact KL in plain torch."""
+"""Score as a user of Megatron-Core does: by its cross-entropy, with the entropy and the exact KL in plain torch."""
 
 import importlib
 from typing import Any
@@ -13,7 +13,7 @@ from megatron_kl.distributed import groups
 
 
 def tensor_parallel() -> Any:
-    """Megatron's module of that name, with all ranks in one tensor-parallel group."""
+    """Return Megatron's module of that name, with all ranks in one tensor-parallel group."""
     state = importlib.import_module("megatron.core.parallel_state")
     if not state.model_parallel_is_initialized():
         state.initialize_model_parallel(dist.get_world_size())

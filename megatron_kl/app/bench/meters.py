@@ -1,4 +1,4 @@
-"""Time and peak memory of a piece of work, on a GPU or a CPU."""
+"""Measure the time and peak memory of a piece of work, on a GPU or a CPU."""
 
 import contextlib
 import ctypes
@@ -16,7 +16,7 @@ from megatron_kl.distributed import groups
 
 
 def milliseconds(work: Callable[[], object]) -> float:
-    """The slowest rank's time."""
+    """Return the slowest rank's time."""
     device = groups.device_for(dist.group.WORLD)
     groups.all_reduce(torch.zeros((), device=device), dist.group.WORLD)  # the ranks start together
     if device.type == "cuda":
@@ -44,7 +44,7 @@ def _resident(field: str) -> int:
 
 
 def peak_bytes(work: Callable[[], object]) -> int | None:
-    """How far memory rises above its level at the start: the allocator's on a GPU, the resident set on Linux."""
+    """Return how far memory rises above its level at the start: the allocator's on a GPU, the resident set on Linux."""
     gc.collect()
     if torch.cuda.is_available():
         torch.cuda.reset_peak_memory_stats()
@@ -61,7 +61,7 @@ def peak_bytes(work: Callable[[], object]) -> int | None:
 
 
 def count_operations(work: Callable[[], object]) -> tuple[int, int | None]:
-    """Collectives, and kernel launches on a GPU."""
+    """Count the collectives, and the kernel launches on a GPU."""
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler announces each start and stop
     with torch.profiler.profile() as profile:
         work()

@@ -1,4 +1,4 @@
-"""This package's ops as contenders."""
+"""Enter this package's ops as contenders."""
 
 import functools
 from typing import Any
@@ -18,7 +18,7 @@ OURS = "megatron-kl"
 
 
 def resolve_backend(name: str, device: torch.device) -> str:
-    """The back end that `name` runs on `device`. One that is unknown or can't run is the user's error."""
+    """Return the back end that `name` runs on `device`. One that is unknown or can't run is the user's error."""
     try:
         return choose_backend(name, device).name
     except (ValueError, RuntimeError) as error:
@@ -38,7 +38,7 @@ def _reference(problem: Problem) -> dict[str, Any]:
 
 
 def _request(problem: Problem) -> dict[str, Any]:
-    """The keywords that ask for more than the plain logprob."""
+    """Return the keywords that ask for more than the plain logprob."""
     request = {"estimator": problem.case.estimator, **_reference(problem)}
     if problem.case.jsd_beta is not None:
         request["jsd_beta"] = problem.case.jsd_beta
@@ -66,7 +66,7 @@ def _build(problem: Problem, *, plain: bool, **settings: Any) -> Function:
 
 
 def contenders(options: BenchOptions, case: Case) -> list[Contender]:
-    """With and without entropy, the first is what the others are compared with."""
+    """Return our rows. With and without entropy, the first is what the others are compared with."""
     rows = []
 
     def add(name: str, *, entropy: bool, graph: bool = False, plain: bool = False, **settings: Any) -> None:

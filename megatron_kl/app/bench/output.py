@@ -1,4 +1,4 @@
-"""The two files of `bench --output`."""
+"""Write the two files of `bench --output`."""
 
 import json
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""A benchmark's results as a picture: bars for single sizes, and lines for a sweep."""
+"""Draw a benchmark's results as a picture: bars for single sizes, and lines for a sweep."""
 
 import dataclasses
 import itertools
@@ -18,7 +18,7 @@ _PEER_MARKERS = "s^vD<>P"
 
 
 def draw(results: dict[Case, Table], caption: str) -> Any:
-    """A matplotlib figure. A sweep is drawn against the size that has the most values."""
+    """Return a matplotlib figure. A sweep is drawn against the size that has the most values."""
     counts = {name: len({getattr(case, name) for case in results}) for name in BENCH_SIZES}
     swept = max(BENCH_SIZES, key=counts.__getitem__)
     figure = require("matplotlib.figure", "plot").Figure(layout="constrained")
@@ -57,7 +57,7 @@ def _draw_bars(figure: Any, tables: list[Table]) -> None:
 
 
 def _draw_sweeps(figure: Any, results: dict[Case, Table], swept: str) -> None:
-    """A strip of panels for each combination of the other settings."""
+    """Draw a strip of panels for each combination of the other settings."""
     sweeps = defaultdict(list)
     for case, table in results.items():
         sweeps[case.title(without=swept)].append(table)
@@ -115,7 +115,7 @@ def _draw_sweep(strip: Any, tables: list[Table], swept: str, styles: dict[str, d
 
 
 def _lines(tables: list[Table], swept: str, panel: _Panel) -> dict[str, dict[int, float]]:
-    """Each contender's values by size. One that failed at a size, say for lack of memory, has no point there."""
+    """Return each contender's values by size. One that failed at a size, say for lack of memory, has no point there."""
     lines: dict[str, dict[int, float]] = defaultdict(dict)
     for table in tables:
         for row in table["rows"]:

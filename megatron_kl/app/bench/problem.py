@@ -1,4 +1,4 @@
-"""One case's settings and random inputs."""
+"""Make one case's settings and random inputs."""
 
 import dataclasses
 import itertools
@@ -25,7 +25,7 @@ _BACKWARD = {"train": [True], "forward": [False], "both": [True, False]}
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Case:
-    """The settings of one table. Those that play no part in it are None, as `hidden` is for the op from logits."""
+    """A Case holds one table's settings. Those that play no part are None, as `hidden` is for the op from logits."""
 
     op: str
     tokens: int
@@ -44,17 +44,17 @@ class Case:
 
     @property
     def exact(self) -> bool:
-        """Whether the reference has logits over the whole vocabulary."""
+        """Return whether the reference has logits over the whole vocabulary."""
         return is_dense(self.estimator) and self.ref_top_k is None
 
     @property
     def beta(self) -> float | None:
-        """The divergence as a JSD's beta, where 0 is the forward KL and 1 the reverse. None for a sampled one."""
+        """Return the JSD's beta, where 0 is the forward KL and 1 the reverse, or None for a sampled estimator."""
         return {"forward": 0.0, "jsd": self.jsd_beta, "full": 1.0}.get(self.estimator)
 
     @property
     def distils(self) -> bool:
-        """Whether it needs more than a cross-entropy and the reverse KL, and so has peers of its own."""
+        """Return whether it needs more than a cross-entropy and the reverse KL, and so has peers of its own."""
         return self.estimator in ("forward", "jsd") or self.ref_top_k is not None or self.keep_size is not None
 
     def title(self, without: str | None = None) -> str:
@@ -75,7 +75,7 @@ class Case:
 
 
 def _divergence(options: BenchOptions) -> dict[str, Any]:
-    """A case's fields that say what is computed."""
+    """Return a case's fields that say what is computed."""
     estimator = canonical_estimator(options.estimator)
     if options.jsd_beta is not None and estimator != "jsd":
         raise ValueError("--jsd-beta needs --estimator jsd")
@@ -96,7 +96,7 @@ def _divergence(options: BenchOptions) -> dict[str, Any]:
 
 
 def cases(options: BenchOptions, ranks: int) -> list[Case]:
-    """Every combination of the options' lists."""
+    """Return every combination of the options' lists."""
     for vocab in options.sizes("vocab"):
         if vocab % ranks:
             raise ValueError(f"--vocab {vocab} isn't divisible by the {ranks} ranks")
@@ -126,7 +126,7 @@ def cases(options: BenchOptions, ranks: int) -> list[Case]:
 
 
 class Problem:
-    """The inputs of a case. The last rows are the masked ones.
+    """A Problem holds the inputs of a case. The last rows are the masked ones.
 
     `operands` are logits [T, V/tp], or hidden states [T, H] and a head [V/tp, H]. For an exact divergence,
     `ref_operands` are the reference's, and otherwise there are none.
@@ -152,7 +152,7 @@ class Problem:
 
     @property
     def least_traffic(self) -> int:
-        """Bytes that the op from logits has to move: each pass reads the live rows, and backward writes all rows."""
+        """Count the bytes that `score_logits` must move: each pass reads the live rows, and backward writes all."""
         read = 2 * self.live_rows if self.case.exact else self.live_rows
         rows = read
         if self.case.exact and self.case.beta not in (0, 1):
@@ -163,11 +163,11 @@ class Problem:
 
     @property
     def ref_logits(self) -> Tensor | None:
-        """For the op from logits, and an exact divergence."""
+        """Return the reference's logits, if the op takes logits and the divergence is exact."""
         return self.ref_operands[0] if self.case.exact else None
 
     def refill(self, seed: int) -> None:
-        """Fresh random inputs. All but the shard are the same on every rank."""
+        """Draw fresh random inputs. All but the shard are the same on every rank."""
         case = self.case
         self.operands: list[Tensor] = []
         self.ref_operands: list[Tensor] = []
@@ -190,7 +190,7 @@ class Problem:
         self.ref_logprobs = self._label_logits() - expected_log_sum_exp + noise
 
     def inputs(self) -> list[Tensor]:
-        """Copies of the operands, because many contenders overwrite theirs."""
+        """Return copies of the operands, because many contenders overwrite theirs."""
         return [operand.clone().requires_grad_(self.case.backward) for operand in self.operands]
 
     def _draw_id_sets(self) -> None:

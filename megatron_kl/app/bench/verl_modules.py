@@ -1,4 +1,4 @@
-"""verl's kernels without the rest of verl, whose packages import Ray and much else as they load."""
+"""Import verl's kernels without the rest of verl, whose packages import Ray and much else as they load."""
 
 import contextlib
 import importlib.machinery

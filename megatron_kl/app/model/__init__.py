@@ -1,1 +1,1 @@
-"""The model that `train` and `score` build, and its batches. `layout` imports no torch, so nothing is imported here."""
+"""This package builds the model of `train` and `score`. It imports nothing here, since `layout` needs no torch."""

@@ -1,4 +1,4 @@
-"""Token lists into a micro-batch for this rank: shifted first, then padded or packed, then split over CP."""
+"""Turn token lists into a micro-batch for this rank: shifted first, then padded or packed, then split over CP."""
 
 import dataclasses
 import itertools
@@ -33,7 +33,7 @@ class Example:
 
     @property
     def scored(self) -> slice:
-        """The positions that predict the response."""
+        """Return the positions that predict the response."""
         return slice(len(self.prompt) - 1, len(self.prompt) - 1 + len(self.response))
 
 
@@ -64,7 +64,7 @@ def upload(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 def collate(examples: Sequence[Example], fields: Sequence[str], layout: Layout, chunks: Chunks) -> dict[str, Any]:
-    """The keywords for the model, on its device. No examples give filler: one sequence with nothing to score.
+    """Return the keywords for the model, on its device. No examples give filler: one sequence with nothing to score.
 
     `fields` names those of `per_token`, "keep_ids" for the keep sets, and "ref_top_ids" for the top-k teacher.
     """
@@ -106,7 +106,7 @@ def collate(examples: Sequence[Example], fields: Sequence[str], layout: Layout, 
 
 
 def _top_logprobs(examples: Sequence[Example], starts: list[int]) -> dict[str, Tensor]:
-    """[positions, K] for all positions, with the largest K among the examples."""
+    """Return ids and logprobs [positions, K] for all positions, with the largest K among the examples."""
     width = max((example.ref_top.ids.shape[1] for example in examples if example.ref_top is not None), default=1)
     ids = torch.full((starts[-1], width), -1, dtype=torch.int32)
     logprobs = torch.zeros(starts[-1], width)
@@ -118,7 +118,7 @@ def _top_logprobs(examples: Sequence[Example], starts: list[int]) -> dict[str, T
 
 
 def _keep_sets(examples: Sequence[Example], starts: list[int], mine: Tensor) -> dict[str, Tensor]:
-    """The sets of the positions `mine`, in that order. A position without one gets an empty set."""
+    """Return the sets of the positions `mine`, in that order. A position without one gets an empty set."""
     sizes = torch.zeros(starts[-1], dtype=torch.long)
     parts = [np.zeros(0, np.int32)]
     for example, begin in zip(examples, starts, strict=False):
@@ -132,7 +132,7 @@ def _keep_sets(examples: Sequence[Example], starts: list[int], mine: Tensor) -> 
 
 
 def responses(values: Tensor, sequences: Sequences, examples: Sequence[Example], layout: Layout) -> list[Tensor]:
-    """Undo `collate` for `values` [b, s] or [b, s, K]: each example's response, on the CPU. A collective over CP."""
+    """Return each example's response from `values` [b, s] or [b, s, K], on the CPU. This is a collective over CP."""
     if values.dim() == 3:
         order = groups.all_gather(sequences.index.flatten(), sequences.cp_group).argsort()
         whole = groups.all_gather(values.flatten(0, 1), sequences.cp_group)[order].cpu()

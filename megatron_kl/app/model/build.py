@@ -47,7 +47,7 @@ def check_fit(arch: Architecture, layout: Layout) -> None:
 
 
 def reference_layout(arch: Architecture, layout: Layout) -> Layout:
-    """The policy's layout for a second model, which may have no experts to split. Raises unless it divides it."""
+    """Return the policy's layout for a second model, which may have no experts, or raise if it doesn't fit."""
     own = layout if arch.experts else dataclasses.replace(layout, ep=1)
     try:
         check_fit(arch, own)
@@ -144,7 +144,7 @@ def _gpt_model(arch: Architecture, layout: Layout, config: Any, spec: Any, *, vp
 
 
 def build_model(folder: Path, layout: Layout, *, for_ddp: bool = False, **overrides: Any) -> list[Any]:
-    """This rank's chunks, with the weights in `folder`. `overrides` go to Megatron's TransformerConfig.
+    """Return this rank's chunks, with the weights in `folder`. `overrides` go to Megatron's TransformerConfig.
 
     `for_ddp` promises that Megatron's DDP will wrap them, so that Transformer Engine can add to its gradient buffers.
     """

@@ -1,4 +1,4 @@
-"""A tiny model and task that need no download: given one hexadecimal digit, count on from it."""
+"""This module has a tiny model and task that need no download: given one hexadecimal digit, count on from it."""
 
 import itertools
 import json
@@ -30,7 +30,7 @@ CONFIG = {
 
 
 def write_model(folder: Path, seed: int) -> None:
-    """A random Llama with its tokenizer, as a Hugging Face folder. Its policy starts out almost uniform."""
+    """Write a random Llama with its tokenizer, as a Hugging Face folder. Its policy starts out almost uniform."""
     generator = torch.Generator().manual_seed(seed)
     tensors = {
         name: torch.ones(shape)
@@ -52,6 +52,6 @@ def prompts() -> list[Prompt]:
 
 
 def count_up(prompt_ids: list[int], response_ids: list[int]) -> float:
-    """The share of the response's tokens that are one more than the token before, wrapping around."""
+    """Return the share of the response's tokens that are one more than the token before, wrapping around."""
     pairs = itertools.pairwise([prompt_ids[-1], *response_ids])
     return sum(after == (before + 1) % len(DIGITS) for before, after in pairs) / len(response_ids)

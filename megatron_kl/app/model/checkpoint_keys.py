@@ -12,7 +12,7 @@ _LOCAL_NORM = ".mlp.linear_fc1.layer_norm_weight"
 
 
 def matched(sharded: dict[str, Any], stored: Container[str]) -> dict[str, Any]:
-    """A sharded state dict to load into, changed to ask for the keys in `stored`."""
+    """Return a sharded state dict to load into, changed to ask for the keys in `stored`."""
 
     def match(entry: Any) -> Any:
         if isinstance(entry, ShardedObject) and "_extra_state" in entry.key and entry.unique_key not in stored:

@@ -1,4 +1,4 @@
-"""From a model's name to its folder, architecture and tokenizer."""
+"""Resolve a model's name to its folder, architecture and tokenizer."""
 
 import functools
 import re
@@ -31,7 +31,7 @@ def _download_model(name: str) -> Path:
 
 
 class ModelFiles:
-    """A checked Hugging Face folder."""
+    """ModelFiles stands for a checked Hugging Face folder."""
 
     def __init__(self, name: str, seed: int = 0) -> None:
         self.name = name

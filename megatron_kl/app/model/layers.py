@@ -1,4 +1,4 @@
-"""The two layers that Megatron's local spec lacks for sequence parallelism, context parallelism and packing."""
+"""Supply the two layers that Megatron's local spec lacks for sequence and context parallelism and packing."""
 
 import contextlib
 from typing import Any
@@ -15,7 +15,7 @@ from megatron_kl.rl.sequences import zigzag_positions
 
 
 class RMSNorm(torch.nn.Module):
-    """Marks its weight, so that Megatron sums its gradient over sequence-parallel ranks."""
+    """This norm marks its weight, so that Megatron sums its gradient over sequence-parallel ranks."""
 
     def __init__(self, config: Any, hidden_size: int, eps: float = 1e-5, **_: Any) -> None:
         super().__init__()
@@ -28,7 +28,7 @@ class RMSNorm(torch.nn.Module):
 
 
 class CausalAttention(torch.nn.Module):
-    """Core attention on torch's SDPA. Context parallelism gathers keys and values, and packing builds a dense mask."""
+    """This is core attention on SDPA. Context parallelism gathers keys and values, and packing builds a dense mask."""
 
     def __init__(self, config: Any, *, pg_collection: Any, softmax_scale: float | None = None, **_: Any) -> None:
         super().__init__()
@@ -39,7 +39,7 @@ class CausalAttention(torch.nn.Module):
     def forward(
         self, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, *, packed_seq_params: Any = None, **_: Any
     ) -> Tensor:
-        """[s, b, heads, d] to [s, b, heads * d]. A pack comes without b."""
+        """Map [s, b, heads, d] to [s, b, heads * d]. A pack comes without b."""
         if attention_mask is not None:
             raise ValueError("this attention is always causal: pass attention_mask=None")
         if packed_seq_params is not None:
@@ -83,7 +83,7 @@ class CausalAttention(torch.nn.Module):
 
 
 def local_layer_spec(config: Any) -> Any:
-    """Megatron's local spec of one transformer layer, with the norm and attention above."""
+    """Return Megatron's local spec of one transformer layer, with the norm and attention above."""
     if not hasattr(moe_utils, "te_general_gemm"):
         moe_utils.te_general_gemm = None  # 0.16.1 reads this name even without Transformer Engine
     spec = get_gpt_layer_local_spec(

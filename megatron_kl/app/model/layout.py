@@ -1,4 +1,4 @@
-"""The parallel layout and precision of a job. Like `settings`, this imports no torch."""
+"""Describe the parallel layout and precision of a job. Like `settings`, this imports no torch."""
 
 import dataclasses
 from typing import Literal
@@ -24,7 +24,7 @@ class Layout:
     )
 
     def data_parallel_size(self, world_size: int) -> int:
-        """Raises unless the layout fits `world_size` ranks."""
+        """Return the data-parallel size, and raise unless the layout fits `world_size` ranks."""
         for name in ("tp", "pp", "vpp", "cp", "ep"):
             check_integer(f"--{name}", getattr(self, name))
         for name, size in {"cp": self.cp, "ep": self.ep}.items():

@@ -1,4 +1,4 @@
-"""When a model is built of Transformer Engine's layers, and with which fusions."""
+"""Decide when a model is built of Transformer Engine's layers, and with which fusions."""
 
 from collections.abc import Callable
 from importlib.util import find_spec
@@ -13,7 +13,7 @@ from megatron_kl.app.model.layout import Layout
 
 
 def _why_unusable(layout: Layout, *, dtype: str) -> str | None:
-    """Why an installed Transformer Engine can't run this job."""
+    """Return why an installed Transformer Engine can't run this job."""
     try:
         import transformer_engine.pytorch  # noqa: F401
     except ImportError as error:
@@ -24,7 +24,7 @@ def _why_unusable(layout: Layout, *, dtype: str) -> str | None:
 
 
 def is_chosen(layout: Layout, *, dtype: str) -> bool:
-    """Raises where it was asked for by name and can't run."""
+    """Return whether to use Transformer Engine, and raise where it was asked for by name and can't run."""
     if layout.transformer_impl == "local":
         return False
     is_optional = layout.transformer_impl == "auto"
@@ -48,7 +48,6 @@ def is_chosen(layout: Layout, *, dtype: str) -> bool:
 
 
 def fusions(*, has_experts: bool, for_ddp: bool) -> dict[str, bool]:
-    """Fields of Megatron's TransformerConfig."""
     return {
         "apply_rope_fusion": True,
         "bias_activation_fusion": True,  # SwiGLU, also without a bias
@@ -58,7 +57,7 @@ def fusions(*, has_experts: bool, for_ddp: bool) -> dict[str, bool]:
 
 
 def build(from_spec: Callable[[Any], Any], config: Any) -> Any:
-    """The GPTModel that `from_spec` makes of the spec of one layer."""
+    """Return the GPTModel that `from_spec` makes of the spec of one layer."""
     spec = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec(
         num_experts=config.num_moe_experts, moe_grouped_gemm=config.moe_grouped_gemm, qk_layernorm=config.qk_layernorm
     )

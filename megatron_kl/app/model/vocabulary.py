@@ -1,4 +1,4 @@
-"""Whether two models, or a model and a teacher's file, mean the same tokens by the same ids."""
+"""Check whether two models, or a model and a teacher's file, mean the same tokens by the same ids."""
 
 import hashlib
 import json
@@ -13,7 +13,7 @@ def _tokens(model: ModelFiles) -> dict[int, str]:
 
 
 def tokenizer_fingerprint(model: ModelFiles) -> str | None:
-    """Of the tokens and their ids. Added tokens are left out, since a family's models differ in those."""
+    """Return a hash of the tokens and their ids. Added tokens are left out, since a family's models differ in those."""
     if not model.has_tokenizer:
         return None
     size = model.tokenizer.vocab_size
@@ -22,7 +22,7 @@ def tokenizer_fingerprint(model: ModelFiles) -> str | None:
 
 
 def shared_vocab_size(model: ModelFiles, other: ModelFiles | None) -> int:
-    """The rows that both heads have. Raises unless the two share a tokenizer, and the other rows are padding."""
+    """Count the rows that both heads have. Raise unless the two share a tokenizer, and the other rows are padding."""
     if other is None:
         return model.architecture.vocab_size
     sizes = model.architecture.vocab_size, other.architecture.vocab_size
@@ -44,7 +44,7 @@ def shared_vocab_size(model: ModelFiles, other: ModelFiles | None) -> int:
 
 
 def _differences(model: ModelFiles, other: ModelFiles) -> dict[int, str]:
-    """For each id that the two name otherwise, a clause that says so."""
+    """Return, for each id that the two name otherwise, a clause that says so."""
     mine, theirs = _tokens(model), _tokens(other)
     return {
         index: f"token {index} is {mine[index]!r} in {model.name}, and {theirs[index]!r} in {other.name}"

@@ -1,4 +1,4 @@
-"""The options of `train`, `score` and `bench`. This imports no torch."""
+"""This package has the options of `train`, `score` and `bench`. This imports no torch."""
 
 from megatron_kl.app.options.bench import BENCH_SIZES, BenchOptions
 from megatron_kl.app.options.job import JobOptions, ScoreOptions

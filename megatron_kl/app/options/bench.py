@@ -1,4 +1,4 @@
-"""The options of `bench`."""
+"""Declare the options of `bench`."""
 
 import dataclasses
 import re
@@ -43,7 +43,7 @@ class BenchOptions:
     entropy: bool = option(True, "run the rows that compute the entropy too")
 
     def sizes(self, name: str) -> tuple[int, ...]:
-        """The one or more values of tokens, vocab or hidden."""
+        """Return the one or more values of tokens, vocab or hidden."""
         value = getattr(self, name)
         return tuple(value) if isinstance(value, tuple | list) else (value,)
 

@@ -1,4 +1,4 @@
-"""The options that `train` and `score` share, and `score`'s own."""
+"""Declare the options that `train` and `score` share, and `score`'s own."""
 
 import dataclasses
 from typing import Literal
@@ -16,8 +16,6 @@ def _require(options: object, *names: str) -> None:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class JobOptions(Layout):
-    """What `train` and `score` share."""
-
     config: str | None = None  # the file that the other options were read from
     model: str | None = option(None, "a Hugging Face name or folder, or 'builtin'")
     ref_model: str | None = option(None, "the reference's name or folder")

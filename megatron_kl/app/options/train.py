@@ -1,4 +1,4 @@
-"""The options of `train`."""
+"""Declare the options of `train`."""
 
 import dataclasses
 import json
@@ -12,7 +12,7 @@ from megatron_kl.settings import SCHEDULE_SETTINGS, KLSettings, RegularizerSetti
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PromptOptions:
-    """What only applies when the trainer samples."""
+    """These options apply only when the trainer samples."""
 
     max_prompt_tokens: int | None = option(None, "the longest prompt; by default what the model's context leaves")
     long_prompts: Literal["error", "skip", "keep-start", "keep-end"] = option("error", "what to do with longer ones")
@@ -36,7 +36,7 @@ class PromptOptions:
     save_rollouts: bool = option(False, "write the training samples to OUTPUT/rollouts.jsonl")
 
     def template_arguments(self) -> dict[str, Any]:
-        """What --chat-template-kwargs spells."""
+        """Return what --chat-template-kwargs spells."""
         problem = f"--chat-template-kwargs must be a JSON object, got {self.chat_template_kwargs!r:.80}"
         try:
             arguments = json.loads(self.chat_template_kwargs or "{}")
@@ -160,7 +160,7 @@ class TrainOptions(RegularizerSettings, PromptOptions, JobOptions):
             raise ValueError(f"--batch-size {self.batch_size} would split a group: use a multiple of {size}")
 
     def resolved(self, *, distils: bool, exact: bool = False) -> "TrainOptions":
-        """With the defaults that depend on the data filled in.
+        """Return the options with the defaults that depend on the data filled in.
 
         `distils` says that there are no rewards, and `exact` that a sampled estimator wouldn't serve.
         """
@@ -181,7 +181,7 @@ class TrainOptions(RegularizerSettings, PromptOptions, JobOptions):
 
     @property
     def truncates(self) -> bool:
-        """Whether sampling leaves tokens out."""
+        """Return whether sampling leaves tokens out."""
         return self.top_p < 1 or self.top_k is not None
 
     @property
@@ -189,7 +189,7 @@ class TrainOptions(RegularizerSettings, PromptOptions, JobOptions):
         return self.kl_coef != 0 or self.kl_log_always or self.kl_log_initial
 
     def ineffective_options(self, *, distils: bool) -> list[str]:
-        """A sentence for each option that is set, and that the others leave without effect."""
+        """Return a sentence for each option that is set, and that the others leave without effect."""
         reference = " ".join(["ref_model", *SCHEDULE_SETTINGS, "kl_snapshot_dir"])
         only_built_in = {self.prompts, self.eval_prompts} - {None} == {"builtin"}
         cases = [

@@ -1,4 +1,4 @@
-"""`megatron-kl report`: training runs and score files as one self-contained HTML page."""
+"""Show training runs and score files as one self-contained HTML page."""
 
 import argparse
 import itertools

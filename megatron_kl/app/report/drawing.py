@@ -1,4 +1,4 @@
-"""One chart. Titles and legends stay in the page, so that matplotlib never takes a user's text for a formula."""
+"""Draw one chart. Titles and legends stay in the page, so that matplotlib never takes a user's text for a formula."""
 
 import base64
 import io
@@ -39,7 +39,7 @@ def _plot(axis: Any, curve: Curve) -> None:
 
 
 def draw(curves: Sequence[Curve], *, across: str | None, logarithmic: bool, share: bool) -> str:
-    """A PNG in base64. `across` labels an x axis that isn't the step."""
+    """Return a PNG in base64. `across` labels an x axis that isn't the step."""
     ticker = require("matplotlib.ticker", "plot")
     figure = require("matplotlib.figure", "plot").Figure((3.9, 2.3), layout="constrained")
     axis = figure.subplots()

@@ -1,4 +1,4 @@
-"""The sampled estimators of the KL beside the exact figure, over a score file's tokens."""
+"""Compare the sampled estimators of the KL with the exact figure, over a score file's tokens."""
 
 import collections
 import math
@@ -33,7 +33,6 @@ class Comparison:
         self._negatives: dict[str, TokenMean] = collections.defaultdict(TokenMean)
 
     def add(self, *, exact: Sequence[float], policy: Sequence[float], reference: Sequence[float]) -> None:
-        """One sequence's scored tokens."""
         kl, logprobs, ref_logprobs = torch.tensor([exact, policy, reference], dtype=torch.float64)
         estimates = {"exact": kl} | {name: kl_estimate(logprobs, ref_logprobs, name) for name in _SAMPLED}
         for name, values in estimates.items():

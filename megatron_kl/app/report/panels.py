@@ -1,4 +1,4 @@
-"""Which metrics get a chart, and what each means. One that never moves gets a sentence instead."""
+"""Decide which metrics get a chart, and what each means. One that never moves gets a sentence instead."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -73,7 +73,7 @@ def _metrics(runs: Sequence[Run]) -> list[str]:
 
 
 def _panels(runs: Sequence[Run]) -> list[Panel]:
-    """The fixed ones, and one for each entry of a reward's dictionary."""
+    """Return the fixed ones, and one for each entry of a reward's dictionary."""
     panels = list(_PANELS)
     for metric in _metrics(runs):
         prefix, _, name = metric.partition("reward/")
@@ -89,7 +89,7 @@ def _may_sample_in_half_precision(run: Run) -> bool:
 
 
 def _as_constant(panel: Panel, run: Run) -> str | None:
-    """In words, if the run's values are one number or rounding noise. There must be some."""
+    """Describe the metric in words, if the run's values are one number or rounding noise. There must be some."""
     values = run.series(panel.metric).values()
     written: Callable[[float], str] = percent if panel.share else number
     largest = max(map(abs, values))
@@ -148,6 +148,5 @@ def charts_and_constants(runs: Sequence[Run]) -> tuple[list[Chart], list[Constan
 
 
 def other_metrics(runs: Sequence[Run]) -> list[str]:
-    """Those that no panel shows."""
     shown = {panel.metric for panel in _panels(runs)}
     return [metric for metric in _metrics(runs) if metric not in shown]

@@ -1,4 +1,4 @@
-"""What a training run's folder holds."""
+"""Read what a training run's folder holds."""
 
 import dataclasses
 import statistics
@@ -63,7 +63,7 @@ class Run:
         return before | {row["step"] + 1: row[metric] for row in self.rows if metric in row}
 
     def change(self, headline: Headline) -> str:
-        """From the first tenth's mean to the last tenth's, or from the first evaluation to the last."""
+        """Compare the first tenth's mean with the last tenth's, or the first evaluation with the last."""
         values = list(self.series(headline.metric).values())
         if not values:
             return "-"
@@ -99,7 +99,7 @@ def _rows(path: Path) -> list[Row]:
 
 
 def _phases(rows: list[Row]) -> list[Phase]:
-    """Totals over the run. A rate is that of all the phase's tokens over all its time."""
+    """Return the totals over the run. A rate is that of all the phase's tokens over all its time."""
     keys = dict.fromkeys(key for row in rows for key in row if key.startswith("seconds/"))
     phases = []
     # A step's parts stand above its total, and evaluation, which is none of them, below.

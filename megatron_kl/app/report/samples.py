@@ -1,4 +1,4 @@
-"""Prompts and responses for people to read, and the choice of a few from early and late in a run."""
+"""Read prompts and responses for the page, and choose a few from early and late in a run."""
 
 import dataclasses
 import json
@@ -32,7 +32,7 @@ class Sample:
 
 @dataclasses.dataclass
 class Group:
-    """The first few of one step's `size` responses to one prompt."""
+    """A Group holds the first few of one step's `size` responses to one prompt."""
 
     step: float
     samples: list[Sample] = dataclasses.field(default_factory=list)
@@ -85,7 +85,7 @@ def read_sample(record: Record) -> Sample:
 
 
 class _End:
-    """The groups nearest to one end of a run: its start for `sign` 1, and its finish for -1."""
+    """An end holds the groups nearest to one end of a run: its start for `sign` 1, and its finish for -1."""
 
     def __init__(self, sign: int) -> None:
         self._sign = sign
@@ -102,7 +102,7 @@ class _End:
 
 
 class EarlyAndLate:
-    """Holds a bounded number of a stream's samples. Their rewards play no part in the choice."""
+    """EarlyAndLate holds a bounded number of a stream's samples. Their rewards play no part in the choice."""
 
     def __init__(self) -> None:
         self._start = _End(1)
@@ -129,7 +129,7 @@ class EarlyAndLate:
 
 
 def _by_prompt(groups: Iterable[Group]) -> dict[str, Group]:
-    """Each prompt's first group."""
+    """Return each prompt's first group."""
     first_groups: dict[str, Group] = {}
     for group in groups:
         first_groups.setdefault(group.samples[0].prompt, group)

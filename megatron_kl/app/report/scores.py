@@ -1,4 +1,4 @@
-"""What a file of `score`'s holds: the estimators, and the sequences to show token by token."""
+"""Read what a file of `score`'s holds: the estimators, and the sequences to show token by token."""
 
 import dataclasses
 import json
@@ -49,7 +49,7 @@ class Scores:
         return self.darkest >= KL_ROUNDING
 
     def shade(self, kl: float) -> str:
-        """By the square root, or one outlier would leave every other token white."""
+        """Shade by the square root, or one outlier would leave every other token white."""
         return f"background: rgb(240 100 40 / {_OPACITY * math.sqrt(min(max(kl / self.darkest, 0), 1)):.2f})"
 
 
@@ -81,7 +81,7 @@ def _darkest(samples: list[Sample]) -> float:
 
 
 def read_scores(path: Path, count: int) -> Scores:
-    """Streams the file, and holds the `count` sequences with the highest mean KL. Repeats of one count once."""
+    """Stream the file, and hold the `count` sequences with the highest mean KL. Repeats of one count once."""
     worst: dict[tuple[str, tuple[str, ...], float], Drifted] = {}
     comparison = Comparison()
     chosen = EarlyAndLate()

@@ -1,4 +1,4 @@
-"""A run's settings, in words and as a table."""
+"""Describe a run's settings, in words and as a table."""
 
 import dataclasses
 import json
@@ -89,7 +89,7 @@ def _kl(options: TrainOptions) -> str:
 
 
 def describe(settings: Mapping[str, Any]) -> dict[str, str]:
-    """What a colleague asks first. Empty without a model, since defaults would then be a guess."""
+    """Return what a colleague asks first, or nothing without a model, since defaults would then be a guess."""
     if not settings.get("model"):
         return {}
     options = dataclasses.replace(DEFAULTS, **{name: value for name, value in settings.items() if value is not None})

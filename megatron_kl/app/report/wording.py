@@ -1,8 +1,8 @@
-"""Numbers as the page writes them."""
+"""Format numbers as the page writes them."""
 
 
 def number(value: float) -> str:
-    """To three digits, but 65536 stays as it is."""
+    """Round to three digits, but 65536 stays as it is."""
     return f"{value:.0f}" if 1e3 <= abs(value) < 1e7 else f"{value:z.3g}"
 
 

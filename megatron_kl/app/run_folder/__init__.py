@@ -1,4 +1,4 @@
-"""A run's output folder: who may write to it, which of its files are ours, and what each step adds."""
+"""This package decides who may write to a run's folder, which of its files are ours, and what each step adds."""
 
 from megatron_kl.app.run_folder.folder import RunFolder, saved_options
 from megatron_kl.app.run_folder.names import CHECKPOINTS, CONFIG, EXPORT, METRICS, ROLLOUTS, TIMINGS

@@ -1,4 +1,4 @@
-"""Checkpoints as files: finding them and deleting them. A checkpoint's manifest says which files are its own."""
+"""Find and delete checkpoints. A checkpoint's manifest says which files are its own."""
 
 import contextlib
 import json
@@ -24,7 +24,7 @@ def _own_files(checkpoint: Path) -> list[Path]:
 
 
 def complete(folder: Path) -> list[Path]:
-    """The checkpoints in `folder`, whole or damaged, oldest first. A folder with only a user's files is none."""
+    """Return the checkpoints in `folder`, whole or damaged, oldest first. A folder with only a user's files is none."""
     named = [path for path in folder.glob("step_*") if re.fullmatch(r"step_\d{7,}", path.name)]
     checkpoints = [path for path in named if not path.is_dir() or _own_files(path)]
     return sorted(checkpoints, key=lambda path: int(path.name.removeprefix("step_")))

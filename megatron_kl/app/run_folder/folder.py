@@ -1,4 +1,4 @@
-"""Rank 0's hold on a run's folder, from the lock to the export."""
+"""Manage a run's folder on rank 0, from the lock to the export."""
 
 import contextlib
 import fcntl
@@ -26,18 +26,18 @@ _EXPORTED = f"{EXPORT}/*"
 
 
 def saved_options(options: TrainOptions) -> dict[str, Any]:
-    """All but those that speak of one launch, and not of the run."""
+    """Return all options but those that speak of one launch, and not of the run."""
     values = values_of(options, TrainOptions)
     return {name: value for name, value in values.items() if name not in ("config", "resume", "overwrite")}
 
 
 def _launcher() -> str:
-    """Tells torchrun's restart of this very job from another job."""
+    """Return a name that tells torchrun's restart of this very job from another job."""
     return f"{socket.gethostname()} {os.getppid()} {os.environ.get('TORCHELASTIC_RUN_ID')}"
 
 
 def _finite(values: Mapping[str, Any]) -> dict[str, Any]:
-    """JSON has no NaN."""
+    """Replace what isn't finite by None, since JSON has no NaN."""
     return {name: value if value is not None and math.isfinite(value) else None for name, value in values.items()}
 
 
@@ -151,7 +151,7 @@ class RunFolder:
         return [self.path / CHECKPOINTS / names.DELETING, *(folder / names.PARTIAL for folder in folders)]
 
     def _new_exports(self) -> list[Path]:
-        """What a kill has left of an export that was being moved into place."""
+        """Return what a kill has left of an export that was being moved into place."""
         return [path for folder in (self.path, self.path / EXPORT) if (path := folder / names.NEW_EXPORT).exists()]
 
     def _check_inputs_stay(self) -> None:
@@ -164,7 +164,7 @@ class RunFolder:
                 raise ValueError(f"the input {path} lies in {folder}, which this run would delete: move it out")
 
     def checkpoints(self) -> list[Path]:
-        """This run's, oldest first."""
+        """Return this run's checkpoints, oldest first."""
         complete = checkpoint_files.complete(self.path / CHECKPOINTS)
         return [path for path in complete if f"{CHECKPOINTS}/{path.name}" not in self._ours.replaced]
 
@@ -294,7 +294,7 @@ class RunFolder:
             log.flush()
 
     def metrics(self) -> Iterator[dict[str, Any]]:
-        """Of every step since step 0, whichever launch ran it."""
+        """Yield the metrics of every step since step 0, whichever launch ran it."""
         return logs.rows(self.path / METRICS)
 
     def add_checkpoint(self, staged: Path, step: int) -> None:
@@ -321,7 +321,7 @@ class RunFolder:
 
     @contextlib.contextmanager
     def exporting(self) -> Iterator[Path]:
-        """An empty folder, whose files become the export if the block ends well. The earlier one stays until then."""
+        """Yield an empty folder, whose files replace the earlier export only if the block ends well."""
         destination = self.path / EXPORT
         staged = (destination if destination.exists() else self.path) / names.PARTIAL
         with files.naming(destination, names.MAKE_ROOM):

@@ -1,4 +1,4 @@
-"""Files of JSON Lines that grow with each step. Every line starts with its step."""
+"""Write and read files of JSON Lines that grow with each step. Every line starts with its step."""
 
 import json
 import os
@@ -19,7 +19,7 @@ def _lines(path: Path) -> Iterator[bytes]:
 
 
 def _row(line: bytes) -> dict[str, Any] | None:
-    """None for a line that isn't a step's, or isn't whole."""
+    """Return the line's row, or None for a line that isn't a step's, or isn't whole."""
     try:
         row = json.loads(line) if line.startswith(_START) else {}
     except ValueError:
@@ -28,29 +28,28 @@ def _row(line: bytes) -> dict[str, Any] | None:
 
 
 def _is_debris(line: bytes) -> bool:
-    """Whether the line is blank, or is what a crash leaves: zeros, or the start of a line."""
+    """Return whether the line is blank, or is what a crash leaves: zeros, or the start of a line."""
     has_line_break = b"\n" in line or b"\r" in line
     is_cut_short = not has_line_break and _START.startswith(line[: len(_START)])
     return is_cut_short or not line.strip(b"\0 \t\r\n")
 
 
 def rows(path: Path) -> Iterator[dict[str, Any]]:
-    """The intact lines."""
     return filter(None, map(_row, _lines(path)))
 
 
 def count_steps(path: Path) -> int:
-    """How far the log goes."""
+    """Return how far the log goes."""
     return max((row["step"] + 1 for row in rows(path)), default=0)
 
 
 def damaged_lines(path: Path) -> list[int]:
-    """The numbers of the lines that hold something other than a step, from 1."""
+    """Return the numbers of the lines that hold something other than a step, from 1."""
     return [number for number, line in enumerate(_lines(path), 1) if _row(line) is None and not _is_debris(line)]
 
 
 def has_a_step(path: Path, *, marker: bytes = b"") -> bool:
-    """Whether any line is a step's, with `marker` in it."""
+    """Return whether any line is a step's, with `marker` in it."""
     return any(marker in line and _row(line) for line in _lines(path))
 
 
@@ -61,7 +60,7 @@ class Log:
             self._file = path.open("ab", buffering=0)
 
     def _end_of_steps_before(self, step: int) -> int:
-        """In bytes. It looks past damage, so that no intact line of an earlier step is lost."""
+        """Return the byte at which the earlier steps end. It looks past damage, so that no intact line is lost."""
         position = end = newest = 0
         for line in _lines(self._path):
             position += len(line)

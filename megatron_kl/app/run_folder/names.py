@@ -1,4 +1,4 @@
-"""The parts of a run's folder."""
+"""Name the parts of a run's folder."""
 
 METRICS = "metrics.jsonl"
 TIMINGS = "timings.jsonl"

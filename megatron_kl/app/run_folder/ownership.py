@@ -1,4 +1,4 @@
-"""Which files of a run's folder we wrote. Checkpoints say so themselves, and a record in the folder lists the rest."""
+"""Track which files of a run's folder we wrote. Checkpoints say so themselves, and a record lists the others."""
 
 import contextlib
 import fnmatch
@@ -45,13 +45,13 @@ def _read(folder: Path) -> dict[str, Any] | None:
 
 
 def config_file(folder: Path) -> Path:
-    """The file with the resolved options of the run in `folder`."""
+    """Return the file with the resolved options of the run in `folder`."""
     record = _read(folder) or {"files": {}}
     return folder / next(iter(fnmatch.filter(record["files"], CONFIGS)), CONFIG)
 
 
 def _is_our_config(path: Path) -> bool:
-    """A person's has comments, another order or fewer keys."""
+    """A person's config has comments, another order or fewer keys."""
     yaml = require("yaml", "train")
     with contextlib.suppress(OSError, ValueError, yaml.YAMLError):
         values = yaml.safe_load(path.read_bytes())
@@ -61,7 +61,7 @@ def _is_our_config(path: Path) -> bool:
 
 
 def _recognise(folder: Path, prove_export: ExportProof) -> dict[str, Stamp]:
-    """By their contents, for a folder without a record: version 0.1.0 kept none, and `cp run/*` leaves it behind."""
+    """Know our files by their contents: version 0.1.0 kept no record, and `cp run/*` leaves the record behind."""
     has_metrics = (folder / METRICS).is_file() and logs.has_a_step(folder / METRICS, marker=_METRIC)
     stamps: dict[str, Stamp] = {METRICS: None} if has_metrics else {}
     if _is_our_config(folder / CONFIG):
@@ -117,7 +117,7 @@ class Ownership:
         return name in self._stamps
 
     def names(self, pattern: str = "*") -> list[str]:
-        """The files that are ours at this moment."""
+        """Return the files that are ours at this moment."""
         return [name for name in fnmatch.filter(self._stamps, pattern) if self._is_unchanged(name)]
 
     def add(self, name: str, finished: Path | None = None) -> None:

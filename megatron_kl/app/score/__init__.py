@@ -1,4 +1,4 @@
-"""`megatron-kl score`."""
+"""This package is the command `score`."""
 
 from megatron_kl.app import job
 from megatron_kl.app.options import ScoreOptions

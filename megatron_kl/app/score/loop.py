@@ -30,7 +30,6 @@ from megatron_kl.rl.kl_term import KLTerm
 
 
 def _check_divergence(options: ScoreOptions) -> str:
-    """Returns its canonical name."""
     if not is_dense(options.kl_estimator):
         raise ValueError(
             f"score's --kl-estimator is full, forward or jsd, got {options.kl_estimator}. The summary always has the "
@@ -92,7 +91,7 @@ def _score_window(
 
 
 def _about_scores(options: ScoreOptions, model: ModelFiles, other: ModelFiles) -> dict[str, Any]:
-    """What `train` needs to know before it takes a line's logprobs for its reference."""
+    """Return what `train` needs to know before it takes a line's logprobs for its reference."""
     about: dict[str, Any] = {"temperature": options.temperature}
     if options.ref_top_k and (tokenizer := tokenizer_fingerprint(model) or tokenizer_fingerprint(other)):
         about["ref_top_tokenizer"] = tokenizer

@@ -1,4 +1,4 @@
-"""What `score` writes: a line for each rollout, and a summary beside them."""
+"""Write what `score` gives: a line for each rollout, and a summary beside them."""
 
 import contextlib
 import json
@@ -37,7 +37,7 @@ def _holds_a_summary(path: Path) -> bool:
 
 
 class Output:
-    """Rank 0's. `about` goes on every line, and so does the text if there is a `tokenizer`."""
+    """Rank 0 writes the Output. `about` goes on every line, and so does the text if there is a `tokenizer`."""
 
     _file: TextIO
 

@@ -12,7 +12,7 @@ from megatron_kl.ops.estimators import kl_estimate
 
 
 class Summary:
-    """Over the tokens that a rollout's loss mask keeps. `divergence` names what the exact figure is of."""
+    """A Summary covers the tokens that the loss masks keep. `divergence` names what the exact figure is of."""
 
     def __init__(self, divergence: str) -> None:
         self._divergence = divergence

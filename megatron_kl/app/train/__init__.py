@@ -1,4 +1,4 @@
-"""`megatron-kl train`."""
+"""This package is the command `train`."""
 
 from megatron_kl.app import job
 from megatron_kl.app.options import TrainOptions

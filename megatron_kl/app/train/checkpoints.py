@@ -1,4 +1,4 @@
-"""Atomic, verified checkpoints in Megatron's distributed format, one folder a step."""
+"""Save and load atomic, verified checkpoints in Megatron's distributed format, one folder a step."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -24,7 +24,7 @@ class SaveError(OSError):
 
 
 class _WrittenByTheRank(torch_strategies.TorchDistSaveShardedStrategy):
-    """Megatron's format, written as 0.21 does it.
+    """This strategy writes Megatron's format as 0.21 does.
 
     0.16 writes through helper processes. A scheduler's signal kills those too, and the save then fails or hangs.
     """
@@ -39,7 +39,7 @@ class _WrittenByTheRank(torch_strategies.TorchDistSaveShardedStrategy):
 
 
 def _cause(error: BaseException) -> str:
-    """The first rank's own reason, without the tracebacks that torch wraps around it."""
+    """Return the first rank's own reason, without the tracebacks that torch wraps around it."""
     if isinstance(error, CheckpointException) and error.failures:
         error = next(iter(error.failures.values()))[0]
     while error.__cause__ is not None:
@@ -50,7 +50,7 @@ def _cause(error: BaseException) -> str:
 def save(
     folder: Path, step: int, sharded: dict[str, Any], details: Mapping[str, Any], *, run: RunFolder | None
 ) -> None:
-    """Write a checkpoint in `folder`, and hand it to `run` once it is whole. A collective: only rank 0 has a `run`."""
+    """Write a checkpoint in `folder`, and hand it to rank 0's `run` once it is whole. This is a collective."""
     world = dist.group.WORLD
     partial = folder / PARTIAL
     first = groups.rank(world) == 0
@@ -87,7 +87,7 @@ def damaged(path: Path, reason: object) -> ValueError:
 
 
 def read_manifest(path: Path) -> dict[str, Any]:
-    """The checkpoint's details, after checking that this release can read it and that its files have their sizes."""
+    """Return the checkpoint's details, after checking its format and the sizes of its files."""
     try:
         entries = manifest.read(path)
     except manifest.DamagedError as error:
@@ -99,7 +99,7 @@ def read_manifest(path: Path) -> dict[str, Any]:
 
 
 def verify(path: Path, expected: Mapping[str, str]) -> None:
-    """Raise unless every byte of the files is as it was saved. A collective."""
+    """Raise unless every byte of the files is as it was saved. This is a collective."""
     actual = checksums.hash_files([path / name for name in expected], dist.group.WORLD)
     for name, digest in zip(expected, actual, strict=True):
         if digest != expected[name]:

@@ -1,4 +1,4 @@
-"""The forward passes of sampling: one for all prompts, however ragged, and then one for each token.
+"""This module has the forward passes of sampling: one for all prompts, however ragged, and then one for each token.
 
 Megatron's static KV cache has one position for all rows, and its dynamic one needs FlashAttention. So the cache is
 here, around each layer's core attention, whether that is Transformer Engine's or the local one.
@@ -22,7 +22,7 @@ _WHOLE_SEQUENCES = {"sequence_parallel": False, "reduce_scatter_embeddings": Fal
 
 
 class Decoder:
-    """Continues b `prompts` by up to `most` tokens, inside `attached`. Only the last stage gets logits.
+    """A Decoder continues b `prompts` by up to `most` tokens, inside `attached`. Only the last stage gets logits.
 
     The prompts are padded at the end, where causal attention makes that harmless, and equal ones are computed once.
     New tokens are cached behind the longest prompt, with the padding masked. Each has its true rotary position.
@@ -60,7 +60,7 @@ class Decoder:
             yield
 
     def first_logits(self) -> Tensor | None:
-        """[b, V], after the prompts."""
+        """Return the logits [b, V], after the prompts."""
 
         def last_tokens(_: torch.nn.Module, __: Any, hidden: Tensor) -> Tensor:
             return hidden[self._lengths - 1, self._rows, None]
@@ -70,7 +70,7 @@ class Decoder:
             return self._forward(self._padded)
 
     def next_logits(self, tokens: Tensor) -> Tensor | None:
-        """[b, V], after `tokens` [b]. They go in as one sequence, since fused RoPE gives all rows one position."""
+        """Return logits [b, V] after `tokens` [b], which go in as one row: fused RoPE gives all rows one position."""
         self._positions = self._lengths + self._new_tokens
         self._new_tokens += 1
         return self._forward(tokens[None])
@@ -102,7 +102,7 @@ class Decoder:
         *args: Any,
         **kwargs: Any,
     ) -> Tensor:
-        """Stands in for core attention. Its operands are [s, rows, heads, d] at first, and then [b, 1, heads, d]."""
+        """Stand in for core attention. Its operands are [s, rows, heads, d] at first, and then [b, 1, heads, d]."""
         (batch, slots) = self._visible.shape
         (kv_heads, width) = key.shape[2:]
         end = self._padded.shape[1] + self._new_tokens

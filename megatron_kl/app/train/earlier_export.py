@@ -39,7 +39,7 @@ def _holds_same_weights(checkpoint: Path, export: Path) -> bool:
 
 
 def _content(path: Path) -> Any:
-    """Without the entries of config.json that an export changes."""
+    """Return the file's content, without the entries of config.json that an export changes."""
     if path.name != "config.json":
         return path.read_bytes()
     changed = ("dtype", "torch_dtype", "transformers_weights")
@@ -56,7 +56,7 @@ def _is_of_a_checkpoint(run: Path) -> bool:
 
 
 def proven_files(run: Path, *, source: Path) -> list[str]:
-    """The files of `run`'s export that hold nothing but a checkpoint's weights, and copies from the folder `source`."""
+    """List the exported files that hold nothing but a checkpoint's weights, or are copies from the folder `source`."""
     export = run / EXPORT
     if not _is_of_a_checkpoint(run):
         return []

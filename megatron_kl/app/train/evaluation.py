@@ -1,4 +1,4 @@
-"""The reward and the KL on held-out prompts."""
+"""Measure the reward and the KL on held-out prompts."""
 
 import statistics
 import warnings
@@ -24,7 +24,7 @@ def _forward_step(data: Iterator[dict[str, Any]], model: Any) -> tuple[Tensor, N
 
 
 class Evaluation:
-    """One response to each prompt, from the same random numbers every time, so that a change is the policy's.
+    """An Evaluation samples each prompt once, always from the same random numbers, so that a change is the policy's.
 
     It has a `Reward` of its own, and so a reward's file has another copy of its globals here than in training.
     `precomputed` says that the run's reference is only numbers in its file of rollouts.
@@ -52,7 +52,7 @@ class Evaluation:
         return steps_done % (options.eval_interval or options.steps) == 0 or steps_done == options.steps
 
     def run(self, trainer: Trainer, prefix: str) -> dict[str, float | None]:
-        """On the weights and the reference as they are between two steps. A collective."""
+        """Evaluate on the weights and the reference as they are between two steps. This is a collective."""
         seed_globally(self._options.seed, "held-out")
         with trainer.timings.phase("eval"):
             rollouts = self._sampler.rollouts(
@@ -68,7 +68,7 @@ class Evaluation:
         return {prefix + name: value for name, value in {**response_metrics(rollouts), "kl": kl}.items()}
 
     def _mean_kl(self, trainer: Trainer, rollouts: Sequence[Rollout]) -> float | None:
-        """None if it isn't finite. It takes a training batch's worth at a time, which is known to fit in memory."""
+        """Return None if it isn't finite. It takes one training batch's worth at a time, which fits in memory."""
         options = self._options
         means = []
         weights = []

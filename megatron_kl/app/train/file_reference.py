@@ -1,4 +1,4 @@
-"""The reference that a file of rollouts brings along: each token's logprob, or a teacher's top-k."""
+"""Choose and check the reference that a file of rollouts brings along: each token's logprob, or a teacher's top-k."""
 
 import math
 from collections.abc import Sequence
@@ -15,12 +15,12 @@ _MEND = "Score the file again, or pass --no-precomputed-reference."
 
 
 def other_reference(options: TrainOptions) -> str | None:
-    """The flag that names a reference with weights."""
+    """Return the flag that names a reference with weights."""
     return next((flag(name) for name in ("ref_model", *SCHEDULE_SETTINGS) if getattr(options, name) is not None), None)
 
 
 def reference_field(rollouts: Sequence[Rollout], options: TrainOptions, model: ModelFiles) -> str | None:
-    """Which of "ref_logprobs" and "ref_top_ids" the run uses, if any. Every rollout has then been checked for it."""
+    """Return which of "ref_logprobs" and "ref_top_ids" the run uses, if any, and check every rollout for it."""
     has_logprobs = options.uses_kl and any(rollout.ref_logprobs is not None for rollout in rollouts)
     has_top = any(rollout.ref_top is not None for rollout in rollouts)
     if not options.precomputed_reference or not (has_logprobs or has_top):

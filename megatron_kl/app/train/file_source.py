@@ -1,4 +1,4 @@
-"""Rollout batches from a file, in order and wrapping around."""
+"""Take rollout batches from a file, in order and wrapping around."""
 
 import collections
 import dataclasses
@@ -107,11 +107,10 @@ class FileSource:
                 )
 
     def texts(self) -> Iterator[tuple[str, list[int]]]:
-        """Each rollout's place in the file, and its ids."""
+        """Yield each rollout's place in the file, and its ids."""
         return ((rollout.where, [*rollout.prompt_ids, *rollout.response_ids]) for rollout in self._rollouts)
 
     def first_rollouts(self, steps: int) -> list[Rollout]:
-        """Those that a run of so many steps trains on."""
         return self._rollouts[: steps * self._options.batch_size]
 
     def next_batch(self, step: int) -> list[Rollout]:

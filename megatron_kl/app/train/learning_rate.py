@@ -1,4 +1,4 @@
-"""Megatron's warm-up and decay, as a function of the step."""
+"""Compute Megatron's warm-up and decay, as a function of the step."""
 
 import types
 
@@ -8,7 +8,7 @@ from megatron_kl.app.options import TrainOptions
 
 
 def learning_rate(options: TrainOptions, step: int) -> float:
-    """For the rollout batch that follows `step` others. It has no state, so a resume has nothing to load."""
+    """Return the rate for the batch that follows `step` others. It has no state, so a resume has nothing to load."""
     # In the optimizer's own groups, the scheduler would set the weight decay too, and heed a checkpoint's peak.
     group: dict[str, float] = {}
     scheduler = OptimizerParamScheduler(

@@ -1,4 +1,4 @@
-"""A training run from start to end: check the inputs, resume, take the steps and export."""
+"""Run `train` from start to end: check the inputs, resume, take the steps and export."""
 
 import contextlib
 import dataclasses
@@ -29,7 +29,7 @@ from megatron_kl.ops.kernels.registry import choose_backend
 
 
 def _check(options: TrainOptions) -> None:
-    """Before a download or a model's loading can take minutes."""
+    """Check the settings before a download or a model's loading can take minutes."""
     # Whether kl_rest can act may depend on what the file of rollouts holds.
     check_settings(dataclasses.replace(options.resolved(distils=False), kl_rest=TrainOptions.kl_rest))
     try:
@@ -49,7 +49,7 @@ def _models(options: TrainOptions) -> tuple[ModelFiles, ModelFiles | None]:
 
 
 def _data(options: TrainOptions, model: ModelFiles, vocab_size: int) -> tuple[PromptSource | FileSource, TrainOptions]:
-    """The source of rollouts, and the options with the defaults that follow from it."""
+    """Return the source of rollouts, and the options with the defaults that follow from it."""
     source: PromptSource | FileSource
     if options.prompts:
         options = options.resolved(distils=options.reward is None)
@@ -87,7 +87,7 @@ def _open_folder(options: TrainOptions, model: ModelFiles, reference: ModelFiles
 def _end_run(
     options: TrainOptions, folder: RunFolder | None, chunks: Chunks, model: ModelFiles, *, has_teacher: bool
 ) -> None:
-    """Export the weights, unless the run learnt nothing. A collective, in which only rank 0 has a `folder`."""
+    """Export the weights, unless the run learnt nothing. This is a collective, in which only rank 0 has a `folder`."""
     with groups.failing_together(chunks.world):
         if folder:
             folder.flush()

@@ -1,4 +1,4 @@
-"""The metrics of a step's training passes: the policy loss, the entropy and the share of clipped tokens."""
+"""Sum the metrics of a step's training passes: the policy loss, the entropy and the share of clipped tokens."""
 
 from typing import NamedTuple
 
@@ -12,8 +12,6 @@ from megatron_kl.rl.policy_loss import is_clipped
 
 
 class _LossTerms(NamedTuple):
-    """Per-token values of one shape."""
-
     loss: Tensor
     weights: Tensor
     mask: Tensor
@@ -47,7 +45,7 @@ class LossMetrics:
         self._taken.append(tokens)
 
     def reduce(self) -> dict[str, float]:
-        """The sums over all ranks. It starts again from nothing."""
+        """Return the sums over all ranks. It starts again from nothing."""
         if self._taken:
             tokens = _LossTerms._make(flattened(parts) for parts in zip(*self._taken, strict=True))
             self._taken = []

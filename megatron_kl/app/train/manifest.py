@@ -1,4 +1,4 @@
-"""A checkpoint's manifest: its step, the run's settings, and the size and checksum of each of its files."""
+"""A checkpoint's manifest holds its step, the run's settings, and the size and checksum of each of its files."""
 
 import hashlib
 import json
@@ -29,7 +29,7 @@ def write(checkpoint: Path, entries: Mapping[str, Any]) -> None:
 
 
 def read(checkpoint: Path) -> dict[str, Any]:
-    """In today's format, whichever it was saved in."""
+    """Return the manifest in today's format, whichever it was saved in."""
     try:
         entries = read_json(checkpoint / MANIFEST)
     except (OSError, ValueError) as error:
@@ -43,7 +43,7 @@ def read(checkpoint: Path) -> dict[str, Any]:
 
 
 def _from_format_1(entries: Mapping[str, Any]) -> dict[str, Any]:
-    """It has no checksums, of itself, its files or the run's data."""
+    """Format 1 has no checksums, of itself, its files or the run's data."""
     for name, kind in _FORMAT_1_ENTRIES.items():
         if not isinstance(entries.get(name), kind):
             raise DamagedError(f"{MANIFEST} has no valid {name}")

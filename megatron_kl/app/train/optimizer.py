@@ -1,4 +1,4 @@
-"""Megatron's DDP and optimizer around a model, with a step that a non-finite gradient can't corrupt."""
+"""Wrap a model in Megatron's DDP and optimizer, with a step that a non-finite gradient can't corrupt."""
 
 import contextlib
 import math
@@ -28,7 +28,7 @@ def _place_step(adam: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
 
 
 class Optimizer:
-    """Adam on `chunks.wrapped`. It is TE's or Apex's fused one where Megatron finds either.
+    """The Optimizer runs Adam on `chunks.wrapped`. It is TE's or Apex's fused one where Megatron finds either.
 
     `options` go to Megatron's OptimizerConfig. `overlap` hides the gradient reduction behind backward and, with the
     distributed optimizer, the parameter gather behind forward.
@@ -92,7 +92,7 @@ class Optimizer:
 
     @torch.no_grad()
     def step(self) -> float | None:
-        """Returns the gradient's norm before clipping; or None on every rank, with no update, if it isn't finite."""
+        """Return the gradient's norm before clipping, or None on every rank, with no update, if it isn't finite."""
         if self.megatron.prepare_grads():
             return None
         norm = float(self.megatron.get_grad_norm())
@@ -105,7 +105,7 @@ class Optimizer:
         return norm
 
     def sharded_state_dict(self, *, loading: bool) -> dict[str, Any]:
-        """The model and the optimizer, with its loss scale."""
+        """Return the model and the optimizer, with its loss scale."""
         self.chunks.finish_param_gather()
         metadata = {**_CHECKPOINT_METADATA, "dp_cp_group": self.chunks.dp_cp}
         state = {f"model{i}": model.sharded_state_dict(metadata=metadata) for i, model in enumerate(self.chunks.models)}

@@ -1,4 +1,4 @@
-"""Rollout batches that the policy samples from prompts."""
+"""Let the policy sample rollout batches from prompts."""
 
 import random
 from collections.abc import Iterator
@@ -28,7 +28,7 @@ class PromptSource:
         self._order: list[Tokenized] = []
 
     def texts(self) -> Iterator[tuple[str, list[int]]]:
-        """Each prompt's place in the file, and its ids."""
+        """Yield each prompt's place in the file, and its ids."""
         return ((prompt.where, ids) for prompt, ids in self.prompts)
 
     def _next_prompt(self) -> Tokenized:
@@ -41,7 +41,7 @@ class PromptSource:
         return self._order[index]
 
     def next_batch(self, step: int) -> list[Rollout]:
-        """The whole batch, on every rank."""
+        """Return the whole batch, on every rank."""
         options = self._options
         assert options.group_size is not None
         return self._sampler.rollouts(

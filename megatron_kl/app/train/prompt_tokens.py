@@ -1,4 +1,4 @@
-"""The prompts of a file, as the tokens that the model's own tokenizer and template make of them."""
+"""Read the prompts of a file, as the tokens that the model's own tokenizer and template make of them."""
 
 import inspect
 import re
@@ -21,7 +21,7 @@ _USUAL_ROLES = ("system", "user", "assistant", "tool")
 
 
 def _text_ids(text: str, tokenizer: Any) -> list[int]:
-    """With the tokens that the tokenizer puts around a text, unless the text has them already."""
+    """Return the text's ids with the tokens that the tokenizer puts around a text, unless the text has them already."""
     encoded = tokenizer(text, return_special_tokens_mask=True)
     ids = encoded["input_ids"]
     added = encoded["special_tokens_mask"]
@@ -123,7 +123,7 @@ def _prompts(path: str, options: TrainOptions, *, needs_answer: bool) -> list[Pr
 def tokenized_prompts(
     options: TrainOptions, model: ModelFiles, vocab_size: int, *, path: str | None = None, needs_answer: bool = True
 ) -> list[tuple[Prompt, list[int]]]:
-    """Every prompt of `path`, by default --prompts, with its ids, after --long-prompts has dealt with long ones."""
+    """Return the prompts of `path`, by default --prompts, with their ids, after applying --long-prompts."""
     path = path or str(options.prompts)
     limit = options.max_prompt_tokens
     if limit is None:

@@ -1,4 +1,4 @@
-"""A rollout batch, dealt out to optimizer steps, data-parallel ranks and micro-batches."""
+"""Deal a rollout batch out to optimizer steps, data-parallel ranks and micro-batches."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -26,7 +26,7 @@ def _example(rollout: Rollout) -> Example:
 
 
 class RankBatches:
-    """This rank's share of `rollouts`, with the per-token data that `fields` names.
+    """RankBatches holds this rank's share of `rollouts`, with the per-token data that `fields` names.
 
     Attributes:
         counts: The micro-batches of each optimizer step.

@@ -39,7 +39,7 @@ def _described(label: str, model: ModelFiles) -> dict[str, Any]:
 def _structure(
     options: TrainOptions, model: ModelFiles, reference: ModelFiles | None, precomputed: bool
 ) -> dict[str, Any]:
-    """What a resume can't change, as JSON holds it. A collective."""
+    """Return what a resume can't change, as JSON holds it. This is a collective."""
     # The labels and their values are stored, and compared on a resume. Rewording a label switches its check off.
     if precomputed:
         source = "precomputed"
@@ -62,7 +62,7 @@ def _structure(
 
 
 def _data(options: TrainOptions, model: ModelFiles) -> dict[str, str]:
-    """The checksum of each file that decides what a step trains on, or is measured on. A collective."""
+    """Return the checksum of each file that decides what a step trains on, or is measured on. This is a collective."""
     paths = {f"the file of {name}": path for name, path in inputs.data_files(options).items()}
     paths |= {f"--model's {name}": model.folder / name for name in side_files(model.folder)}
     return dict(zip(paths, checksums.hash_files(list(paths.values()), dist.group.WORLD), strict=True))
@@ -81,7 +81,7 @@ def _refusal(manifest: dict[str, Any], changes: str) -> ValueError:
 
 
 class Checkpointer:
-    """Making one is a collective, as are its methods. Only rank 0 has a `folder`."""
+    """Making a Checkpointer is a collective, as are its methods. Only rank 0 has a `folder`."""
 
     def __init__(
         self,
@@ -99,7 +99,7 @@ class Checkpointer:
         self._data = _data(options, model)
 
     def newest(self) -> dict[str, Any] | None:
-        """The manifest of the verified checkpoint to resume from, if any."""
+        """Return the manifest of the verified checkpoint to resume from, if any."""
         world = dist.group.WORLD
         with groups.failing_together(world):
             manifest = self._read_newest(self._folder) if self._folder and self._folder.resumes else None
@@ -164,7 +164,7 @@ def _sharded(trainer: Trainer, *, loading: bool) -> dict[str, Any]:
 
 
 def _reference_checksums(trainer: Trainer) -> dict[str, str]:
-    """Of this rank's share of a --ref-model that is swapped into the policy's tensors."""
+    """Return the checksums of this rank's share of a --ref-model that is swapped into the policy's tensors."""
     snapshot = trainer.kl.sharded_state_dict()["snapshots"].get("0", {})
     return {name: checksums.hash_tensor(entry.data) for name, entry in snapshot.items()}
 

@@ -1,4 +1,4 @@
-"""What a batch of rollouts shows by itself, and the warnings that follow from it."""
+"""Measure what a batch of rollouts shows by itself, and give the warnings that follow from it."""
 
 import collections
 import statistics
@@ -17,7 +17,7 @@ def _mean(values: Sequence[float | None]) -> float | None:
 
 
 def response_metrics(rollouts: Sequence[Rollout]) -> dict[str, float | None]:
-    """Means over the responses. An entry of a reward's dictionary counts where it was given."""
+    """Return means over the responses. An entry of a reward's dictionary counts where it was given."""
     entries = [rollout.fields.get("reward_metrics") or {} for rollout in rollouts]
     names = sorted({name for entry in entries for name in entry})
     return {
@@ -29,7 +29,7 @@ def response_metrics(rollouts: Sequence[Rollout]) -> dict[str, float | None]:
 
 
 def signal_metrics(rollouts: Sequence[Rollout]) -> dict[str, float | None]:
-    """The rewards' standard deviation over the batch, and the share of groups whose rewards are all equal."""
+    """Return the rewards' standard deviation over the batch, and the share of groups whose rewards are all equal."""
     groups = collections.defaultdict(list)
     for rollout in rollouts:
         if rollout.reward is not None:
@@ -42,7 +42,7 @@ def signal_metrics(rollouts: Sequence[Rollout]) -> dict[str, float | None]:
 
 
 class MetricWarnings:
-    """Gives each warning once in a run. `samples` says that the run makes its own responses."""
+    """MetricWarnings gives each warning once in a run. `samples` says that the run makes its own responses."""
 
     def __init__(self, *, samples: bool = True) -> None:
         self._limit = ", --max-new-tokens" if samples else " of the sampler that wrote them"

@@ -1,4 +1,4 @@
-"""From prompts to rollouts: the ranks share the sampling, and the reward judges the responses."""
+"""Turn prompts into rollouts: the ranks share the sampling, and the reward scores the responses."""
 
 import dataclasses
 import random
@@ -24,7 +24,7 @@ Tokenized = tuple[Prompt, list[int]]
 
 
 class Sampler:
-    """Reads and checks the training prompts, or the `held_out` ones.
+    """A Sampler reads and checks the training prompts, or the `held_out` ones.
 
     Attributes:
         prompts: Each prompt, with its ids.
@@ -58,7 +58,7 @@ class Sampler:
     def rollouts(
         self, chunks: Chunks, prompts: Sequence[Tokenized], *, group_size: int, seed: str, step: int, timings: Timings
     ) -> list[Rollout]:
-        """A group for each prompt, all of them on every rank. Their `fields` have the text, for people to read."""
+        """Return a group for each prompt, all on every rank. Their `fields` have the text, for people to read."""
         items = [item for item in prompts for _ in range(group_size)]
         with timings.phase("sample"):
             responses = self._sample(chunks, [ids for _, ids in items], seed)

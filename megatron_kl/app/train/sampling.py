@@ -23,7 +23,7 @@ class Response(NamedTuple):
 
 
 def keep_mask(logits: Tensor, *, top_k: int | None, top_p: float) -> Tensor:
-    """Which of `logits` [b, V] stay: the best `top_k`, and of those the fewest whose share of them reaches `top_p`.
+    """Keep the best `top_k` of `logits` [b, V], and of those the fewest whose share of them reaches `top_p`.
 
     Ties go to the lower id.
     """
@@ -38,7 +38,7 @@ def keep_mask(logits: Tensor, *, top_k: int | None, top_p: float) -> Tensor:
 
 
 def draw(logits: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
-    """Tokens [b] and their logprobs, by inverting softmax(logits)'s distribution function at `uniforms` [b].
+    """Return tokens [b] and their logprobs, by inverting softmax(logits)'s distribution function at `uniforms` [b].
 
     That function runs in the order of the ids, so rounding that swaps two tokens' ranks doesn't change the draw.
     """
@@ -52,7 +52,7 @@ def draw(logits: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _listed(keep: Tensor) -> list[np.ndarray]:
-    """Each row's ids, from a mask [b, V]."""
+    """Return each row's ids, from a mask [b, V]."""
     ids = keep.nonzero()[:, 1].int().cpu().numpy()
     return np.split(ids, keep.sum(1).cumsum(0)[:-1].tolist())
 

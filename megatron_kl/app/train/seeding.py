@@ -1,4 +1,4 @@
-"""The global random generators, which only a user's reward function draws from."""
+"""Seed the global random generators, which only a user's reward function draws from."""
 
 import random
 

@@ -1,4 +1,4 @@
-"""A scheduler's or a person's request that the run stop. It is noted at once, and acted on where that is safe."""
+"""Listen for a signal that asks the run to stop. It is noted at once, and acted on where that is safe."""
 
 import contextlib
 import os
@@ -50,14 +50,14 @@ def listening() -> Iterator[None]:
 
 
 def requested() -> int:
-    """The signal that this rank has had, or 0. A torchrun that died without passing one on counts as SIGHUP."""
+    """Return the signal that this rank has had, or 0. A torchrun that died without passing one on counts as SIGHUP."""
     is_orphan = _listener.launcher not in (None, os.getppid())
     return _listener.received or (signal.SIGHUP if is_orphan else 0)
 
 
 @contextlib.contextmanager
 def interruptible() -> Iterator[None]:
-    """For work of this rank alone, which may outlast a scheduler's patience. A request raises InterruptedError."""
+    """Let a request interrupt this rank's own work, which may outlast a scheduler's grace, with InterruptedError."""
     _raise_if_requested()
     try:
         _listener.interrupts = True

@@ -1,4 +1,4 @@
-"""A run's steps: take them, log them, and save often enough that a stop or an error costs none that has finished."""
+"""Take a run's steps, log them, and save often enough that a stop or an error costs none that has finished."""
 
 import contextlib
 import signal
@@ -31,13 +31,13 @@ _FAILURE_TIMEOUT = 5.0  # seconds for which a rank with an error waits for the o
 
 
 def is_time_to_save(*, since_save: float, last_update: float, last_save: float) -> bool:
-    """All are seconds. An update can't be cut short, so if one and a save outlast a stop's grace, don't wait for it."""
+    """Decide from seconds. An update can't be cut short, so if one and a save outlast a stop's grace, save early."""
     stop_would_fail = last_update + last_save > _GRACE_SECONDS
     return since_save >= SAVE_SECONDS or (stop_would_fail and since_save >= _WORK_PER_SAVE * last_save)
 
 
 class StepLoop:
-    """Making one is a collective, as is `run`. Only rank 0 has a `folder`."""
+    """Making a StepLoop is a collective, as is `run`. Only rank 0 has a `folder`."""
 
     def __init__(
         self,
@@ -66,7 +66,7 @@ class StepLoop:
         self._update_seconds = 0.0
 
     def run(self, *, owes_evaluation: bool) -> bool:
-        """Returns whether the run reached its last step. `owes_evaluation` says that a stop cut the last one short."""
+        """Return whether the run reached its last step. `owes_evaluation` says that a stop cut the last one short."""
         try:
             if owes_evaluation:
                 self._catch_up_on_evaluation()
@@ -89,7 +89,7 @@ class StepLoop:
         return not stop
 
     def _take_steps(self) -> int:
-        """Returns the signal that ended them early, or 0."""
+        """Take the steps, and return the signal that ended them early, or 0."""
         start = self._trainer.kl.steps_done
         tqdm = require("tqdm", "train").tqdm
         with tqdm(initial=start, total=self._options.steps, unit="step", disable=self._folder is None) as bar:
@@ -143,7 +143,6 @@ class StepLoop:
                 self._folder.amend(self._trainer.kl.steps_done - 1, held_out)
 
     def _largest(self, *values: int) -> list[int]:
-        """Over all ranks."""
         mine = torch.tensor(values, dtype=torch.int64, device=self._trainer.chunks.device)
         return groups.all_reduce(mine, self._world, dist.ReduceOp.MAX).tolist()
 

@@ -1,4 +1,4 @@
-"""Where a response ends: at one of the model's stop tokens, or at a stop string."""
+"""Decide where a response ends: at one of the model's stop tokens, or at a stop string."""
 
 from collections.abc import Callable, Sequence
 
@@ -32,7 +32,7 @@ class StopCriteria:
         return has_ended
 
     def text(self, tokens: list[int]) -> str:
-        """Without special tokens, and without what the last token holds beyond a stop string."""
+        """Decode without special tokens, and without what the last token holds beyond a stop string."""
         text = self._model.tokenizer.decode(tokens, skip_special_tokens=True)
         whole = self._model.tokenizer.decode(tokens)
         ends = [whole.index(string) + len(string) for string in self._strings if string in whole]

@@ -1,4 +1,4 @@
-"""Where a step's time goes."""
+"""Measure where a step's time goes."""
 
 import collections
 import contextlib
@@ -15,7 +15,7 @@ def _now() -> float:
 
 
 class Timings:
-    """Wall time by phase on this rank, and the tokens of all ranks."""
+    """Timings holds the wall time by phase on this rank, and the tokens of all ranks."""
 
     def __init__(self) -> None:
         self._seconds: dict[str, float] = collections.defaultdict(float)
@@ -31,7 +31,7 @@ class Timings:
         self._tokens[name] += tokens
 
     def take(self) -> dict[str, float]:
-        """The figures since the last call."""
+        """Return the figures since the last call."""
         figures = {f"seconds/{name}": seconds for name, seconds in self._seconds.items()}
         figures |= {f"tokens_per_second/{name}": count / self._seconds[name] for name, count in self._tokens.items()}
         self._seconds.clear()

@@ -1,4 +1,4 @@
-"""One step of GRPO or of distillation, built on `KLRegularizer` as a user's loop would be."""
+"""Take one step of GRPO or of distillation, built on `KLRegularizer` as a user's loop would be."""
 
 import functools
 import statistics
@@ -31,7 +31,7 @@ _FULL_RECOMPUTATION = {"recompute_granularity": "full", "recompute_method": "uni
 
 
 def is_precomputed(fields: Sequence[str]) -> bool:
-    """Whether the rollouts bring their reference along."""
+    """Return whether the rollouts bring their reference along."""
     return "ref_logprobs" in fields or "ref_top_ids" in fields
 
 
@@ -40,7 +40,7 @@ def _is_unscored(rollout: Rollout) -> bool:
 
 
 def _reference(options: TrainOptions, model: ModelFiles, reference: ModelFiles | None) -> dict[str, Any]:
-    """For `KLRegularizer`. Weights that fit the policy's tensors are swapped into them, and so stay off the device."""
+    """Return `KLRegularizer`'s keywords. Weights that fit the policy's tensors are swapped in, and stay on the host."""
     if reference is None:
         return {}
     if reference.architecture == model.architecture or not options.uses_kl:
@@ -125,7 +125,7 @@ class Trainer:
         }
 
     def _prepare(self, rollouts: Sequence[Rollout]) -> list[MiniBatch]:
-        """Everything before the first update: the reference's pass, and the advantages."""
+        """Do everything before the first update: the reference's pass, and the advantages."""
         local = RankBatches(rollouts, self._fields, self._options, self.chunks, steps=self._options.optimizer_steps)
         minibatches = self.kl.prepare(
             forward_step_func=self._forward_step,
@@ -140,7 +140,7 @@ class Trainer:
         return minibatches
 
     def _update(self, minibatches: list[MiniBatch], lr: float) -> list[float]:
-        """Returns the gradient's norm for each optimizer step that wasn't skipped."""
+        """Take the optimizer steps, and return the gradient's norm for each that wasn't skipped."""
         self.optimizer.set_lr(lr)
         norms = []
         for minibatch in minibatches:

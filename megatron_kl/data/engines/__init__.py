@@ -1,1 +1,1 @@
-"""The responses of inference engines: their tokens, their keep sets, and their top logprobs as a teacher."""
+"""This package reads inference engines' responses: their tokens, their keep sets and their top logprobs."""

@@ -1,4 +1,4 @@
-"""SGLang's /generate responses, and the choices of its chat responses with return_meta_info."""
+"""Read SGLang's /generate responses, and the choices of its chat responses with return_meta_info."""
 
 import base64
 import functools
@@ -38,7 +38,7 @@ def with_sampled_tokens(sets: list[list[int]], response: list[int]) -> list[list
 
 
 def top_logprobs(record: Record) -> dict[str, RawTopLogprobs]:
-    """The top logprobs that the response has, by their kind."""
+    """Return the top logprobs that the response has, by their kind."""
     meta = Record(record.where, record.need("meta_info"))
     by_kind = {}
     if _has_top(meta, "input"):
@@ -51,7 +51,7 @@ def top_logprobs(record: Record) -> dict[str, RawTopLogprobs]:
 
 
 def _pairs(meta: Record, entries: Any) -> Position:
-    """(id, logprob) from SGLang's (logprob, id, text)."""
+    """Return (id, logprob) from SGLang's (logprob, id, text)."""
     entries = entries or []
     if not isinstance(entries, list) or not all(isinstance(e, list | tuple) and len(e) >= 2 for e in entries):
         raise meta.error(f"SGLang's logprobs must be a list of [logprob, id, text], got {entries!r:.60}")
@@ -83,7 +83,7 @@ def _has_flat(meta: Record, name: str) -> bool:
 
 
 def _flat(meta: Record, name: str, dtype: str) -> list[Any]:
-    """An array that SGLang sends as a list, or in base64."""
+    """Return an array that SGLang sends as a list, or in base64."""
     if meta.get(f"{name}_b64_dtype") not in (None, dtype):
         raise meta.error(f"{name}_b64_dtype is {meta.get(f'{name}_b64_dtype')!r:.40}, and only {dtype} can be read")
     if f"{name}_b64" in meta:
@@ -92,7 +92,7 @@ def _flat(meta: Record, name: str, dtype: str) -> list[Any]:
 
 
 def _keep_sets(meta: Record, response: list[int]) -> Fields:
-    """With the logprobs over them, where output_token_logprobs are over the whole vocabulary."""
+    """Return the keep sets with the logprobs over them, where output_token_logprobs are over the whole vocabulary."""
     if "top_p_token_ids" in meta:  # slime's patch of SGLang, whose output_token_logprobs are over the set
         names = ("top_p_token_ids", "top_p_token_offsets")
         arrays = {n: _decoded(meta, n, "int32") if isinstance(meta.get(n), str) else meta.get(n) for n in names}

@@ -12,7 +12,7 @@ Position = list[tuple[Any, Any]]  # (id, logprob) of one token's likeliest alter
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RawTopLogprobs:
-    """Top logprobs that a row holds. They are parsed only if they become the teacher.
+    """RawTopLogprobs are the top logprobs that a row holds. They are parsed only if they become the teacher.
 
     Attributes:
         positions: An entry for each token, up to the last one.
@@ -28,7 +28,7 @@ class RawTopLogprobs:
 
 
 def choose(record: Record, by_kind: Mapping[str, RawTopLogprobs], wanted: str) -> str | None:
-    """The kind of top logprobs that becomes the teacher. `wanted` is a kind, or "auto"."""
+    """Return the kind of top logprobs that becomes the teacher. `wanted` is a kind, or "auto"."""
     if wanted != "auto" and wanted not in by_kind:
         raise record.error(f"--teacher-logprobs is {wanted}, but this row has no top logprobs of its {wanted} tokens")
     if wanted == "auto" and len(by_kind) > 1:
@@ -48,12 +48,12 @@ def fields_from_generated(top: RawTopLogprobs, *, temperature: float) -> Fields:
 def fields_from_scored_rollout(
     record: Record, top: RawTopLogprobs, *, prompt: list[int], response: list[int]
 ) -> Fields:
-    """For a rollout whose prompt and response together were the teacher's prompt."""
+    """Return the teacher's fields for a rollout whose prompt and response together were the teacher's prompt."""
     return _fields(_aligned(record, top, [*prompt, *response], response_length=len(response)), temperature=1.0)
 
 
 def fields_from_scored_prompt(record: Record, top: RawTopLogprobs, *, prompt: list[int]) -> Fields:
-    """For an engine's response alone. The rollout is its prompt, split at the row's prompt_length."""
+    """Return the fields for an engine's response alone. The rollout is its prompt, split at the row's prompt_length."""
     if "prompt_length" in record:
         start = record.number("prompt_length")
         if not (start.is_integer() and 1 <= start <= len(prompt)):
@@ -71,7 +71,7 @@ def fields_from_scored_prompt(record: Record, top: RawTopLogprobs, *, prompt: li
 
 
 def _aligned(record: Record, top: RawTopLogprobs, text: list[int], *, response_length: int | None) -> list[Position]:
-    """The entries of the last `response_length` tokens of `text`, or all, once they are known to be about it."""
+    """Return the entries of the last `response_length` tokens of `text`, or all, once they are known to be about it."""
     positions = top.positions()
     if top.tokens is None:  # vLLM has an entry for every token, with that token in it
         listed = ({str(token) for token, _ in position} for position in positions)

@@ -1,4 +1,4 @@
-"""vLLM's chat, completions and generate responses. A `choice` also has the fields of the response around it."""
+"""Read vLLM's chat, completions and generate responses. A `choice` also has the fields of the response around it."""
 
 import re
 from typing import Any
@@ -37,7 +37,7 @@ def fields(choice: Record, *, temperature: float, mode: str | None) -> Fields:
 
 
 def top_logprobs(choice: Record, *, mode: str | None) -> dict[str, RawTopLogprobs]:
-    """The top logprobs that the response has, by their kind."""
+    """Return the top logprobs that the response has, by their kind."""
     by_kind = prompt_top_logprobs(choice)
     if "logprobs" not in choice:
         return by_kind
@@ -64,7 +64,7 @@ def prompt_top_logprobs(record: Record) -> dict[str, RawTopLogprobs]:
 
 
 def _position(record: Record, top: Any) -> Position:
-    """From chat's list of entries, completions' {token: logprob}, or prompt_logprobs' {id: entry}."""
+    """Read chat's list of entries, completions' {token: logprob}, or prompt_logprobs' {id: entry}."""
     if not top:
         return []
     if isinstance(top, list):

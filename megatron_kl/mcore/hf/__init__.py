@@ -1,1 +1,1 @@
-"""Hugging Face configs and weights."""
+"""This package reads and writes Hugging Face configs and weights."""

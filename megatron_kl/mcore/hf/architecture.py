@@ -1,4 +1,4 @@
-"""The Llama-family architectures, read from a Hugging Face config.json."""
+"""Describe the Llama-family architectures, read from a Hugging Face config.json."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -26,7 +26,7 @@ _LLAMA3_ROPE = ("factor", "low_freq_factor", "high_freq_factor", "original_max_p
 
 
 def _rope(config: Mapping[str, Any]) -> dict[str, Any]:
-    """The rotary settings, with transformers' precedence among the places that a config has for them."""
+    """Return the rotary settings, with transformers' precedence among the places that a config has for them."""
     parameters = config.get("rope_parameters") or {}
     rope = {"rope_theta": config.get("rope_theta", 10000.0), **(config.get("rope_scaling") or parameters)}
     if parameters.get("rope_theta", rope["rope_theta"]) != rope["rope_theta"]:
@@ -71,7 +71,7 @@ class Architecture:
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> "Architecture":
-        """Refuses, by name, whatever would make the Megatron model compute something else."""
+        """Refuse, by name, whatever would make the Megatron model compute something else."""
         kind = config.get("model_type")
         if kind not in MODEL_TYPES or not all(
             name.endswith("ForCausalLM") for name in config.get("architectures") or []

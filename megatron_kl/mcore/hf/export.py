@@ -23,7 +23,7 @@ _FILE_BYTES = 4 << 30
 
 
 def side_files(source: Path) -> list[str]:
-    """All that an export takes over from the folder `source`, such as the tokenizer and each of its templates."""
+    """List all that an export takes over from the folder `source`, such as the tokenizer and its templates."""
     paths = {path for pattern in SIDE_FILES for path in source.glob(pattern) if path.is_file()}
     return sorted(str(path.relative_to(source)) for path in paths)
 
@@ -40,7 +40,7 @@ def _writing(world: groups.Group) -> Iterator[None]:
 
 
 def export(chunks: Chunks, source: Path, destination: Path | None) -> None:
-    """Fill rank 0's empty folder `destination` like `source`. It holds one file's worth at a time. A collective."""
+    """Fill rank 0's empty folder `destination` like `source`, one file at a time. This is a collective."""
     save_file = require("safetensors.torch", "train").save_file
     arch = read_architecture(source)
     dtype = chunks.config.params_dtype

@@ -1,4 +1,4 @@
-"""How Megatron's tensors are made of Hugging Face's.
+"""This module says how Megatron's tensors are made of Hugging Face's.
 
 Tensors go by their key in the sharded state dict, which Transformer Engine's layers and the local ones share.
 """
@@ -29,7 +29,7 @@ _LAYER = {
 
 
 def hf_shapes(arch: Architecture) -> dict[str, tuple[int, ...]]:
-    """Every tensor of a checkpoint."""
+    """Return the shape of every tensor of a checkpoint."""
     hidden = arch.hidden_size
     inner = arch.intermediate_size
     queries = arch.heads
@@ -59,7 +59,7 @@ def hf_shapes(arch: Architecture) -> dict[str, tuple[int, ...]]:
 
 
 def _stack(key: str, indices: tuple[int, ...], arch: Architecture, rows: int) -> list[tuple[str, int, int]]:
-    """The (Hugging Face name, first row, row count) that make up Megatron's unsharded tensor, top to bottom."""
+    """Return the (Hugging Face name, first row, row count) that make up Megatron's unsharded tensor, top to bottom."""
     if key in _TOP:
         return [(_TOP[key], 0, rows if key.startswith("decoder") else arch.vocab_size)]
     key = key.removeprefix("decoder.layers.")
@@ -91,7 +91,7 @@ class Piece(NamedTuple):
 
 
 def pieces(shard: Any, arch: Architecture) -> Iterator[Piece]:
-    """The parts of a ShardedTensor. Rows that only pad the vocabulary are in none."""
+    """Return the parts of a ShardedTensor. Rows that only pad the vocabulary are in none."""
     lead = shard.prepend_axis_num
     data = shard.data.detach()
     first, *others = shard.global_offset[lead:]
@@ -108,7 +108,7 @@ def pieces(shard: Any, arch: Architecture) -> Iterator[Piece]:
 
 
 def shards_of(entry: Any) -> list[Any]:
-    """The ShardedTensors of one entry of a sharded state dict: a fused gate and up projection has two."""
+    """Return the ShardedTensors of one entry of a sharded state dict: a fused gate and up projection has two."""
     if hasattr(entry, "build_fn"):
         return list(entry.build())
     return [entry] if hasattr(entry, "global_offset") and hasattr(entry, "local_shape") else []

@@ -47,7 +47,7 @@ def read_architecture(folder: Path) -> Architecture:
 
 
 def has_weights(folder: Path) -> bool:
-    """Whether it looks like a Hugging Face folder with safetensors."""
+    """Return whether it looks like a Hugging Face folder with safetensors."""
     config = folder / "config.json"
     return config.is_file() and (any(folder.glob("*.safetensors*")) or "transformers_weights" in read_json(config))
 
@@ -63,7 +63,7 @@ def _named_file(folder: Path, name: object, *, named_in: str) -> Path:
 
 
 def _weight_files(folder: Path) -> list[Path]:
-    """Those that transformers reads, in its order: what config.json names, else the single file, else the index's."""
+    """List what transformers would read: the file that config.json names, else the single file, else the index's."""
     named = read_json(folder / "config.json").get("transformers_weights")
     if named is not None:
         first = _named_file(folder, named, named_in="config.json")
@@ -99,7 +99,7 @@ def _stored_tensors(folder: Path) -> dict[str, Any]:
 
 @dataclasses.dataclass(frozen=True)
 class _ExpertMatrix:
-    """Some rows of one expert, in a stored tensor [experts, rows, columns]. It reads like a safetensors slice."""
+    """This reads some rows of one expert from a stored tensor [experts, rows, columns], as a safetensors slice does."""
 
     fused: Any
     expert: int
@@ -134,7 +134,7 @@ def _with_separate_experts(stored: Mapping[str, Any], folder: Path) -> dict[str,
 
 
 def open_tensors(folder: Path, arch: Architecture) -> dict[str, Any]:
-    """Lazy slices by the names of `hf_shapes`, after checking that they are exactly the architecture's tensors."""
+    """Return lazy slices by the names of `hf_shapes`, after checking that they are the architecture's tensors."""
     tensors = _with_separate_experts(_stored_tensors(folder), folder)
     if arch.tied and OUTPUT in tensors:
         copy = tensors.pop(OUTPUT)

@@ -1,4 +1,4 @@
-"""Reward functions: the built-in ones, and users' own in our signature, verl's or TRL's."""
+"""This package has the reward functions: the built-in ones, and users' own in our signature, verl's or TRL's."""
 
 from megatron_kl.app.train.rewards.maths import math_verify
 from megatron_kl.app.train.rewards.results import RewardResult

@@ -1,4 +1,4 @@
-"""Answers as data sets write them."""
+"""Read answers as data sets write them."""
 
 import math
 import re
@@ -13,13 +13,13 @@ _TYPESETTING = re.compile(r"\\?[$€£¥]|\\! *")
 
 
 def final_result(text: str) -> str:
-    """What follows "####" on the last line, which is where GSM8K puts its result. Otherwise, the whole text."""
+    """Return what follows "####" on the last line, which is where GSM8K puts its result. Otherwise, the whole text."""
     result = text.rpartition("####")[2].strip()
     return result if result and "\n" not in result else text.strip()
 
 
 def alternatives(answer: object) -> list[str]:
-    """Each right answer, as text. Blank ones are left out."""
+    """Return each right answer, as text. Blank ones are left out."""
     if isinstance(answer, Mapping):
         if not answer.keys() & _ANSWER_KEYS:
             raise ValueError(f"a dictionary of answers needs one of the keys {', '.join(_ANSWER_KEYS)}")
@@ -34,12 +34,12 @@ def alternatives(answer: object) -> list[str]:
 
 
 def without_typesetting(text: str) -> str:
-    """Without currency signs, and with the plain comma and minus in place of typeset ones."""
+    """Return the text without currency signs, and with the plain comma and minus in place of typeset ones."""
     return _TYPESETTING.sub("", text).replace("{,}", ",").replace("\N{MINUS SIGN}", "-")
 
 
 def plain_number(text: str) -> str | None:
-    """One spelling for each number: "025", "1,000" and "18.90" give "25", "1000" and "18.9". None for other text."""
+    """Spell each number one way: "025", "1,000" and "18.90" give "25", "1000" and "18.9". Other text gives None."""
     if not _NUMBER.fullmatch(text):
         return None
     digits = f"{Decimal(text.replace(',', '')):f}"

@@ -1,4 +1,4 @@
-"""From the value of --reward to a function."""
+"""Load the function that --reward names."""
 
 import importlib
 import importlib.util

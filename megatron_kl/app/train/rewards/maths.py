@@ -1,4 +1,4 @@
-"""The reward for a mathematically equal result. math-verify compares, and this decides what it is given to read."""
+"""Reward a mathematically equal result. math-verify compares, and this module decides what it gets to read."""
 
 import functools
 import re
@@ -23,12 +23,12 @@ def _number(text: str) -> str | None:
 
 
 def _without_percent(text: str, *, exponent: int) -> str:
-    """With each percentage as its number times 10^exponent. Some versions of math-verify's parser stop at %."""
+    """Write each percentage as its number times 10^exponent. Some versions of math-verify's parser stop at %."""
     return _PERCENTAGE.sub(lambda match: f"{Decimal(match[1].replace(',', '')).scaleb(exponent):f}", text)
 
 
 def _is_same_text(response: str, gold: str) -> bool:
-    """Such as "Yes." for \\text{yes}. math-verify finds no result in a bare word."""
+    """Compare words, such as "Yes." and \\text{yes}. math-verify finds no result in a bare word."""
     predicted, wanted = (
         match[1].casefold() if (match := _WORDS.fullmatch(text)) else text for text in (response, gold)
     )
@@ -47,7 +47,7 @@ def _as_latex(text: str) -> str:
 
 @functools.lru_cache(maxsize=4096)
 def _formula(text: str) -> list[Any]:
-    """The expression, if sympy can make one, and then its text. It never settles for a part of the formula."""
+    """Return the expression, if sympy can make one, and then its text. It never settles for a part of the formula."""
     library = require("math_verify", "math")
     return library.parse(_as_latex(text), [library.LatexExtractionConfig()], extraction_mode="first_match")
 
@@ -71,7 +71,7 @@ def _gold_answers(answer: object, is_multiple_answer: object) -> list[str]:
 
 
 def check_answer(answer: object, is_multiple_answer: object = False) -> None:
-    """Raises unless math-verify can read it."""
+    """Raise unless math-verify can read the answer."""
     golds = _gold_answers(answer, is_multiple_answer)
     if len(golds) > 1:
         warn_once(
@@ -93,7 +93,7 @@ def _is_equal(predicted: list[Any], gold: str) -> bool:
 
 
 def math_verify(response: str, answer: object, is_multiple_answer: object = False) -> float:
-    """1 if the response's final result is mathematically equal to the answer, by math-verify."""
+    """Return 1 if the response's final result is mathematically equal to the answer, by math-verify."""
     golds = _gold_answers(answer, is_multiple_answer)
     if any(_is_same_text(final_result(response), gold) for gold in golds):
         return 1.0

@@ -1,4 +1,4 @@
-"""What a reward function returns, as one number to train on and others to log."""
+"""Read what a reward function returns, as one number to train on and others to log."""
 
 import collections
 import contextlib
@@ -29,7 +29,7 @@ def numbers_among(entries: Mapping[Any, Any]) -> dict[str, float]:
 
 
 def read_result(result: Any, key: str | None) -> RewardResult:
-    """A number, or a dictionary whose reward is under `key`, "score" or "reward"."""
+    """Read a number, or a dictionary whose reward is under `key`, "score" or "reward"."""
     if not isinstance(result, Mapping):
         if key is not None:
             raise ValueError(f"returned {result!r:.60}, and --reward-key {key} needs a dictionary")

@@ -20,7 +20,7 @@ from megatron_kl.distributed import groups
 
 
 class _TrlExtras:
-    """What TRL passes besides the columns, and the metrics that a function logs through it."""
+    """These are the values that TRL passes besides the columns, and the metrics that a function logs through it."""
 
     NAMES = ("trainer_state", "log_metric", "log_extra")
 
@@ -42,7 +42,7 @@ def _describe(sample: Sample) -> str:
 
 
 class Reward:
-    """The function that --reward names.
+    """A Reward calls the function that --reward names.
 
     Args:
         key: The entry of a dictionary that is the reward.
@@ -65,7 +65,7 @@ class Reward:
         weakref.finalize(self, self._runner.close)
 
     def check(self, prompts: Iterable[Prompt]) -> None:
-        """Raises for a prompt that lacks a column which the function needs, or whose answer can't be read."""
+        """Raise for a prompt that lacks a column which the function needs, or whose answer can't be read."""
         signature = self._signature
         first = None
         for prompt in prompts:
@@ -102,7 +102,7 @@ class Reward:
     def score(
         self, samples: Sequence[Sample], *, ranks: groups.Group = None, step: int = 0, steps: int = 0
     ) -> list[RewardResult]:
-        """A collective: every rank gives the whole batch, and gets all of its results.
+        """Score the batch. This is a collective: every rank gives the whole batch, and gets all of its results.
 
         The ranks share the samples out. A function of a whole batch runs on the first, so that what it sees doesn't
         depend on the layout.
@@ -150,7 +150,7 @@ class Reward:
         ]
 
     def _call(self, calls: Sequence[tuple[str, Mapping[str, Any]]]) -> list[Any]:
-        """The result for each (where, arguments). Those of an async function are awaited together."""
+        """Return the result for each (where, arguments). Those of an async function are awaited together."""
         results = []
         for where, arguments in calls:
             with self._blaming(where):

@@ -1,4 +1,4 @@
-"""What a reward function is called with. The names of its parameters say whose signature it has."""
+"""Decide what a reward function is called with. The names of its parameters say whose signature it has."""
 
 import copy
 import dataclasses
@@ -71,7 +71,7 @@ class Signature:
         self.needs_answer = bool(self.required & (_ANSWER_NAMES if self.is_verl else {"answer"}))
 
     def values(self, sample: Sample) -> dict[str, Any]:
-        """All that the function could ask for of one sample."""
+        """Return all that the function could ask for of one sample."""
         values = {**sample.prompt.columns, **_ours(sample)}
         if self.is_trl:
             values.update(_trl(sample, chat=self._chat))
@@ -85,5 +85,5 @@ class Signature:
         return {name: value for name, value in values.items() if self._takes_all or name in self._names}
 
     def arguments(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        """Copies of those that it asks for, or it could edit the batch and the prompts."""
+        """Return copies of the values that it asks for, or it could edit the batch and the prompts."""
         return copy.deepcopy(self.wanted(values))

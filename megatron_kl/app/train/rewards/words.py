@@ -1,4 +1,4 @@
-"""The rewards that compare a response's words and numbers with the answer's."""
+"""This module has the rewards that compare a response's words and numbers with the answer's."""
 
 import collections
 import re
@@ -22,19 +22,19 @@ def _split(pattern: re.Pattern[str], text: str) -> list[str]:
 
 
 def exact(response: str, answer: object) -> float:
-    """1 if the response is the answer, apart from letter case, spaces and punctuation that isn't arithmetic."""
+    """Return 1 if the response is the answer, apart from letter case, spaces and punctuation that isn't arithmetic."""
     predicted = _split(_TERM, final_result(response))
     return float(any(predicted == _split(_TERM, gold) for gold in alternatives(answer)))
 
 
 def contains(response: str, answer: object) -> float:
-    """1 if the answer stands in the response, whole and in a row."""
+    """Return 1 if the answer stands in the response, whole and in a row."""
     predicted, *golds = (" ".join(_split(_TERM, text)) for text in (response, *alternatives(answer)))
     return float(any(f" {gold} " in f" {predicted} " for gold in golds))
 
 
 def f1(response: str, answer: object) -> float:
-    """The F1 score of the response's words against the answer's."""
+    """Return the F1 score of the response's words against the answer's."""
     texts = (final_result(response), *alternatives(answer))
     predicted, *golds = (collections.Counter(_split(_WORD, text)) for text in texts)
     return max((2 * (predicted & gold).total() / (predicted + gold).total() for gold in golds), default=0.0)
