@@ -18,7 +18,7 @@ def test_a_folder_of_the_released_version(tmp_path):
     page = report(tmp_path, RELEASED)
     assert {"Reward", "KL", "Coefficient", "Response length", "Gradient norm"} < set(page.charts)
     assert "kl/ref_step was 0 throughout" in page.text
-    assert page.has_in_order("tests/fixtures/format_1/model", "the policy of 2 steps earlier", "towards a KL of 0.003")
+    assert page.has_in_order("tests/data/format_1/model", "the policy of 2 steps earlier", "towards a KL of 0.003")
     assert page.row("3")[0] == "0.708 \N{RIGHTWARDS ARROW} 0.378"
     assert page.row("--lr") == ["0.01", "Adam's learning rate, at its peak"]
 

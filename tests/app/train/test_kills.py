@@ -31,12 +31,12 @@ def _tear(log, *_):
 
 def _faults():
     """For each launch: the rank, the function and its call at which the fault comes, and the fault."""
-    from megatron_kl.app import files
+    from megatron_kl.app import checksums, files
     from megatron_kl.app.run_folder import checkpoint_files, logs
     from megatron_kl.app.train.trainer import Trainer
 
     return [
-        (1, files, "checksum", lambda path, *_: path.suffix == ".distcp", _die),  # inside the first save
+        (1, checksums, "_hash_block", lambda path, *_: path.suffix == ".distcp", _die),  # inside the first save
         (0, logs.Log, "append", lambda log, step, _: step == 2 and log._path.name == "metrics.jsonl", _tear),
         (1, Trainer, "_loss", lambda trainer, *_: trainer.kl.steps_done == 3, _raise),
         (0, checkpoint_files.shutil, "rmtree", lambda path: (path / "megatron_kl.json").exists(), _die),  # in pruning

@@ -79,6 +79,7 @@ def _faults(tmp):
     from megatron_kl.app.train.prompt_source import PromptSource
     from megatron_kl.app.train.trainer import Trainer
 
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with it ignored
     options = {**SAMPLED, "steps": 9, "pp": 2, "eval_prompts": "builtin", "eval_interval": 3}
     small_run(tmp / "whole", **options, save_interval=0)
     # Each launch resumes the one before, and finishes one more step.
@@ -185,11 +186,11 @@ def overwrite_deletes_each_thing_only_once_it_has_another(run):
 
 
 def a_failed_export_leaves_a_whole_one(run):
-    from megatron_kl.app.train import ending
+    from megatron_kl.app.train import loop
 
     small_run(run)
     before = contents(run / "hf")
-    with patched(ending, export=lambda *_: _raise()):
+    with patched(loop, export=lambda *_: _raise()):
         refused(small_run, run, resume=True, steps=2)
     assert contents(run / "hf") == before
     with patched(files, publish=lambda *_, **__: _raise()):
