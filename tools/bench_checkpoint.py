@@ -60,7 +60,7 @@ def measure(folder: Path) -> dict[str, list[tuple[float, float]]]:
         "Megatron's save": (dist_checkpointing, "save"),
         "Megatron's load": (dist_checkpointing, "load"),
         "verifying the checkpoint": (checkpoints, "verify"),
-        "the checksum of --ref-model": (checksums, "of_weights"),
+        "the checksum of --ref-model": (checksums, "hash_weights"),
     }
     words = ["train", "--steps=1", "--batch-size=4", "--no-export", f"--pp={dist.get_world_size()}"]
     words += [f"--model={folder}/model", f"--ref-model={folder}/model", f"--rollouts={folder}/rollouts.jsonl"]
