@@ -14,7 +14,7 @@ _HOMES = {
     "PIKLController": "rl.controllers",
     "ReferenceSchedule": "rl.schedules",
     "RollingReference": "rl.reference",
-    "Scores": "ops.scores",
+    "Scores": "ops.request",
     "aggregation_weights": "rl.aggregation",
     "clipped_policy_loss": "rl.policy_loss",
     "dispatch": "rl.dispatch",
@@ -24,8 +24,8 @@ _HOMES = {
     "reference_step": "rl.schedules",
     "register_estimator": "ops.divergences",
     "scaled_step": "rl.grad_scaler",
-    "score_hidden": "ops.hidden",
-    "score_logits": "ops.logits",
+    "score_hidden": "ops.score",
+    "score_logits": "ops.score",
     "vocab_parallel_cross_entropy": "mcore.cross_entropy",
 }
 __all__ = list(_HOMES)
@@ -36,9 +36,9 @@ if TYPE_CHECKING:
     from megatron_kl.mcore.step.regularizer import KLRegularizer as KLRegularizer
     from megatron_kl.ops.divergences import register_estimator as register_estimator
     from megatron_kl.ops.estimators import kl_estimate as kl_estimate
-    from megatron_kl.ops.hidden import score_hidden as score_hidden
-    from megatron_kl.ops.logits import score_logits as score_logits
-    from megatron_kl.ops.scores import Scores as Scores
+    from megatron_kl.ops.request import Scores as Scores
+    from megatron_kl.ops.score import score_hidden as score_hidden
+    from megatron_kl.ops.score import score_logits as score_logits
     from megatron_kl.rl.advantages import kl_penalized_advantages as kl_penalized_advantages
     from megatron_kl.rl.aggregation import aggregation_weights as aggregation_weights
     from megatron_kl.rl.controllers import AdaptiveKLController as AdaptiveKLController

@@ -22,7 +22,8 @@ from triton.backends.compiler import GPUTarget
 
 from megatron_kl.ops.divergences import is_dense
 from megatron_kl.ops.kernels import triton_backend
-from megatron_kl.ops.kernels.contract import Targets, Upstream
+from megatron_kl.ops.kernels.contract import Upstream
+from megatron_kl.ops.request import Request
 
 # Name, dtype, shard width, true vocabulary, estimator. The kernels have none for a top-k reference.
 CASES = [
@@ -60,7 +61,7 @@ def compile_case(dtype: torch.dtype, width: int, vocab: int, estimator: str | No
     per_token = torch.ones(4)
     ref_logits = logits if is_dense(estimator) else None
     ref_logprobs = None if is_dense(estimator) or estimator is None else per_token
-    targets = Targets(
+    request = Request(
         labels=per_token.long(),
         vocab_size=vocab,
         mask=per_token.bool(),
@@ -73,14 +74,14 @@ def compile_case(dtype: torch.dtype, width: int, vocab: int, estimator: str | No
         entropy=True,
         omitted=None if estimator else torch.zeros(4, 66, dtype=torch.int32),
     )
-    stats = triton_backend.shard_stats(targets, logits=logits, ref_logits=ref_logits)
-    saved = triton_backend.merge(targets, stats=stats.expand(8, -1, -1)).saved
-    if targets.term() == "mixture":
-        triton_backend.shard_mixture(targets, logits=logits, ref_logits=ref_logits, saved=saved)
+    stats = triton_backend.shard_stats(request, logits=logits, ref_logits=ref_logits)
+    saved = triton_backend.merge(request, stats=stats.expand(8, -1, -1)).saved
+    if request.term() == "mixture":
+        triton_backend.shard_mixture(request, logits=logits, ref_logits=ref_logits, saved=saved)
     upstream = Upstream(
         logprobs=per_token, entropy=per_token, kl=per_token, normalizer=None if estimator else per_token
     )
-    triton_backend.shard_grad(targets, out=logits, logits=logits, ref_logits=ref_logits, saved=saved, upstream=upstream)
+    triton_backend.shard_grad(request, out=logits, logits=logits, ref_logits=ref_logits, saved=saved, upstream=upstream)
     return compiled
 
 

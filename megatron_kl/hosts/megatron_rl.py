@@ -25,8 +25,8 @@ from megatron_kl.hosts.common.run_state import (
     measure_samples,
 )
 from megatron_kl.hosts.common.seams import Adapter, Original, Seam, SeamError
-from megatron_kl.mcore.head.request import Request
 from megatron_kl.ops.estimators import kl_estimate
+from megatron_kl.ops.request import Request
 from megatron_kl.rl.sequences import Sequences
 from megatron_kl.settings import HostSettings
 
@@ -147,7 +147,7 @@ class Run(RunState):
     ) -> Any:
         self._latest = _MicroBatch(
             measured=self._measure(old_logprobs, ref_logprobs, sampler_logprobs=inference_logprobs),
-            sequences=Sequences.of(current_logprobs, _boundaries(seq_starts, seq_lengths, current_logprobs.numel())),
+            sequences=Sequences(current_logprobs, _boundaries(seq_starts, seq_lengths, current_logprobs.numel())),
             logprobs=current_logprobs,
             old_logprobs=old_logprobs,
         )

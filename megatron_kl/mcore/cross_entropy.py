@@ -4,7 +4,7 @@ from torch import Tensor
 
 from megatron_kl.distributed import groups
 from megatron_kl.mcore import core
-from megatron_kl.ops.logits import score_logits
+from megatron_kl.ops.score import score_logits
 
 
 def vocab_parallel_cross_entropy(

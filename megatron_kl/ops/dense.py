@@ -21,15 +21,15 @@ class _Gaps(NamedTuple):
     """Between the tempered logits of the two models, weighted as in `Softmax`."""
 
     kl: Tensor
-    of_rest: Tensor
-    of_label: Tensor
+    sum_off_label: Tensor
+    at_label: Tensor
 
 
 def _reference(stats: Named, inverse_temperature: Tensor) -> Softmax:
     return combine(
         maxima=stats["ref_maximum"],
         totals=stats["ref_total"],
-        targets=stats["ref_target"],
+        label_logits=stats["ref_target"],
         inverse_temperature=inverse_temperature,
     )
 
@@ -39,7 +39,7 @@ def _saved_of(reference: Softmax) -> dict[str, Tensor]:
         "ref_maximum": reference.maximum,
         "ref_log_total": reference.log_total,
         "ref_logprob": reference.label_exponent - reference.log_total,
-        "ref_rest_share": reference.rest / reference.total,
+        "ref_off_label_share": reference.off_label / reference.total,
     }
 
 
@@ -48,13 +48,17 @@ def _kl(first: Softmax, second: Softmax, *, gaps: Tensor, inverse_temperature: T
 
     A gap is the difference of two logits over t. `gaps` has each shard's sum of them, by the first's weights.
     """
-    of_rest = ordered_sum_(weighted(first.factors, gaps), 0) * inverse_temperature
-    of_maxima = (first.maximum - second.maximum) * inverse_temperature
+    sum_off_label = ordered_sum_(weighted(first.factors, gaps), 0) * inverse_temperature
+    maxima_gap = (first.maximum - second.maximum) * inverse_temperature
     # Each term is as small as 1 - p where both models are near certain of the label.
-    centred_rest = of_rest - weighted(first.rest, of_maxima)
+    centred_off_label = sum_off_label - weighted(first.off_label, maxima_gap)
     centred_label = weighted(first.label_weight, first.label_exponent - second.label_exponent)
-    value = (centred_rest + centred_label) / first.total - (first.log_total - second.log_total)
-    return _Gaps(kl=value.clamp(min=0), of_rest=of_rest, of_label=(first.target - second.target) * inverse_temperature)
+    value = (centred_off_label + centred_label) / first.total - (first.log_total - second.log_total)
+    return _Gaps(
+        kl=value.clamp(min=0),
+        sum_off_label=sum_off_label,
+        at_label=(first.target - second.target) * inverse_temperature,
+    )
 
 
 def reverse_kl(policy: Softmax, stats: Named, inverse_temperature: Tensor) -> Outcome:
@@ -62,8 +66,8 @@ def reverse_kl(policy: Softmax, stats: Named, inverse_temperature: Tensor) -> Ou
     reference = _reference(stats, inverse_temperature)
     gaps = _kl(policy, reference, gaps=stats["gap"], inverse_temperature=inverse_temperature)
     saved = {
-        "mean_gap": (gaps.of_rest + weighted(policy.label_weight, gaps.of_label)) / policy.total,
-        "label_gap": (policy.rest * gaps.of_label - gaps.of_rest) / policy.total,
+        "mean_gap": (gaps.sum_off_label + weighted(policy.label_weight, gaps.at_label)) / policy.total,
+        "label_gap": (policy.off_label * gaps.at_label - gaps.sum_off_label) / policy.total,
     }
     return gaps.kl, saved
 
@@ -95,9 +99,12 @@ def jsd(saved: Named, sums: Named, *, beta: float) -> Outcome:
     logprob = saved["logprob"].clamp(min=_FLOOR)
     ref_logprob = saved["ref_logprob"].clamp(min=_FLOOR)
     log_ratio = logprob - ref_logprob
-    gap_of_label = log_over_mixture(log_ratio, beta=beta)
-    gap_of_rest = ordered_sum_(sums["mixture"].clone(), 0)
-    policy_kl = gap_of_rest + logprob.exp() * gap_of_label
-    reference_kl = ordered_sum_(sums["ref_mixture"].clone(), 0) + ref_logprob.exp() * (gap_of_label - log_ratio)
+    gap_at_label = log_over_mixture(log_ratio, beta=beta)
+    gap_off_label = ordered_sum_(sums["mixture"].clone(), 0)
+    policy_kl = gap_off_label + logprob.exp() * gap_at_label
+    reference_kl = ordered_sum_(sums["ref_mixture"].clone(), 0) + ref_logprob.exp() * (gap_at_label - log_ratio)
     value = beta * reference_kl + (1 - beta) * policy_kl
-    return value.clamp(min=0), {"mean_gap": policy_kl, "label_gap": saved["rest_share"] * gap_of_label - gap_of_rest}
+    return value.clamp(min=0), {
+        "mean_gap": policy_kl,
+        "label_gap": saved["off_label_share"] * gap_at_label - gap_off_label,
+    }

@@ -6,7 +6,7 @@ These helpers slice a record, keep it for the backward pass, and spell it out in
 import functools
 import inspect
 from collections.abc import Callable, Iterator
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar, get_args
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ Record = TypeVar("Record", bound=tuple[Any, ...])
 
 
 def take(record: Record, rows: slice | Tensor) -> Record:
-    """The same record for some of its tokens. Each of its tensors has the tokens as its first dimension."""
+    """Return the same record for some of its tokens. Each of its tensors has the tokens as its first dimension."""
     return type(record)(*[value[rows] if isinstance(value, Tensor) else value for value in record])
 
 
@@ -30,7 +30,7 @@ def save(ctx: Any, **records: tuple[Any, ...]) -> None:
 
 
 def restore(ctx: Any, **kinds: Any) -> tuple[Any, ...]:
-    """In backward: the records that were saved under these names, as these types."""
+    """Return, in backward, the records that were saved under these names, as these types."""
     pairs = zip(ctx.saved_tensors, ctx.record_options, strict=True)
     values = [option if tensor is None else tensor for tensor, option in pairs]
     by_name = {}
@@ -44,24 +44,34 @@ def _is_record(annotation: Any) -> bool:
     return hasattr(annotation, "_fields")
 
 
+def _schema_fields(record: Any) -> dict[str, Any]:
+    """A field that holds another record stays out of an operator, which sees its default."""
+    fields = record.__annotations__
+    return {name: kind for name, kind in fields.items() if not any(map(_is_record, get_args(kind)))}
+
+
 def _spelt_out(parameters: dict[str, Any]) -> Iterator[inspect.Parameter]:
-    """A record `targets` becomes targets_labels, targets_mask and so on."""
+    """A record `request` becomes request_labels, request_mask and so on."""
     for name, annotation in parameters.items():
         members = {name: annotation}
         if _is_record(annotation):
-            members = {f"{name}_{field}": kind for field, kind in annotation.__annotations__.items()}
+            members = {f"{name}_{field}": kind for field, kind in _schema_fields(annotation).items()}
         for member, kind in members.items():
             yield inspect.Parameter(member, inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation=kind)
 
 
 def _taking_values(function: Callable[..., Any], parameters: dict[str, Any], returns: Any) -> Callable[..., Any]:
-    """`function` under the flat signature from which torch infers a schema."""
+    """Return `function` under the flat signature from which torch infers a schema."""
+    fields = {name: tuple(_schema_fields(kind)) for name, kind in parameters.items() if _is_record(kind)}
 
     def flat(*values: Any) -> Any:
         remaining = iter(values)
         arguments = {}
         for name, kind in parameters.items():
-            arguments[name] = kind(*[next(remaining) for _ in kind._fields]) if _is_record(kind) else next(remaining)
+            if name in fields:
+                arguments[name] = kind(**{field: next(remaining) for field in fields[name]})
+            else:
+                arguments[name] = next(remaining)
         result = function(**arguments)
         return tuple(result) if _is_record(returns) else result
 
@@ -84,7 +94,7 @@ def operator(*, fake: Callable[..., Any]) -> Callable[[Callable[P, R]], Callable
         name = f"megatron_kl::{function.__name__}"
         op = torch.library.custom_op(name, _taking_values(function, parameters, returns), mutates_args=())
         op.register_fake(_taking_values(fake, parameters, returns))
-        is_record = {name: _is_record(kind) for name, kind in parameters.items()}
+        fields = {name: tuple(_schema_fields(kind)) if _is_record(kind) else () for name, kind in parameters.items()}
         returns_record = _is_record(returns)
 
         @functools.wraps(function)
@@ -92,9 +102,9 @@ def operator(*, fake: Callable[..., Any]) -> Callable[[Callable[P, R]], Callable
             if not torch.compiler.is_compiling():
                 return function(*args, **arguments)
             values: list[Any] = []
-            for name, spread in is_record.items():
+            for name, its_fields in fields.items():
                 argument: Any = arguments[name]
-                values.extend(argument if spread else [argument])
+                values.extend([getattr(argument, field) for field in its_fields] if its_fields else [argument])
             result = op(*values)
             return returns(*result) if returns_record else result
 

@@ -20,7 +20,7 @@ class Softmax(NamedTuple):
     label_weight: Tensor
     shifts: Tensor  # [tp, T]: (the shard's maximum - M) / t
     factors: Tensor  # [tp, T]: e^shifts, which turns a shard's own weights into the row's
-    rest: Tensor  # the sum of all weights but the label's
+    off_label: Tensor  # the sum of all weights but the label's
     total: Tensor
     log_total: Tensor
 
@@ -43,16 +43,16 @@ def weighted(weight: Tensor, value: Tensor) -> Tensor:
     return torch.where(weight == 0, 0, weight * value)
 
 
-def combine(*, maxima: Tensor, totals: Tensor, targets: Tensor, inverse_temperature: Tensor) -> Softmax:
+def combine(*, maxima: Tensor, totals: Tensor, label_logits: Tensor, inverse_temperature: Tensor) -> Softmax:
     """From each shard's `maximum`, `total` and `target`."""
-    target = targets.sum(0)  # all but one are 0
+    target = label_logits.sum(0)  # all but one are 0
     maximum = torch.maximum(maxima.amax(0), target)
     label_exponent = (target - maximum) * inverse_temperature
     label_weight = label_exponent.exp()
     shifts = ((maxima - maximum) * inverse_temperature).clamp(min=_FLOOR)
     factors = shifts.exp()
-    rest = ordered_sum_(factors * totals, 0)
-    total = rest + label_weight
+    off_label = ordered_sum_(factors * totals, 0)
+    total = off_label + label_weight
     return Softmax(
         maximum=maximum,
         target=target,
@@ -60,14 +60,14 @@ def combine(*, maxima: Tensor, totals: Tensor, targets: Tensor, inverse_temperat
         label_weight=label_weight,
         shifts=shifts,
         factors=factors,
-        rest=rest,
+        off_label=off_label,
         total=total,
-        log_total=torch.where(label_exponent == 0, rest.log1p(), total.log()),
+        log_total=torch.where(label_exponent == 0, off_label.log1p(), total.log()),
     )
 
 
 def entropy_of(softmax: Softmax, *, totals: Tensor, moments: Tensor) -> Tensor:
     """log S - sum(e^z z) / S, from each shard's `total` and `moment`. No two terms cancel."""
-    of_rest = ordered_sum_(softmax.factors * (moments + softmax.shifts * totals), 0)
-    of_label = weighted(softmax.label_weight, softmax.label_exponent)
-    return softmax.log_total - (of_rest + of_label) / softmax.total
+    sum_off_label = ordered_sum_(softmax.factors * (moments + softmax.shifts * totals), 0)
+    at_label = weighted(softmax.label_weight, softmax.label_exponent)
+    return softmax.log_total - (sum_off_label + at_label) / softmax.total

@@ -1,8 +1,7 @@
 """Which sequence each token belongs to, in padded or packed batches that context parallelism may have split."""
 
-import dataclasses
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,7 +10,7 @@ from megatron_kl.distributed import groups
 
 
 def zigzag_positions(boundaries: Tensor, length: int, cp_size: int, cp_rank: int) -> tuple[Tensor, Tensor]:
-    """For each of a rank's `length` tokens, its sequence and its index in the unsplit pack.
+    """Return, for each of a rank's `length` tokens, its sequence and its index in the unsplit pack.
 
     `boundaries` [n + 1] are the sequences' offsets in that pack. Each sequence is cut into 2 * cp_size pieces,
     and rank r holds piece r and the r-th from the end, which balances causal attention.
@@ -45,100 +44,81 @@ class _SumOverRanks(torch.autograd.Function):
         return (total / groups.size(group) if ctx.sequences.ranks_share_the_loss else total), None
 
 
-@dataclasses.dataclass
-class Sequences:
-    """Per-sequence reductions of per-token values [b, s], with gradient.
+class TokenPlaces(NamedTuple):
+    ids: Tensor  # [b, s]: each token's sequence
+    unsplit: Tensor  # [b, s]: its place in the flattened, unsplit batch
+    ends: Tensor  # [n]: where each sequence ends there
 
-    Each is one all-reduce over `cp_group`, and one more in the backward pass. The gradient is that of the sum of those
-    ranks' losses; or with `ranks_share_the_loss`, of their mean.
+
+class Sequences:
+    """This reduces per-token values [b, s] over whole sequences, with gradient.
+
+    Each reduction is one all-reduce over `cp_group`, and one more in the backward pass. The gradient is that of the sum
+    of those ranks' losses; or with `ranks_share_the_loss`, of their mean.
     """
 
-    ids: Tensor  # [b, s]: each token's sequence
-    index: Tensor  # [b, s]: its place in the flattened, unsplit batch
-    ends: Tensor  # [n]: where each sequence ends there
-    cp_group: groups.Group
-    ranks_share_the_loss: bool = False
+    def __init__(self, like: Tensor, boundaries: Tensor | None = None, cp_group: groups.Group = None) -> None:
+        """The batch is shaped `like`. It has one sequence a row, or is a pack with these `boundaries` (cu_seqlens)."""
+        self.cp_group = cp_group
+        self.ranks_share_the_loss = False
+        self._shape = like.shape
+        self._device = like.device
+        self._packed = None
+        if boundaries is not None:
+            self._packed = boundaries.to(like.device, torch.long, non_blocking=not like.is_cpu, copy=True)
 
-    @classmethod
-    def of(cls, like: Tensor, boundaries: Tensor | None = None, cp_group: groups.Group = None) -> "Sequences":
-        """For a batch shaped `like`: one sequence a row, or a pack with these `boundaries` (cu_seqlens)."""
+    @functools.cached_property
+    def places(self) -> TokenPlaces:
+        """These are made at their first use, because most reductions of an unpacked batch run along its rows."""
+        cp_size = groups.size(self.cp_group)
+        boundaries = self._packed
         if boundaries is None:
-            return _Rows(like.shape, like.device, cp_group)
-        boundaries = boundaries.to(like.device, torch.long, non_blocking=not like.is_cpu)
-        ids, index = zigzag_positions(boundaries, like.numel(), groups.size(cp_group), groups.rank(cp_group))
-        return cls(ids.view(like.shape), index.view(like.shape), boundaries[1:], cp_group)
+            rows, length = self._shape
+            boundaries = torch.arange(rows + 1, device=self._device) * (length * cp_size)
+        ids, index = zigzag_positions(boundaries, self._shape.numel(), cp_size, groups.rank(self.cp_group))
+        return TokenPlaces(ids=ids.view(self._shape), unsplit=index.view(self._shape), ends=boundaries[1:])
 
     def __len__(self) -> int:
-        return len(self.ends)
+        return self._shape[0] if self._packed is None else len(self._packed) - 1
 
     def count_here(self, mask: Tensor) -> Tensor:
-        """How many tokens of each sequence this rank's boolean `mask` has, as fp32 [n]. It makes no collective."""
+        """Count each sequence's tokens in this rank's boolean `mask`, as fp32 [n]. This makes no collective."""
+        if self._packed is None:
+            return mask.sum(-1, dtype=torch.float32)
         counts = torch.zeros(len(self), dtype=torch.float32, device=mask.device)
-        return counts.index_add_(0, self.ids.flatten(), mask.flatten().float())
+        return counts.index_add_(0, self.places.ids.flatten(), mask.flatten().float())
 
     def unsplit(self, values: Tensor) -> Tensor:
-        """All context-parallel ranks' values, flattened, in their order before the split."""
+        """Return all context-parallel ranks' values, flattened, in their order before the split."""
         whole = values.new_zeros(values.numel() * groups.size(self.cp_group))
-        whole[self.index] = values
+        whole[self.places.unsplit] = values
         return self._sum_over_ranks(whole)
+
+    def sum(self, values: Tensor) -> Tensor:
+        """Return each whole sequence's sum, [n]."""
+        dtype = torch.promote_types(values.dtype, torch.float32)
+        if self._packed is None:
+            return self._sum_over_ranks(values.expand(self._shape).sum(-1, dtype=torch.float64)).to(dtype)
+        suffix = self._suffix_sums(values)
+        after = suffix[self.places.ends]
+        return (torch.cat([suffix[:1], after[:-1]]) - after).to(dtype)
+
+    def to_go(self, values: Tensor) -> Tensor:
+        """Return, at each token, the sum from there to the end of its sequence."""
+        if self._packed is None and groups.size(self.cp_group) == 1:
+            return values.expand(self._shape).flip(-1).cumsum(-1, dtype=torch.float64).flip(-1).to(values.dtype)
+        suffix = self._suffix_sums(values)
+        return (suffix[self.places.unsplit] - self.spread(suffix[self.places.ends])).to(values.dtype)
+
+    def spread(self, per_sequence: Tensor) -> Tensor:
+        """Give each token its sequence's value."""
+        if self._packed is None and per_sequence.shape == (len(self),):
+            return per_sequence[:, None].expand(self._shape).clone(memory_format=torch.contiguous_format)
+        return per_sequence[self.places.ids]
 
     def _sum_over_ranks(self, values: Tensor) -> Tensor:
         return values if groups.size(self.cp_group) == 1 else _SumOverRanks.apply(values, self)
 
     def _suffix_sums(self, values: Tensor) -> Tensor:
-        """fp64 sums from each place of the unsplit batch to its end, and a last 0."""
+        """Return fp64 sums from each place of the unsplit batch to its end, and a last 0."""
         return torch.nn.functional.pad(self.unsplit(values.double()), (0, 1)).flip(0).cumsum(0).flip(0)
-
-    def sum(self, values: Tensor) -> Tensor:
-        """Each whole sequence's sum, [n]."""
-        suffix = self._suffix_sums(values)
-        after = suffix[self.ends]
-        return (torch.cat([suffix[:1], after[:-1]]) - after).to(torch.promote_types(values.dtype, torch.float32))
-
-    def to_go(self, values: Tensor) -> Tensor:
-        """At each token, the sum from there to the end of its sequence."""
-        suffix = self._suffix_sums(values)
-        return (suffix[self.index] - self.spread(suffix[self.ends])).to(values.dtype)
-
-    def spread(self, per_sequence: Tensor) -> Tensor:
-        """Give each token its sequence's value."""
-        return per_sequence[self.ids]
-
-
-class _Rows(Sequences):
-    """One sequence a row. Most reductions then run along the rows, so the positions are made at their first use."""
-
-    def __init__(self, shape: torch.Size, device: torch.device, cp_group: groups.Group) -> None:
-        self._shape = shape
-        self._device = device
-        self.cp_group = cp_group
-
-    @functools.cached_property
-    def _as_pack(self) -> Sequences:
-        rows, length = self._shape
-        boundaries = torch.arange(rows + 1, device=self._device) * (length * groups.size(self.cp_group))
-        return Sequences.of(boundaries[0].expand(self._shape), boundaries, self.cp_group)
-
-    ids = property(lambda self: self._as_pack.ids)
-    index = property(lambda self: self._as_pack.index)
-    ends = property(lambda self: self._as_pack.ends)
-
-    def __len__(self) -> int:
-        return self._shape[0]
-
-    def count_here(self, mask: Tensor) -> Tensor:
-        return mask.sum(-1, dtype=torch.float32)
-
-    def sum(self, values: Tensor) -> Tensor:
-        sums = values.expand(self._shape).sum(-1, dtype=torch.float64)
-        return self._sum_over_ranks(sums).to(torch.promote_types(values.dtype, torch.float32))
-
-    def to_go(self, values: Tensor) -> Tensor:
-        if groups.size(self.cp_group) > 1:
-            return super().to_go(values)
-        return values.expand(self._shape).flip(-1).cumsum(-1, dtype=torch.float64).flip(-1).to(values.dtype)
-
-    def spread(self, per_sequence: Tensor) -> Tensor:
-        if per_sequence.shape != (len(self),):
-            return super().spread(per_sequence)
-        return per_sequence[:, None].expand(self._shape).clone(memory_format=torch.contiguous_format)

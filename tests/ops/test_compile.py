@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 
 from megatron_kl import kl_estimate, score_hidden, score_logits
-from megatron_kl.ops.kernels.contract import Targets
+from megatron_kl.ops.request import Request
 from tests.support.ranks import on_ranks
 from tests.support.scoring import BACKENDS, DEVICE, Case, outputs
 
@@ -65,7 +65,7 @@ def test_opcheck(backend):
     case = Case((6,), 20)
     ops = torch.ops.megatron_kl
     per_token = case.normal(6)
-    targets = Targets(
+    request = Request(
         labels=case.labels,
         vocab_size=20,
         mask=case.mask,
@@ -75,23 +75,25 @@ def test_opcheck(backend):
         entropy=True,
         backend=backend,
     )
-    logits = case.normal(2, 3, 24)
-    stats = ops.shard_stats(*targets, logits, None)
-    saved = ops.merge_stats(*targets, stats[None])[-1]
-    upstream = (per_token, None, per_token, per_token)
-    head = (case.normal(6, 8), case.normal(24, 8), None, None, torch.arange(6, device=DEVICE), torch.float32, 4)
-    head += (False, False)
     ids = torch.arange(12, device=DEVICE).view(6, 2)
-    picks = (ids, ids, ids * 0.0 - 1, None, None)
-    entries = ops.arrange(*targets, *picks)[:3]
-    of_entries = case.normal(len(entries[0]))
+    with_ids = request._replace(ids=ids, ref_top_ids=ids, ref_top_logprobs=ids * 0.0 - 1)
+    request, with_ids = (
+        [value for name, value in each._asdict().items() if name != "gathered"] for each in (request, with_ids)
+    )
+    rows, gathered_ids, omitted, *_ = ops.arrange(*with_ids)
+    positions = (rows.long(), gathered_ids.long(), omitted)
+    logits = case.normal(2, 3, 24)
+    stats, *_ = ops.logits_stats(*request, *positions, logits, None)
+    saved = ops.merge_stats(*request, stats[None])[-1]
+    gradients = (per_token, None, per_token, per_token, case.normal(len(rows)))
+    head = (case.normal(6, 8), case.normal(24, 8), None, None, torch.arange(6, device=DEVICE), torch.float32, 4)
+    head += (True, False, False)
     for op, arguments in {
-        ops.arrange: picks,
-        ops.shard_stats: (logits, None),
-        ops.shard_entries: (*entries, logits),
-        ops.merge_stats: (stats[None],),
-        ops.shard_grad: (*entries, logits, None, saved, *upstream, of_entries),
-        ops.head_stats: (*entries, *head, True),
-        ops.head_grads: (*entries, *head, None, saved, *upstream, of_entries, True, False),
+        ops.arrange: with_ids,
+        ops.logits_stats: (*request, *positions, logits, None),
+        ops.merge_stats: (*request, stats[None]),
+        ops.logits_grad: (*request, *positions, logits, None, saved, *gradients),
+        ops.head_stats: (*request, *positions, *head),
+        ops.head_grads: (*request, *positions, *head, None, saved, *gradients, True, False),
     }.items():
-        assert set(torch.library.opcheck(op.default, (*targets, *arguments)).values()) == {"SUCCESS"}
+        assert set(torch.library.opcheck(op.default, tuple(arguments)).values()) == {"SUCCESS"}

@@ -10,7 +10,9 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from megatron_kl import _support, score_hidden, score_logits
-from megatron_kl.ops.gathered.picks import check_picks, picks_are_valid
+from megatron_kl.ops.checks import check_inputs
+from megatron_kl.ops.gathered.arrange import arrange_and_validate
+from megatron_kl.ops.request import Request
 from tests.support.distillation import FIELDS, Ask, Problem, divergence, flat_sets, top_k_divergence
 from tests.support.ranks import on_ranks
 from tests.support.scoring import BACKENDS, DEVICE, check_grad, collectives, groups_of
@@ -468,19 +470,23 @@ def test_bad_input_is_refused(options, message):
 def test_bad_values_can_be_found_ahead_of_the_ops_on_any_device():
     labels = torch.tensor([1, 2], device=DEVICE)
 
-    def arguments(options):
-        picks = {name: x.to(DEVICE) for name, x in options.items() if name != "estimator"}
-        return {"labels": labels, "live": labels > 0, "vocab_size": 5, **picks}
+    def request(options):
+        inputs = {name: x.to(DEVICE) for name, x in options.items() if name != "estimator"}
+        return Request(labels=labels, vocab_size=5, **inputs)
 
-    for options, message in BAD_VALUES + BAD_SHAPES:
+    for options, message in BAD_SHAPES:
         with pytest.raises(ValueError, match=message):
-            check_picks(**arguments(options))
+            check_inputs(request(options))
     for options, _ in BAD_VALUES:
-        assert not picks_are_valid(**arguments(options))
+        _, is_valid = arrange_and_validate(request(options))
+        assert not is_valid
     problem = Problem(ASKS["tail jsd and all"], (4, 3), 21)
     names = ("ids", "ref_top_ids", "ref_top_logprobs", "keep_ids", "keep_offsets")
-    picks = {name: problem.options[name] for name in names}
-    assert picks_are_valid(labels=problem.labels, live=problem.live, vocab_size=21, **picks)
+    inputs = {name: problem.options[name] for name in names}
+    _, is_valid = arrange_and_validate(
+        Request(labels=problem.labels, mask=problem.live, vocab_size=21, **inputs).flattened()
+    )
+    assert is_valid
 
 
 @pytest.mark.slow_on_gpu

@@ -48,7 +48,7 @@ def test_the_reward_placements_and_the_controller():
         "response_mask": MASK.float(),
         "token_level_scores": scores,
     }
-    kl, sequences = kl_estimate(LOGPROBS, REF, "k1", mask=MASK), Sequences.of(MASK)
+    kl, sequences = kl_estimate(LOGPROBS, REF, "k1", mask=MASK), Sequences(MASK)
     target = 1.1 * abs((kl.sum(1) / MASK.sum(1)).mean().item())
     theirs, ours = (
         algos.AdaptiveKLController(0.3, target, 20),
@@ -79,6 +79,6 @@ def test_importance_weights(level, kind, threshold):
 
     log_ratio = 0.4 * (LOGPROBS - OLD)
     expected, _ = compute_rollout_correction_weights(log_ratio, MASK.float(), level, threshold)
-    weights, clipped = ImportanceSampling(f"{level}-{kind}", 2.0).weights(log_ratio, MASK, Sequences.of(MASK))
+    weights, clipped = ImportanceSampling(f"{level}-{kind}", 2.0).weights(log_ratio, MASK, Sequences(MASK))
     torch.testing.assert_close(weights, expected)
     assert 0 < clipped.sum() < MASK.sum()

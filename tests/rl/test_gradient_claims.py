@@ -36,7 +36,7 @@ def expected_gradient(estimator, placement):
         kl = score_logits(p.float(), TOKENS, ref_logits=q.float(), estimator="full").kl.double()
     else:
         kl = kl_estimate(logprobs, ref, estimator)
-    sequences = Sequences.of(TOKENS)
+    sequences = Sequences(TOKENS)
     penalties = {
         "advantage": -kl_penalized_advantages(torch.zeros_like(kl), kl, torch.ones_like(kl), 1.0),
         "reward, per token": sequences.to_go(kl.detach()),

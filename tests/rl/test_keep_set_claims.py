@@ -72,7 +72,7 @@ def test_a_sampled_kl_over_the_sets_is_unbiased_in_value_and_gradient(policy):
     in_loss = policy.drawn * kl_estimate(logprobs, ref, "k3+")
     assert (in_loss.sum() - wanted.sum()).abs() < 1e-12
     assert policy.gap(in_loss, wanted) < 1e-12
-    in_reward = policy.drawn * Sequences.of(policy.tokens).to_go(kl_estimate(logprobs, ref, "k1").detach()) * logprobs
+    in_reward = policy.drawn * Sequences(policy.tokens).to_go(kl_estimate(logprobs, ref, "k1").detach()) * logprobs
     assert policy.gap(in_reward, policy.probability * (logprobs - ref)) < 1e-12
 
 
@@ -89,5 +89,5 @@ def test_ref_logprobs_over_the_whole_vocabulary_keep_the_gradient_in_the_loss_bu
     in_loss = policy.drawn * kl_estimate(logprobs, ref, "k3+")
     assert policy.gap(in_loss, wanted) < 1e-12
     assert in_loss.sum() > wanted.sum() + 1e-2
-    in_reward = policy.drawn * Sequences.of(policy.tokens).to_go(kl_estimate(logprobs, ref, "k1").detach()) * logprobs
+    in_reward = policy.drawn * Sequences(policy.tokens).to_go(kl_estimate(logprobs, ref, "k1").detach()) * logprobs
     assert policy.gap(in_reward, policy.probability * (logprobs - policy.at_tokens(policy.q_set))) > 1e-2

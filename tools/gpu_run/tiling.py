@@ -9,7 +9,8 @@ import torch
 from megatron_kl._support import patched
 from megatron_kl.app.bench.meters import milliseconds
 from megatron_kl.ops.kernels import triton_backend as backend
-from megatron_kl.ops.kernels.contract import Targets, Upstream
+from megatron_kl.ops.kernels.contract import Upstream
+from megatron_kl.ops.request import Request
 
 
 def _median_ms(kernel: Callable[[], object], rounds: int) -> float:
@@ -21,16 +22,16 @@ def _sweep_shape(*, rows: int, width: int, rounds: int) -> None:
     logits = torch.randn(1, rows, width, dtype=torch.bfloat16, device="cuda")
     out = torch.empty_like(logits)
     ones = logits.new_ones(rows, dtype=torch.float32)
-    targets = Targets(labels=ones.long(), vocab_size=width, ref_logprobs=-ones, estimator="k3", entropy=True)
+    request = Request(labels=ones.long(), vocab_size=width, ref_logprobs=-ones, estimator="k3", entropy=True)
     upstream = Upstream(logprobs=ones, entropy=ones, kl=ones)
 
     def forward() -> torch.Tensor:
-        return backend.shard_stats(targets, logits=logits, ref_logits=None)
+        return backend.shard_stats(request, logits=logits, ref_logits=None)
 
-    saved = backend.merge(targets, stats=forward()[None]).saved
+    saved = backend.merge(request, stats=forward()[None]).saved
 
     def backward() -> None:
-        backend.shard_grad(targets, out=out, logits=logits, ref_logits=None, saved=saved, upstream=upstream)
+        backend.shard_grad(request, out=out, logits=logits, ref_logits=None, saved=saved, upstream=upstream)
 
     for warps, thread_bytes in itertools.product((4, 8, 16), (32, 64, 128)):
         tiling = backend.Tiling(warps=warps, thread_bytes=thread_bytes)

@@ -10,9 +10,8 @@ from megatron_kl.app.bench.contenders import Contender, Function
 from megatron_kl.app.bench.formulas import Outputs
 from megatron_kl.app.bench.problem import Case, Problem
 from megatron_kl.app.options import BenchOptions
-from megatron_kl.ops.hidden import score_hidden
 from megatron_kl.ops.kernels.registry import choose_backend
-from megatron_kl.ops.logits import score_logits
+from megatron_kl.ops.score import score_hidden, score_logits
 
 OURS = "megatron-kl"
 

@@ -134,7 +134,7 @@ def _keep_sets(examples: Sequence[Example], starts: list[int], mine: Tensor) -> 
 def responses(values: Tensor, sequences: Sequences, examples: Sequence[Example], layout: Layout) -> list[Tensor]:
     """Return each example's response from `values` [b, s] or [b, s, K], on the CPU. This is a collective over CP."""
     if values.dim() == 3:
-        order = groups.all_gather(sequences.index.flatten(), sequences.cp_group).argsort()
+        order = groups.all_gather(sequences.places.unsplit.flatten(), sequences.cp_group).argsort()
         whole = groups.all_gather(values.flatten(0, 1), sequences.cp_group)[order].cpu()
     else:
         whole = sequences.unsplit(values).cpu()

@@ -184,4 +184,5 @@ class Trainer:
             per_token = per_token - options.entropy_coef * micro.entropy
         if self.chunks.counts_tokens:
             self._metrics.add(micro, loss=per_token, advantages=advantages)
-        return *micro.aggregate(per_token), {}
+        loss, num_tokens = micro.aggregate(per_token)
+        return loss, num_tokens, {}

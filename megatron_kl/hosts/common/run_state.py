@@ -12,13 +12,12 @@ from megatron_kl._support import announce, first_that_applies, warn_once
 from megatron_kl.distributed import groups
 from megatron_kl.hosts.common.first_step import FirstStep
 from megatron_kl.mcore.head.deferred import DeferredHead
-from megatron_kl.mcore.head.request import Request
 from megatron_kl.mcore.head.teacher import Teacher
 from megatron_kl.mcore.model.chunks import Chunks, Model
 from megatron_kl.mcore.state import KLState
 from megatron_kl.mcore.swap import ModelReference
 from megatron_kl.ops.divergences import has_beta, is_dense
-from megatron_kl.ops.scores import Scores
+from megatron_kl.ops.request import Request, Scores
 from megatron_kl.rl.controllers import AdaptiveKLController, KLController, make_controller
 from megatron_kl.rl.kl_term import KLTerm
 from megatron_kl.rl.schedules import make_schedule
@@ -192,13 +191,13 @@ class RunState(KLState):
     def keep_teacher(self, tokens: Tensor) -> None:
         """In the reference's pass: keep what the head holds back for the rows of `tokens`, for a dense divergence."""
         assert self.deferred is not None and self.deferred.held is not None
-        self._teacher.keep_rows(self.deferred.held.given, tokens)
+        self._teacher.keep_rows(self.deferred.held.head_input, tokens)
 
     def score_against_teacher(self, stand_in: Tensor, request: Request, *, tokens: Tensor, term: KLTerm) -> Scores:
         """In the training pass: `DeferredHead.score_slice`, with the dense divergence to what `keep_teacher` kept."""
         teacher = self._teacher.rows(tokens)
-        request = dataclasses.replace(request, estimator=term.estimator, jsd_beta=term.jsd_beta, teacher=teacher)
-        return self.take_over_head().score_slice(stand_in, request)
+        request = request._replace(estimator=term.estimator, jsd_beta=term.jsd_beta)
+        return self.take_over_head().score_slice(stand_in, request, teacher=teacher)
 
     def penalized(self, loss: Tensor, kl: Tensor) -> Tensor:
         """A per-token `loss` that is to be minimised, with the per-token `kl` added."""

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megatron_kl.mcore.head.deferred import DeferredHead
-from megatron_kl.mcore.head.request import Request
+from megatron_kl.ops.request import Request
 
 Integers = Tensor | Sequence[int]
 

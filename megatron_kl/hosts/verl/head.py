@@ -15,8 +15,8 @@ from megatron_kl.hosts.common.run_state import RunState, reference_settings
 from megatron_kl.hosts.common.seams import Original, Seam
 from megatron_kl.hosts.verl import distillation
 from megatron_kl.mcore.head.deferred import DeferredHead
-from megatron_kl.mcore.head.request import Request
 from megatron_kl.mcore.model.chunks import Chunks
+from megatron_kl.ops.request import Request
 from megatron_kl.settings import HostSettings
 
 ENGINE = "verl.workers.engine.megatron.transformer_impl"
@@ -144,10 +144,10 @@ class _Processor:
         teacher_logprobs: Tensor | None = None,
     ) -> dict[str, Tensor]:
         live = temperature > 0
-        request = Request(labels=label, mask=live, temperature=torch.where(live, temperature, 1), entropy=self.entropy)
+        request = Request(labels=label, mask=live, temperatures=torch.where(live, temperature, 1), entropy=self.entropy)
         if teacher_ids is not None:
             teacher_ids = torch.where(live[..., None], teacher_ids, -1)
-            request = dataclasses.replace(request, ids=teacher_ids, top_k=teacher_ids.shape[-1])
+            request = request._replace(ids=teacher_ids, top_k=teacher_ids.shape[-1])
         scores = self.deferred.score(request)
         outputs = {"log_probs": scores.logprobs} if self.logprobs else {}
         if scores.entropy is not None:

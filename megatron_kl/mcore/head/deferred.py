@@ -1,7 +1,6 @@
 """For hosts that ask the model for logits and score them later: hold the head back until the labels are known."""
 
 import contextlib
-import dataclasses
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -10,19 +9,18 @@ from torch import Tensor
 
 from megatron_kl.distributed import groups
 from megatron_kl.mcore.head.head import Head
-from megatron_kl.mcore.head.request import HeadInput, Request, unrounded
+from megatron_kl.mcore.head.operands import HeadInput, unrounded
 from megatron_kl.mcore.model.chunks import Chunks
 from megatron_kl.mcore.model.intercept import Call, intercepted
 from megatron_kl.ops.divergences import is_dense
-from megatron_kl.ops.kernels.contract import IGNORE_LABEL
-from megatron_kl.ops.scores import Scores
+from megatron_kl.ops.request import IGNORE_LABEL, Request, Scores
 from megatron_kl.settings import KLSettings
 
 
 class Held(NamedTuple):
-    """What a forward pass has left for the head."""
+    """A forward pass has left this for the head."""
 
-    given: HeadInput
+    head_input: HeadInput
     shape: tuple[int, int]  # [b, s] of the logits that the model would have returned
     loss_mask: Tensor | None  # as the host passed it to the model
 
@@ -49,8 +47,10 @@ class DeferredHead:
         def on_call(call: Call) -> Any:
             if self.head is None or not call.has_head:
                 return call.run()
-            given = self.head.without_loss(call)
-            self.held = Held(given=given, shape=self._shape(given), loss_mask=call.arguments().get("loss_mask"))
+            head_input = self.head.run_without_loss(call)
+            self.held = Held(
+                head_input=head_input, shape=self._shape(head_input), loss_mask=call.arguments().get("loss_mask")
+            )
             return _stand_in(self.held, row_numbers=row_numbers)
 
         try:
@@ -59,23 +59,23 @@ class DeferredHead:
         finally:
             self.held = None
 
-    def _shape(self, given: HeadInput) -> tuple[int, int]:
-        if isinstance(given, Tensor):
-            length, rows, _ = given.shape
+    def _shape(self, head_input: HeadInput) -> tuple[int, int]:
+        if isinstance(head_input, Tensor):
+            length, rows, _ = head_input.shape
             return rows, length
-        length, rows, _ = given.hidden.shape
-        if given.sequence_parallel:
+        length, rows, _ = head_input.hidden.shape
+        if head_input.sequence_parallel:
             length *= groups.size(self._chunks.tp)
         return rows, length
 
-    def score(self, request: Request) -> Scores:
-        """`Head.score` on what was held back."""
+    def score(self, request: Request, *, teacher: HeadInput | None = None) -> Scores:
+        """Run `Head.score` on what was held back."""
         assert self.head is not None and self.held is not None
-        given = self.held.given
+        head_input = self.held.head_input
         if self._is_dense and not torch.is_grad_enabled():
-            given = unrounded(given)
-        scores = self.head.score(given, request)
-        if isinstance(given, Tensor) and scores.logprobs.requires_grad:
+            head_input = unrounded(head_input)
+        scores = self.head.score(head_input, request, teacher=teacher)
+        if isinstance(head_input, Tensor) and scores.logprobs.requires_grad:
             # Backward reuses the logits' memory only if nothing else holds them.
             scores.logprobs.register_hook(self._let_go)
         return scores
@@ -83,13 +83,13 @@ class DeferredHead:
     def _let_go(self, _: Tensor) -> None:
         self.held = None
 
-    def score_slice(self, stand_in: Tensor, request: Request) -> Scores:
-        """For a host that has sliced a stand-in with row numbers. The request's labels, and the results, fit that."""
+    def score_slice(self, stand_in: Tensor, request: Request, *, teacher: HeadInput | None = None) -> Scores:
+        """Score a slice that the host has taken of a stand-in with row numbers. The labels and results fit that."""
         assert self.held is not None
         rows = stand_in[..., 0]
         labels = request.labels.new_full(self.held.shape, IGNORE_LABEL)
         labels.view(-1)[rows] = request.labels
-        whole = self.score(dataclasses.replace(request, labels=labels))
+        whole = self.score(request._replace(labels=labels), teacher=teacher)
         return Scores(
             logprobs=whole.logprobs.view(-1)[rows],
             entropy=None if whole.entropy is None else whole.entropy.view(-1)[rows],
@@ -100,7 +100,7 @@ class DeferredHead:
 
 def _stand_in(held: Held, *, row_numbers: bool) -> Tensor:
     rows, length = held.shape
-    values = held.given if isinstance(held.given, Tensor) else held.given.hidden
+    values = held.head_input if isinstance(held.head_input, Tensor) else held.head_input.hidden
     if row_numbers:
         return torch.arange(rows * length, device=values.device).view(rows, length, 1)
     # Tied to the graph, because hosts add 0 * logits.sum() to force a backward pass.

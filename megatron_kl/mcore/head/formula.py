@@ -9,7 +9,7 @@ from torch import Tensor
 
 from megatron_kl.distributed import groups
 from megatron_kl.mcore import core
-from megatron_kl.mcore.head.request import Operands
+from megatron_kl.mcore.head.operands import Operands
 
 _MULTIPLY = ("mul", "multiply", "__mul__", "__rmul__")
 _DIVIDE = ("div", "divide", "true_divide", "__truediv__")

@@ -3,34 +3,51 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from megatron_kl._support import announce, patched, warn_once
 from megatron_kl.distributed import groups
-from megatron_kl.mcore.head import mtp
+from megatron_kl.mcore.head import mtp, scoring
 from megatron_kl.mcore.head.lazy_logits import AutogradMode, LazyLogits, NeedsWholeVocabularyError, computed
+from megatron_kl.mcore.head.operands import HeadInput, unrounded
 from megatron_kl.mcore.head.output_layer import defined_by_megatron, projections
-from megatron_kl.mcore.head.request import HeadInput, Request
-from megatron_kl.mcore.head.scoring import Scorer
 from megatron_kl.mcore.head.spec import describe_head, why_applied, why_computed
 from megatron_kl.mcore.head.takeover import Takeover
+from megatron_kl.mcore.head.teacher import Teacher
 from megatron_kl.mcore.head.trial import Trial
 from megatron_kl.mcore.model.chunks import Chunks
 from megatron_kl.mcore.model.intercept import Call
 from megatron_kl.ops.kernels.registry import check_backend_loads
-from megatron_kl.ops.scores import Scores
+from megatron_kl.ops.request import Request, Scores
+from megatron_kl.ops.score import score
 from megatron_kl.settings import KLSettings
 
-T = TypeVar("T")
 _TURNED_OFF = "kl_fused_head is off"
 
 
+class Task(NamedTuple):
+    """A task says what a pass wants of the head for one micro-batch."""
+
+    request: Request
+    teacher: HeadInput | None = None  # what reached the reference's head, for a dense divergence
+    keep: Teacher | None = None  # in the reference's pass, where to keep what reaches this head
+    with_scores: bool = True
+    fp32_logits: bool = False
+
+
+class HeadResult(NamedTuple):
+    """Each is None unless the task asked for it."""
+
+    scores: Scores | None
+    kept: HeadInput | None
+
+
 class Head:
-    """Scores the tokens of the last pipeline stage. Making one is a collective over its tensor-parallel ranks.
+    """A head scores the tokens of the last pipeline stage. Making one is a collective over its tensor-parallel ranks.
 
     Attributes:
         vocab_size: The true size, which may be less than the model's.
@@ -45,7 +62,7 @@ class Head:
         self.vocab_size = self.model.vocab_size if vocab_size is None else vocab_size
         self.obstacle: str | None = None if settings.kl_fused_head else _TURNED_OFF
         self._chunks = chunks
-        self._scorer = Scorer(chunks, settings, vocab_size=self.vocab_size)
+        self._settings = settings
         reason = self.obstacle or self.spec.opaque_because
         if reason and (settings.kl_recompute_logits or settings.kl_fp32_logits):
             raise ValueError(f"kl_recompute_logits and kl_fp32_logits need the fused head, but {reason}")
@@ -56,11 +73,11 @@ class Head:
 
     @classmethod
     def of(cls, chunks: Chunks, settings: KLSettings, *, vocab_size: int | None) -> "Head | None":
-        """None on the stages that have no head."""
+        """Return None on the stages that have no head."""
         return None if chunks.last is None else cls(chunks, settings, vocab_size=vocab_size)
 
     def path(self) -> str:
-        """Which path the model gets, and why."""
+        """Say which path the model gets, and why."""
         name = type(self._chunks.policies[-1]).__name__
         if self.obstacle:
             return f"{name} is scored from its logits, because {self.obstacle}"
@@ -68,11 +85,11 @@ class Head:
         return f"{name} gets the fused head" + (f", with {' and '.join(features)}" if features else "")
 
     def announce_path(self) -> None:
-        """Once for the job."""
+        """Log the path, once for the job."""
         announce(f"{self.path()}.", on_this_rank=self._chunks.counts_tokens and groups.rank(self._chunks.dp_cp) == 0)
 
     def check_loss(self) -> None:
-        """Refuse now what `with_loss` would, if a trial shows it. Earlier stages can't hear of an error in a pass."""
+        """Refuse now what `run_with_loss` would, if a trial shows it. Earlier stages can't hear of errors in a pass."""
         is_stock = defined_by_megatron(self.model, "_postprocess")
         if is_stock or groups.size(self._chunks.pp) == 1 or not projections(self.model.output_layer):
             return
@@ -86,80 +103,87 @@ class Head:
             self.obstacle = reason
             warn_once(f"The fused head can't serve this model, because {reason}. It is scored from its logits.")
 
-    def _takeover(self) -> Takeover:
+    @contextlib.contextmanager
+    def _taking_over(self) -> Iterator[Takeover]:
+        """Where the model needs the gathered logits that it asked for, this ends the block early, and stops fusing."""
         is_stock = self._chunks.policies[-1] is self.model and all(
             defined_by_megatron(owner, method)
             for owner in (type(self.model), self.model.output_layer)
             for method in ("forward", "_postprocess", "_scale_logits")
         )
         is_local = is_stock and not self.model.output_layer._forward_hooks
-        return Takeover(self.model, self._chunks.tp, fuses=not self.obstacle, is_local=is_local)
-
-    def _attempt(self, run: Callable[[Takeover], T]) -> T:
-        """A model that turns out to need the gathered logits which it asked for is run again, and then gets them."""
+        takeover = Takeover(self.model, self._chunks.tp, fuses=not self.obstacle, is_local=is_local)
         try:
-            return self._run(run)
+            with takeover.active():
+                yield takeover
         except NeedsWholeVocabularyError as error:
+            if self.obstacle:
+                raise
             self._give_up(why_applied(*error.args))
-        return self._run(run)
-
-    def _run(self, run: Callable[[Takeover], T]) -> T:
-        takeover = self._takeover()
-        result = run(takeover)
+            return
         trace = takeover.trace
         if trace is not None and trace.computed_for is None and trace.is_held:
             # Whoever reads them later would get those of the weights of that time.
             if not trace.lacks_columns:
                 trace.compute_all(needed_for="a later use")
             self._give_up("it keeps its logits after its forward pass")
-        return result
 
-    def with_loss(self, call: Call, on_head: Callable[[HeadInput], Tensor]) -> Any:
-        """Make a call that has labels, with `on_head` in place of the main head and its cross-entropy."""
-        return self._attempt(functools.partial(self._with_loss, call, on_head))
+    def run_with_loss(self, call: Call, task: Task) -> tuple[Any, HeadResult]:
+        """Make a call that has labels, with `task` in place of the main head and its cross-entropy.
 
-    def _with_loss(self, call: Call, on_head: Callable[[HeadInput], Tensor], takeover: Takeover) -> Any:
-        arguments = call.arguments()
-        if arguments.get("output_processor") is not None:
-            raise ValueError("the forward step passes an output_processor of its own, which would replace the scoring")
+        Returns the model's output, and the task's result.
+        """
+        passed_labels = call.arguments()["labels"]
         stock_loss = self.model.compute_language_model_loss
-        scored = 0
+        results: list[HeadResult] = []
 
         @functools.wraps(stock_loss)  # Megatron reads its signature
         def loss(labels: Tensor, logits: Tensor, **options: Any) -> Any:
-            nonlocal scored
-            if takeover.in_mtp and labels is not arguments["labels"]:
+            if takeover.in_mtp and labels is not passed_labels:
                 return mtp.safe_when_empty(stock_loss(labels, logits, **options))
-            _check_same_labels(labels, arguments["labels"])
+            _check_same_labels(labels, passed_labels)
             _check_keeps_gradient(AutogradMode.now(), at_start=takeover.mode)
-            scored += 1
-            return on_head(self._reached(logits, takeover, batch_first=False))
+            head_input = self._reached(logits, takeover, batch_first=False)
+            kept = None if task.keep is None else task.keep.keep(head_input)
+            if not task.with_scores:
+                results.append(HeadResult(scores=None, kept=kept))
+                return torch.zeros_like(labels, dtype=torch.float32)
+            head_input = unrounded(head_input) if task.fp32_logits else head_input
+            scores = self.score(head_input, task.request, teacher=task.teacher)
+            results.append(HeadResult(scores=scores, kept=kept))
+            return -scores.logprobs
 
-        with takeover.active(), contextlib.ExitStack() as stack:
-            stack.enter_context(patched(self.model, compute_language_model_loss=loss))
-            if getattr(self.model, "fuse_linear_cross_entropy", False):  # that kernel would bypass the loss
-                stack.enter_context(patched(self.model, fuse_linear_cross_entropy=False))
-            is_wrapped = self._chunks.policies[-1] is not self.model
-            output = stack.enter_context(mtp.masking_labels(self.model, call, is_wrapped=is_wrapped)).run()
-        if scored != 1:
+        patches: dict[str, Any] = {"compute_language_model_loss": loss}
+        if getattr(self.model, "fuse_linear_cross_entropy", False):  # that kernel would bypass the loss
+            patches["fuse_linear_cross_entropy"] = False
+        is_wrapped = self._chunks.policies[-1] is not self.model
+        while True:  # twice, if the first attempt shows that the head can't be fused
+            results.clear()
+            with (
+                self._taking_over() as takeover,
+                patched(self.model, **patches),
+                mtp.masking_labels(self.model, call, is_wrapped=is_wrapped) as masked_call,
+            ):
+                output = masked_call.run()
+                break
+        if len(results) != 1:
             raise ValueError(
-                f"{type(self._chunks.policies[-1]).__name__} called compute_language_model_loss {scored} times for "
-                "its labels. It must do so once, because that is where the tokens are scored."
+                f"{type(self._chunks.policies[-1]).__name__} called compute_language_model_loss {len(results)} times "
+                "for its labels. It must do so once, because that is where the tokens are scored."
             )
-        return output
+        return output, results.pop()
 
-    def without_loss(self, call: Call) -> HeadInput:
+    def run_without_loss(self, call: Call) -> HeadInput:
         """Make a call that returns the logits [b, s, V/tp], and return what stands for them."""
-        return self._attempt(functools.partial(self._without_loss, call))
+        while True:  # as above
+            with self._taking_over() as takeover:
+                return self._reached(self._checked_logits(call.run()), takeover, batch_first=True)
 
-    def _without_loss(self, call: Call, takeover: Takeover) -> HeadInput:
-        with takeover.active():
-            logits = call.run()
-        if not isinstance(logits, Tensor) or logits.dim() != 3:
-            raise ValueError(
-                f"{type(self._chunks.policies[-1]).__name__} must return its logits [b, s, V], and no more"
-            )
-        return self._reached(logits, takeover, batch_first=True)
+    def _checked_logits(self, output: Any) -> Tensor:
+        if not isinstance(output, Tensor) or output.dim() != 3:
+            name = type(self._chunks.policies[-1]).__name__
+            raise ValueError(f"{name} must return its logits [b, s, V], and no more")
+        return output
 
     def _reached(self, logits: Tensor, takeover: Takeover, *, batch_first: bool) -> HeadInput:
         def sequence_first(values: Tensor) -> Tensor:
@@ -178,9 +202,24 @@ class Head:
             self._give_up(why_computed(trace))
         return sequence_first(computed(logits, needed_for="a loss"))
 
-    def score(self, given: HeadInput, request: Request) -> Scores:
-        """The results are [b, s] or [b, s, K], as the request's tensors are."""
-        return self._scorer.score(given, request)
+    def score(self, head_input: HeadInput, request: Request, *, teacher: HeadInput | None = None) -> Scores:
+        """The request's tensors are [b, s] or [b, s, K], and so are the results."""
+        chunks = self._chunks
+        tp_group = chunks.tp if groups.size(chunks.tp) > 1 else None
+        request = request._replace(backend=self._settings.kl_backend)
+        if isinstance(head_input, Tensor):
+            logits = head_input.to(request.labels.device, non_blocking=True)
+        elif isinstance(teacher, Tensor) or scoring.would_lose_gradient(head_input, chunks.config):
+            assert head_input.own_logits is not None
+            logits = head_input.own_logits()
+        else:
+            hidden, request = scoring.hidden_source(
+                head_input, teacher, request, chunks=chunks, settings=self._settings
+            )
+            return score(hidden, request, vocab_size=self.vocab_size, tp_group=tp_group)
+        is_gathered = tp_group is not None and logits.shape[-1] >= self.model.vocab_size
+        source = scoring.logits_source(logits, teacher, tp_group=tp_group, is_gathered=is_gathered)
+        return score(source, request, vocab_size=self.vocab_size, tp_group=None if is_gathered else tp_group)
 
 
 def _check_same_labels(reached: Tensor, passed: Tensor) -> None:
@@ -201,7 +240,7 @@ def _check_keeps_gradient(at_loss: AutogradMode, *, at_start: AutogradMode) -> N
 
 
 def _about_invariance(*, fused: bool) -> str:
-    """What Megatron's batch_invariant_mode promises, and scoring doesn't keep."""
+    """Say what Megatron's batch_invariant_mode promises, and scoring doesn't keep."""
     batch = "megatron-kl's logprobs don't depend on the batch."
     if fused:
         batch = (

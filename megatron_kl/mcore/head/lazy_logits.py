@@ -53,11 +53,11 @@ class NeedsWholeVocabularyError(Exception):
 
 
 class Trace:
-    """The calls that one run of an output layer has put off.
+    """The calls that one run of an output layer has deferred.
 
     Attributes:
         computed_for: The operation that had them made after all, if one has.
-        has_gemm_apart: Whether a GEMM ran in another autograd mode than the layer, and so wasn't put off.
+        has_gemm_apart: Whether a GEMM ran in another autograd mode than the layer, and so wasn't deferred.
         lacks_columns: Whether the model asked for the whole vocabulary, and the logits are only one shard of it.
     """
 
@@ -85,7 +85,7 @@ class Trace:
         args = [_Step(arg.number) if isinstance(arg, LazyLogits) else arg for arg in args]
         self._calls.append(_Call(function, args, kwargs, with_grad=torch.is_grad_enabled()))
 
-    def put_off(
+    def defer(
         self,
         function: Callable[..., Tensor],
         args: Any,
@@ -105,7 +105,7 @@ class Trace:
         return lazy
 
     def follow(self, name: str, function: Callable[..., Tensor], args: tuple[Any, ...]) -> "LazyLogits | None":
-        """Put off an operation on lazy logits, if a formula describes its result."""
+        """Defer an operation on lazy logits, if a formula describes its result."""
         formulas = [arg.formula if isinstance(arg, LazyLogits) else arg for arg in args]
         formula = follow(IN_PLACE.get(name, name), formulas)
         if formula is None or AutogradMode.now() != self.mode:
@@ -119,7 +119,7 @@ class Trace:
             return first
         blanks = [_without_data(arg) if isinstance(arg, LazyLogits) else arg for arg in args]
         blank = function(*blanks)
-        result = self.put_off(function, args, {}, formula=formula, dtype=blank.dtype)
+        result = self.defer(function, args, {}, formula=formula, dtype=blank.dtype)
         if blank is blanks[0] or blank._is_view():
             self._aliased |= {first.number, result.number}
         return result

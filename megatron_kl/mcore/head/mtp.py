@@ -1,7 +1,6 @@
 """Multi-token prediction keeps Megatron's own loss. Here it learns which labels are masked."""
 
 import contextlib
-import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator
@@ -12,12 +11,12 @@ from torch import Tensor
 
 from megatron_kl._support import in_place_of, patched
 from megatron_kl.mcore.model.intercept import Call
-from megatron_kl.ops.kernels.contract import IGNORE_LABEL
+from megatron_kl.ops.request import IGNORE_LABEL
 
 
 @contextlib.contextmanager
 def masking_labels(model: Any, call: Call, *, is_wrapped: bool) -> Iterator[Call]:
-    """Yields `call`, in which the language `model` gets a loss_mask that is also 0 at labels of -100.
+    """Yield `call`, in which the language `model` gets a loss_mask that is also 0 at labels of -100.
 
     That is all that Megatron masks MTP's loss by. It takes that loss on the last stage, wherever the block is.
     """
@@ -27,7 +26,7 @@ def masking_labels(model: Any, call: Call, *, is_wrapped: bool) -> Iterator[Call
     masked = functools.partial(_with_mask, call.arguments()["labels"])
     method = "_postprocess" if hasattr(model, "_postprocess") else "forward"  # a HybridModel has only the latter
     if method == "forward" and not is_wrapped:
-        yield dataclasses.replace(call, forward=in_place_of(call.forward, masked))
+        yield call._replace(forward=in_place_of(call.forward, masked))
         return
     with patched(model, **{method: in_place_of(getattr(model, method), masked)}):
         yield call
@@ -43,7 +42,7 @@ def _with_mask(labels: Tensor, method: Callable[..., Any], /, *args: Any, **kwar
 
 
 def safe_when_empty(loss: Any) -> Any:
-    """One depth's per-token `loss`, whose gradient is 0 if no token is left. 0.16.1 divides by their count."""
+    """Return one depth's per-token `loss`, with a gradient of 0 if no token is left. 0.16.1 divides by their count."""
     if isinstance(loss, Tensor) and loss.requires_grad:
         loss.register_hook(lambda grad: grad.nan_to_num(nan=0, posinf=math.inf, neginf=-math.inf))
     return loss

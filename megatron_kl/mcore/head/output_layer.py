@@ -1,4 +1,4 @@
-"""Run a model's output layer with its GEMMs put off."""
+"""Run a model's output layer with its GEMMs deferred."""
 
 import contextlib
 import functools
@@ -28,7 +28,7 @@ def projections(layer: torch.nn.Module) -> list[Any]:
 
 
 @contextlib.contextmanager
-def putting_off(linears: list[Any], tp_group: groups.Group) -> Iterator[Trace]:
+def defer_gemms(linears: list[Any], tp_group: groups.Group) -> Iterator[Trace]:
     """Inside, the GEMMs of `linears` give lazy logits."""
     trace = Trace()
     with contextlib.ExitStack() as stack:
@@ -57,4 +57,4 @@ def _gemm(gemm: Callable[..., Tensor], trace: Trace, tp_size: int, /, *args: Any
         shape=torch.Size((length * tp_size if sequence_parallel else length, rows, len(weight))),
         fp32_logits=options.get("output_dtype") == torch.float32,
     )
-    return trace.put_off(gemm, (), options, formula=formula, dtype=options.get("output_dtype") or weight.dtype)
+    return trace.defer(gemm, (), options, formula=formula, dtype=options.get("output_dtype") or weight.dtype)

@@ -1,71 +1,19 @@
-"""Hand what reached a head to the ops, in their layout."""
+"""Turn what reached a head, and what reached the reference's, into a source of logits for the ops."""
 
 import dataclasses
 import math
-from typing import Any, TypedDict, overload
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from megatron_kl.distributed import groups
-from megatron_kl.mcore.head.request import HeadInput, Operands, Request
+from megatron_kl.mcore.head.operands import HeadInput, Operands
 from megatron_kl.mcore.model.chunks import Chunks
-from megatron_kl.ops.hidden import score_hidden
-from megatron_kl.ops.logits import score_logits
-from megatron_kl.ops.scores import Scores
+from megatron_kl.ops.hidden import Hidden
+from megatron_kl.ops.logits import Logits
+from megatron_kl.ops.request import Request
 from megatron_kl.settings import KLSettings
-
-
-class _SharedKeywords(TypedDict):
-    """Those that both ops take."""
-
-    ref_logprobs: Tensor | None
-    old_logprobs: Tensor | None
-    ref_top_ids: Tensor | None
-    ref_top_logprobs: Tensor | None
-    estimator: str
-    jsd_beta: float
-    rest: str
-    ids: Tensor | None
-    top_k: int | None
-    keep_ids: Tensor | None
-    keep_offsets: Tensor | None
-    entropy: bool
-    mask: Tensor | None
-    temperature: float | Tensor
-    vocab_size: int
-    tp_group: groups.Group
-    backend: str
-
-
-@overload
-def _swapped(tensor: Tensor) -> Tensor: ...
-@overload
-def _swapped(tensor: None) -> None: ...
-def _swapped(tensor: Tensor | None) -> Tensor | None:
-    """From [b, s, ...], as labels are, to [s, b, ...], as activations are; or back."""
-    return None if tensor is None else tensor.transpose(0, 1).contiguous()
-
-
-def _swapped_sets(request: Request) -> tuple[Tensor | None, Tensor | None]:
-    """The keep sets' ids and offsets, from the order of [b, s] to that of [s, b], with no host sync.
-
-    Offsets that don't fit still don't afterwards, so the op reports them.
-    """
-    ids = request.keep_ids
-    offsets = request.keep_offsets
-    shape = request.labels.shape
-    if ids is None or offsets is None or min(shape) <= 1:
-        return ids, offsets
-    if ids.dim() != 1 or offsets.shape != (shape.numel() + 1,) or offsets.is_floating_point():
-        return ids, offsets
-    sizes = _swapped(offsets.diff().view(shape)).flatten()
-    starts = _swapped(offsets[:-1].view(shape)).flatten()
-    new_offsets = torch.cat([offsets[:1], sizes]).cumsum(0)
-    places = torch.arange(len(ids), device=ids.device)
-    tokens = torch.searchsorted(new_offsets[1:-1], places, right=True)
-    sources = places + (starts - new_offsets[:-1])[tokens]
-    return ids[sources.clamp(0, len(ids) - 1)], new_offsets
 
 
 class _StandInGradient(torch.autograd.Function):
@@ -85,124 +33,70 @@ class _StandInGradient(torch.autograd.Function):
         return torch.zeros_like(ctx.weight, layout=torch.sparse_coo)
 
 
-class Scorer:
-    """For the last pipeline stage. `vocab_size` is the true size."""
+def would_lose_gradient(operands: Operands, config: Any) -> bool:
+    """Once an MTP head has added to main_grad by itself, DDP ignores what autograd brings for that weight."""
+    shares_weight = config.mtp_num_layers and config.gradient_accumulation_fusion and torch.is_grad_enabled()
+    return bool(shares_weight) and operands.weight.requires_grad and _main_grad(operands.weight) is None
 
-    def __init__(self, chunks: Chunks, settings: KLSettings, *, vocab_size: int) -> None:
-        self._chunks = chunks
-        self._settings = settings
-        self._vocab_size = vocab_size
 
-    def score(self, given: HeadInput, request: Request) -> Scores:
-        """The results are [b, s] or [b, s, K], as the request's tensors are."""
-        if isinstance(given, Tensor):
-            scores = self._score_logits(given.to(request.labels.device, non_blocking=True), request)
-        elif isinstance(request.teacher, Tensor) or self._would_lose_gradient(given):
-            assert given.own_logits is not None
-            scores = self._score_logits(given.own_logits(), request)
-        else:
-            scores = self._score_hidden(given, request)
-        return Scores(
-            logprobs=_swapped(scores.logprobs),
-            entropy=_swapped(scores.entropy),
-            kl=_swapped(scores.kl),
-            mask=scores.mask.T,  # a view, since a copy would be one more launch
-            id_logprobs=_swapped(scores.id_logprobs),
-            top_ids=_swapped(scores.top_ids),
-            top_logprobs=_swapped(scores.top_logprobs),
-        )
+def logits_source(logits: Tensor, teacher: HeadInput | None, *, tp_group: groups.Group, is_gathered: bool) -> Logits:
+    """`logits` are [s, b, V/tp], or all V where the model has gathered them."""
+    if teacher is None:
+        return Logits(logits=logits.transpose(0, 1))
+    if isinstance(teacher, Operands):
+        ref_logits = teacher.product(_teachers_hidden(teacher, logits.device, tp_group, sequence_parallel=False))
+    else:
+        ref_logits = teacher.to(logits.device, non_blocking=True)
+    if is_gathered and ref_logits.shape[-1] * groups.size(tp_group) == logits.shape[-1]:  # and the teacher hasn't
+        ref_logits = groups.all_gather(ref_logits.movedim(-1, 0), tp_group).movedim(0, -1).contiguous()
+    return Logits(logits=logits.transpose(0, 1), ref_logits=ref_logits.transpose(0, 1))
 
-    def _would_lose_gradient(self, given: Operands) -> bool:
-        """Once an MTP head has added to main_grad by itself, DDP ignores what autograd brings for that weight."""
-        config = self._chunks.config
-        shares_weight = config.mtp_num_layers and config.gradient_accumulation_fusion and torch.is_grad_enabled()
-        return bool(shares_weight) and given.weight.requires_grad and _main_grad(given.weight) is None
 
-    def _keywords(self, request: Request, *, scale: float, is_split: bool) -> _SharedKeywords:
-        """`scale` is the factor that the logits still lack."""
-        temperature = request.temperature / scale
-        keep_ids, keep_offsets = _swapped_sets(request)
-        return _SharedKeywords(
-            ref_logprobs=_swapped(request.ref_logprobs),
-            old_logprobs=_swapped(request.old_logprobs),
-            ref_top_ids=_swapped(request.ref_top_ids),
-            ref_top_logprobs=_swapped(request.ref_top_logprobs),
-            estimator=request.estimator,
-            jsd_beta=request.jsd_beta,
-            rest=request.rest,
-            ids=_swapped(request.ids),
-            top_k=request.top_k,
-            keep_ids=keep_ids,
-            keep_offsets=keep_offsets,
-            entropy=request.entropy,
-            mask=_swapped(request.mask),
-            temperature=_swapped(temperature) if isinstance(temperature, Tensor) else temperature,
-            vocab_size=self._vocab_size,
-            tp_group=self._chunks.tp if is_split and groups.size(self._chunks.tp) > 1 else None,
-            backend=self._settings.kl_backend,
-        )
+def hidden_source(
+    operands: Operands, teacher: Operands | None, request: Request, *, chunks: Chunks, settings: KLSettings
+) -> tuple[Hidden, Request]:
+    """Return the source, and the request with the heads' scale and soft caps in it."""
+    weight = operands.weight
+    if teacher is not None:
+        hidden = _teachers_hidden(teacher, weight.device, chunks.tp, sequence_parallel=operands.sequence_parallel)
+        teacher = _at_scale(dataclasses.replace(teacher, hidden=hidden), operands.scale)
+    main_grad = _main_grad(weight)
+    if main_grad is not None and chunks.ddp_option("overlap_grad_reduce"):
+        weight = _StandInGradient.apply(weight)
+    source = Hidden(
+        # A model may keep its residual stream in fp32, and a teacher's hidden states are kept on the host.
+        hidden=operands.hidden.to(weight.device, weight.dtype, non_blocking=True),
+        weight=weight,
+        ref_hidden=None if teacher is None else teacher.hidden,
+        ref_weight=None if teacher is None else teacher.weight,
+        sequence_parallel=operands.sequence_parallel,
+        recompute=settings.kl_recompute_logits,
+        fp32_logits=settings.kl_fp32_logits or operands.fp32_logits,
+        weight_grad=main_grad,
+        transposed=True,
+    )
+    return source, request._replace(
+        temperature=request.temperature / operands.scale,
+        temperatures=None if request.temperatures is None else request.temperatures / operands.scale,
+        softcap=operands.softcap,
+        ref_softcap=None if teacher is None else teacher.softcap,
+    )
 
-    def _score_logits(self, logits: Tensor, request: Request) -> Scores:
-        is_split = logits.shape[-1] < self._chunks.models[-1].vocab_size  # and not gathered by the model
-        tp_size = groups.size(self._chunks.tp)
-        ref_logits = None
-        if isinstance(request.teacher, Operands):
-            hidden = self._teachers_hidden(request.teacher, logits.device, sequence_parallel=False)
-            ref_logits = request.teacher.product(hidden)
-        elif request.teacher is not None:
-            ref_logits = request.teacher.to(logits.device, non_blocking=True)
-        is_gathered = tp_size > 1 and not is_split
-        if ref_logits is not None and is_gathered and ref_logits.shape[-1] * tp_size == logits.shape[-1]:
-            # This model has gathered its own logits, and the teacher hasn't.
-            ref_logits = groups.all_gather(ref_logits.movedim(-1, 0), self._chunks.tp).movedim(0, -1).contiguous()
-        return score_logits(
-            logits,
-            _swapped(request.labels),
-            ref_logits=ref_logits,
-            **self._keywords(request, scale=1.0, is_split=is_split),
-        )
 
-    def _score_hidden(self, given: Operands, request: Request) -> Scores:
-        teacher = request.teacher
-        assert not isinstance(teacher, Tensor)
-        if teacher is not None:
-            hidden = self._teachers_hidden(teacher, given.weight.device, sequence_parallel=given.sequence_parallel)
-            teacher = _at_scale(dataclasses.replace(teacher, hidden=hidden), given.scale)
-        weight = given.weight
-        main_grad = _main_grad(weight)
-        if main_grad is not None and self._chunks.ddp_option("overlap_grad_reduce"):
-            weight = _StandInGradient.apply(weight)
-        return score_hidden(
-            # A model may keep its residual stream in fp32, and a teacher's hidden states are kept on the host.
-            given.hidden.to(weight.device, weight.dtype, non_blocking=True),
-            weight,
-            _swapped(request.labels),
-            softcap=given.softcap,
-            ref_hidden=None if teacher is None else teacher.hidden,
-            ref_weight=None if teacher is None else teacher.weight,
-            ref_softcap=None if teacher is None else teacher.softcap,
-            sequence_parallel=given.sequence_parallel,
-            recompute=self._settings.kl_recompute_logits,
-            fp32_logits=self._settings.kl_fp32_logits or given.fp32_logits,
-            weight_grad=main_grad,
-            num_scored=request.num_scored,
-            num_with_set=request.num_with_set,
-            **self._keywords(request, scale=given.scale, is_split=True),
-        )
-
-    def _teachers_hidden(self, teacher: Operands, device: torch.device, *, sequence_parallel: bool) -> Tensor:
-        """On `device`, and split along the sequence or whole, as asked."""
-        hidden = teacher.hidden.to(device, non_blocking=True)
-        group = self._chunks.tp
-        if teacher.sequence_parallel and not sequence_parallel:
-            return groups.all_gather(hidden, group)
-        if sequence_parallel and not teacher.sequence_parallel:
-            return hidden.chunk(groups.size(group))[groups.rank(group)]
-        return hidden
+def _teachers_hidden(
+    teacher: Operands, device: torch.device, group: groups.Group, *, sequence_parallel: bool
+) -> Tensor:
+    """Return them on `device`, and split along the sequence or whole, as asked."""
+    hidden = teacher.hidden.to(device, non_blocking=True)
+    if teacher.sequence_parallel and not sequence_parallel:
+        return groups.all_gather(hidden, group)
+    if sequence_parallel and not teacher.sequence_parallel:
+        return hidden.chunk(groups.size(group))[groups.rank(group)]
+    return hidden
 
 
 def _main_grad(weight: Tensor) -> Tensor | None:
-    """DDP's buffer, if the op can add the weight's gradient straight to it."""
+    """Return DDP's buffer, if the op can add the weight's gradient straight to it."""
     main_grad = getattr(weight, "main_grad", None)
     usable = main_grad is not None and main_grad.dtype == torch.float32 and weight.requires_grad
     is_hooked = weight._backward_hooks or weight._post_accumulate_grad_hooks  # they must see the gradient
@@ -210,7 +104,7 @@ def _main_grad(weight: Tensor) -> Tensor | None:
 
 
 def _at_scale(operands: Operands, scale: float) -> Operands:
-    """The same logits with another scale, because the op has one temperature for both models."""
+    """Return the same logits with another scale, because the op has one temperature for both models."""
     ratio = operands.scale / scale
     if math.isclose(ratio, 1):
         return operands

@@ -7,7 +7,7 @@ from typing import Any
 from megatron_kl._support import first_that_applies
 from megatron_kl.distributed import groups
 from megatron_kl.mcore.head.lazy_logits import LazyLogits, Trace
-from megatron_kl.mcore.head.output_layer import defined_by_megatron, projections, putting_off
+from megatron_kl.mcore.head.output_layer import defer_gemms, defined_by_megatron, projections
 from megatron_kl.mcore.head.trial import Trial
 from megatron_kl.mcore.model.chunks import Chunks
 
@@ -65,11 +65,11 @@ def _why_not_to_try(model: Any) -> str | None:
 
 
 def _try_out(chunks: Chunks, model: Any) -> HeadSpec:
-    """Run the layer as it is and with its GEMMs put off, and compare the logits and every gradient."""
+    """Run the layer as it is and with its GEMMs deferred, and compare the logits and every gradient."""
     try:
         trial = Trial(chunks, model)
         with trial.running():
-            with putting_off(projections(model.output_layer), chunks.tp) as trace:
+            with defer_gemms(projections(model.output_layer), chunks.tp) as trace:
                 lazy = trial.logits()
             if not isinstance(lazy, LazyLogits) or not lazy.is_pending:
                 return HeadSpec(opaque_because=why_computed(trace))

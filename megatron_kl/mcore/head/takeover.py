@@ -1,4 +1,4 @@
-"""One forward pass of the last stage, with the main head's GEMM put off and multi-token prediction left alone."""
+"""One forward pass of the last stage, with the main head's GEMM deferred and multi-token prediction left alone."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -7,7 +7,7 @@ from typing import Any
 from megatron_kl._support import in_place_of, patched
 from megatron_kl.distributed import groups
 from megatron_kl.mcore.head.lazy_logits import AutogradMode, Trace
-from megatron_kl.mcore.head.output_layer import projections, putting_off
+from megatron_kl.mcore.head.output_layer import defer_gemms, projections
 from megatron_kl.mcore.model.streams import global_streams
 
 
@@ -15,14 +15,14 @@ class Takeover:
     """`model` is the language model.
 
     Args:
-        fuses: Whether to put the main head's GEMM off.
+        fuses: Whether to defer the main head's GEMM.
         is_local: Whether the model is known to treat each column of its logits alike. One shard of them will then do
             where it asks for all.
 
     Attributes:
         in_mtp: Whether the latest call of the output layer was for multi-token prediction.
         mode: Autograd's, as the pass began.
-        trace: That of the latest call which was put off.
+        trace: That of the latest call which was deferred.
     """
 
     def __init__(self, model: Any, tp_group: groups.Group, *, fuses: bool, is_local: bool) -> None:
@@ -102,6 +102,6 @@ class Takeover:
             kwargs["runtime_gather_output"] = False
         if not self._fuses:
             return forward(*args, **kwargs)
-        with putting_off(linears, self._tp_group) as self.trace:
+        with defer_gemms(linears, self._tp_group) as self.trace:
             self.trace.lacks_columns = gathers and groups.size(self._tp_group) > 1 and not self._is_local
             return forward(*args, **kwargs)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from megatron_kl.mcore.head.request import HeadInput, Operands, unrounded
+from megatron_kl.mcore.head.operands import HeadInput, Operands, unrounded
 from megatron_kl.mcore.head.resplit import Resplit
 
 _BLOCK_TOKENS = 512  # whose logits are split again at a time
@@ -38,18 +38,20 @@ class Teacher:
         self._known: dict[tuple[tuple[int, ...], ...], _Known] = {}
         self._rows: dict[bytes, HeadInput] = {}
 
-    def keep(self, given: HeadInput) -> HeadInput:
+    def keep(self, head_input: HeadInput) -> HeadInput:
         """A lasting copy of what reached the reference's head."""
-        if isinstance(given, Tensor):
-            return self._lasting_logits(given.detach())
-        weight = self._lasting_weight(given)
-        hidden = _on_host(given.hidden.to(weight.dtype))
-        return unrounded(dataclasses.replace(given, hidden=hidden, weight=weight, weight_parts=(), own_logits=None))
+        if isinstance(head_input, Tensor):
+            return self._lasting_logits(head_input.detach())
+        weight = self._lasting_weight(head_input)
+        hidden = _on_host(head_input.hidden.to(weight.dtype))
+        return unrounded(
+            dataclasses.replace(head_input, hidden=hidden, weight=weight, weight_parts=(), own_logits=None)
+        )
 
-    def _lasting_weight(self, given: Operands) -> Tensor:
+    def _lasting_weight(self, head_input: Operands) -> Tensor:
         """Parameters that were seen before need no comparison of values, for which the host would have to wait."""
-        weight = given.weight.detach()
-        parts = given.weight_parts or (given.weight,)
+        weight = head_input.weight.detach()
+        parts = head_input.weight_parts or (head_input.weight,)
         if not all(isinstance(part, torch.nn.Parameter) for part in parts):
             return self._equal_weight(weight, borrowed=True)
         key = tuple((id(part), part.data_ptr(), 0 if part.is_inference() else part._version) for part in parts)
@@ -85,10 +87,10 @@ class Teacher:
             place.copy_(self._resplit.rows(block.movedim(-1, 0)).movedim(0, -1).contiguous(), non_blocking=True)
         return kept
 
-    def keep_rows(self, given: HeadInput, tokens: Tensor) -> None:
+    def keep_rows(self, head_input: HeadInput, tokens: Tensor) -> None:
         """For a host that regroups its rows between passes: file each row under its `tokens` [b, s]."""
-        for key, row in zip(_keys(tokens), _activations(given).split(1, dim=1), strict=True):
-            self._rows[key] = self.keep(_with_activations(given, row))
+        for key, row in zip(_keys(tokens), _activations(head_input).split(1, dim=1), strict=True):
+            self._rows[key] = self.keep(_with_activations(head_input, row))
 
     def rows(self, tokens: Tensor) -> HeadInput:
         """What `keep_rows` has filed for the rows of `tokens`, in their order and on their device."""
@@ -104,16 +106,16 @@ def _on_host(tensor: Tensor) -> Tensor:
     return tensor.detach().to("cpu", non_blocking=True, copy=True)
 
 
-def _head_of(given: HeadInput) -> tuple[int, float, float | None] | None:
-    return (id(given.weight), given.scale, given.softcap) if isinstance(given, Operands) else None
+def _head_of(head_input: HeadInput) -> tuple[int, float, float | None] | None:
+    return (id(head_input.weight), head_input.scale, head_input.softcap) if isinstance(head_input, Operands) else None
 
 
-def _activations(given: HeadInput) -> Tensor:
-    return given.hidden if isinstance(given, Operands) else given
+def _activations(head_input: HeadInput) -> Tensor:
+    return head_input.hidden if isinstance(head_input, Operands) else head_input
 
 
-def _with_activations(given: HeadInput, values: Tensor) -> HeadInput:
-    return dataclasses.replace(given, hidden=values) if isinstance(given, Operands) else values
+def _with_activations(head_input: HeadInput, values: Tensor) -> HeadInput:
+    return dataclasses.replace(head_input, hidden=values) if isinstance(head_input, Operands) else values
 
 
 def _keys(tokens: Tensor) -> list[bytes]:

@@ -11,8 +11,8 @@ from megatron_kl._support import patched
 from megatron_kl.distributed import groups
 from megatron_kl.mcore import core
 from megatron_kl.mcore.head.lazy_logits import AutogradMode
+from megatron_kl.mcore.head.operands import Operands
 from megatron_kl.mcore.head.output_layer import projections
-from megatron_kl.mcore.head.request import Operands
 from megatron_kl.mcore.model.chunks import Chunks
 
 _ROWS = 4

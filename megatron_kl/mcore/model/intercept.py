@@ -1,11 +1,10 @@
 """Step in between a forward step and the model that it calls."""
 
 import contextlib
-import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Collection, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from megatron_kl._support import in_place_of, patched
 from megatron_kl.mcore.model.chunks import Chunks
@@ -13,25 +12,26 @@ from megatron_kl.mcore.model.chunks import Chunks
 Arguments = dict[str, Any]
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Call:
-    """A call of one chunk's forward that hasn't been made yet."""
+class Call(NamedTuple):
+    """This call of one chunk's forward hasn't been made yet."""
 
     forward: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: Arguments
     names: tuple[str, ...]  # of the positional parameters
     has_head: bool
+    within: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
 
     def arguments(self) -> Arguments:
-        """All of them, by name."""
+        """Return all of them, by name."""
         return {**dict(zip(self.names, self.args, strict=False)), **self.kwargs}
 
     def without(self, keywords: Collection[str]) -> "Call":
-        return dataclasses.replace(self, kwargs={k: v for k, v in self.kwargs.items() if k not in keywords})
+        return self._replace(kwargs={name: value for name, value in self.kwargs.items() if name not in keywords})
 
     def run(self) -> Any:
-        return self.forward(*self.args, **self.kwargs)
+        with self.within():
+            return self.forward(*self.args, **self.kwargs)
 
 
 @contextlib.contextmanager

@@ -15,7 +15,7 @@ _ALIGNMENT = 16  # bytes, of the widest dtype
 
 
 def copy_arrays(arrays: Iterable[Array]) -> dict[int, Array]:
-    """The copies, by the originals' identities."""
+    """Return the copies, by the originals' identities."""
     copies: dict[int, Array] = {}
     plain: list[tuple[Array, Tensor]] = []
     for array in arrays:
@@ -34,7 +34,7 @@ def copy_arrays(arrays: Iterable[Array]) -> dict[int, Array]:
 
 
 def _as_plain_tensor(array: Array) -> Tensor | None:
-    """A tensor over the same memory, if strides and values are all that there is to the array."""
+    """Return a tensor over the same memory, if strides and values are all that there is to the array."""
     if not isinstance(array, Tensor):
         if type(array) is np.ndarray and array.flags.writeable:
             with contextlib.suppress(TypeError, ValueError):  # strings, or negative strides
@@ -46,7 +46,7 @@ def _as_plain_tensor(array: Array) -> Tensor | None:
 
 
 def _copy_tensors(tensors: list[Tensor]) -> list[Tensor]:
-    """Copies that overlap as the originals do, in one launch for all that are contiguous."""
+    """Return copies that overlap as the originals do, in one launch for all that are contiguous."""
     copies: dict[int, Tensor] = {}
     transfers = collections.defaultdict(list)
     for group in _overlapping(tensors):
@@ -61,7 +61,7 @@ def _copy_tensors(tensors: list[Tensor]) -> list[Tensor]:
 
 
 def _overlapping(tensors: list[Tensor]) -> list[list[Tensor]]:
-    """Groups whose ranges of addresses overlap, each in the order of those."""
+    """Return groups whose ranges of addresses overlap, each in the order of those."""
     groups: list[list[Tensor]] = []
     ordered = sorted(tensors, key=lambda tensor: (str(tensor.device), tensor.data_ptr()))
     for _, on_device in itertools.groupby(ordered, key=lambda tensor: tensor.device):
@@ -75,7 +75,7 @@ def _overlapping(tensors: list[Tensor]) -> list[list[Tensor]]:
 
 
 def _empty_views(group: list[Tensor]) -> list[Tensor]:
-    """New memory, laid out as the group's. It is pinned if that is, so that uploads stay asynchronous."""
+    """Return new memory, laid out as the group's. It is pinned if that is, so that uploads stay asynchronous."""
     first = group[0]
     pinned = first.is_cpu and first.is_pinned()
     if len(group) == 1:
@@ -92,7 +92,7 @@ def _empty_views(group: list[Tensor]) -> list[Tensor]:
 
 
 def _span(tensor: Tensor) -> int:
-    """How many elements lie from its first to its last."""
+    """Return how many elements lie from its first to its last."""
     reach = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return reach + 1 if tensor.numel() else 0
 
@@ -102,5 +102,5 @@ def _end(tensor: Tensor) -> int:
 
 
 def _bytes(tensor: Tensor) -> Tensor:
-    """The memory from its first element to its last."""
+    """Return the memory from its first element to its last."""
     return tensor.as_strided((_span(tensor),), (1,)).view(torch.uint8)

@@ -86,6 +86,12 @@ def term_of(settings: RegularizerSettings) -> KLTerm:
     )
 
 
+def correction_of(settings: RegularizerSettings) -> ImportanceSampling | None:
+    if settings.importance_sampling is None:
+        return None
+    return ImportanceSampling(settings.importance_sampling, settings.importance_threshold)
+
+
 def term_for_batch(
     term: KLTerm, settings: RegularizerSettings, *, passed: Collection[str], precomputed: bool
 ) -> KLTerm:
@@ -120,8 +126,7 @@ def check_settings(settings: RegularizerSettings) -> None:
         raise ValueError(
             "importance_sampling compares recomputed logprobs with the sampler's: set recompute_old_logprobs"
         )
-    if settings.importance_sampling is not None:
-        ImportanceSampling(settings.importance_sampling, settings.importance_threshold)
+    correction_of(settings)
 
 
 def check_passed_reference(passed: Collection[str], *, term: KLTerm, precomputed: bool) -> None:

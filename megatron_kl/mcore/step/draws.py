@@ -1,5 +1,6 @@
 """Give every pass over a micro-batch the same random draws."""
 
+import collections
 import contextlib
 from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
@@ -10,94 +11,91 @@ States = dict[Hashable, Any]
 
 
 class _Drawn(NamedTuple):
-    """A stream's states before and after a place."""
+    """A stream had these states before and after a section."""
 
     start: Any
     end: Any
 
 
 class Draws:
-    """A place is a stretch of code that each pass runs, such as the model's forward for one micro-batch.
+    """A section is a stretch of code that each pass runs: the model's forward for one micro-batch, or what the forward
+    step does between its reads of data and its call of the model.
 
-    The first pass that draws from a stream at a place moves that stream on, as the job without us would have. A later
+    The first pass that draws from a stream in a section moves that stream on, as the job without us would have. A later
     pass starts from the same state there, and then puts the stream back. Streams that nothing drew from are never set.
 
     Attributes:
-        diverged: Whether a later pass has drawn more or fewer numbers at a place than the first.
+        streams: Those that are watched.
+        diverged: Whether a later pass has drawn more or fewer numbers in a section than the first.
     """
 
-    def __init__(self, streams: Streams) -> None:
+    def __init__(self) -> None:
+        self.streams: Streams = {}
         self.diverged = False
-        self._streams = streams
         self._drawn: dict[Hashable, dict[Hashable, _Drawn]] = {}
-        self._place: Hashable | None = None
-        self._on_arrival: States = {}
-
-    def were_made(self, place: Hashable) -> bool:
-        return place in self._drawn
-
-    def move_to(self, place: Hashable | None) -> None:
-        """Leave the present place. At None, draws are nobody's, and are neither noted nor repeated."""
-        if place is None and self._place is None:
-            return
-        states = {key: stream.get_state() for key, stream in self._streams.items()}
-        if self._place is not None:
-            self._leave(states)
-        self._place = place
-        self._on_arrival = states
-        for key, drawn in self._drawn.get(place, {}).items():
-            self._streams[key].set_state(drawn.start)
-
-    def _leave(self, states: States) -> None:
-        """It updates `states` for the streams that it puts back."""
-        earlier = self._drawn.get(self._place, {})
-        for key, on_arrival in self._on_arrival.items():
-            if key in earlier:
-                self.diverged |= states[key] != earlier[key].end
-                self._streams[key].set_state(on_arrival)
-                states[key] = on_arrival
-            elif states[key] != on_arrival:
-                self._drawn.setdefault(self._place, {})[key] = _Drawn(start=on_arrival, end=states[key])
-
-
-class StepDraws:
-    """The places of one call of a forward step. Each read of data and each call of the model ends one.
-
-    Args:
-        step: Tells this call from the others of its pass.
-        is_first: Whether the forward step runs for the first time. Later, only places with draws need watching.
-    """
-
-    def __init__(self, draws: Draws, *, step: Hashable, is_first: bool) -> None:
-        self._draws = draws
-        self._step = step
-        self._is_first = is_first
+        self._section: Hashable | None = None
+        self._on_entry: States = {}
+        self._passes = 0
+        self._calls: collections.Counter[int] = collections.Counter()  # of the forward step, for each chunk
+        self._call: Hashable | None = None  # the one that is running
         self._stretches = 0
 
+    def start_pass(self) -> None:
+        self._passes += 1
+        self._calls.clear()
+
     @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
-        self.next_stretch()
+    def in_forward_step(self, chunk: Any) -> Iterator[None]:
+        """Each chunk gets its micro-batches in order, whatever the schedule, so a count tells the calls apart."""
+        self._calls[id(chunk)] += 1
+        self._call = (list(self._calls).index(id(chunk)), self._calls[id(chunk)])
+        self._stretches = 0
+        self._next_stretch()
         try:
             yield
         finally:
-            self._draws.move_to(None)
-
-    def aside(self) -> contextlib.AbstractContextManager[None]:
-        """For what only one pass runs, such as the loader."""
-        return self._interrupted(by=None)
+            self._call = None
+            self._move_to(None)
 
     def in_model(self) -> contextlib.AbstractContextManager[None]:
-        return self._interrupted(by=(self._step, "model"))
+        return self._interrupted(by=(self._call, "model"))
+
+    def aside(self) -> contextlib.AbstractContextManager[None]:
+        """This is for what only one pass runs, such as the loader. Its draws are neither noted nor repeated."""
+        return contextlib.nullcontext() if self._call is None else self._interrupted(by=None)
 
     @contextlib.contextmanager
     def _interrupted(self, *, by: Hashable | None) -> Iterator[None]:
-        self._draws.move_to(by)
+        self._move_to(by)
         try:
             yield
         finally:
-            self.next_stretch()
+            self._next_stretch()
 
-    def next_stretch(self) -> None:
+    def _next_stretch(self) -> None:
         self._stretches += 1
-        place = (self._step, self._stretches)
-        self._draws.move_to(place if self._is_first or self._draws.were_made(place) else None)
+        section = (self._call, self._stretches)
+        # The first pass has run all of the forward step's own code, so later ones watch only where it drew.
+        self._move_to(section if self._passes == 1 or section in self._drawn else None)
+
+    def _move_to(self, section: Hashable | None) -> None:
+        if section is None and self._section is None:
+            return
+        states = {key: stream.get_state() for key, stream in self.streams.items()}
+        if self._section is not None:
+            self._leave(states)
+        self._section = section
+        self._on_entry = states
+        for key, drawn in self._drawn.get(section, {}).items():
+            self.streams[key].set_state(drawn.start)
+
+    def _leave(self, states: States) -> None:
+        """This updates `states` for the streams that it puts back."""
+        earlier = self._drawn.get(self._section, {})
+        for key, on_entry in self._on_entry.items():
+            if key in earlier:
+                self.diverged |= states[key] != earlier[key].end
+                self.streams[key].set_state(on_entry)
+                states[key] = on_entry
+            elif states[key] != on_entry:
+                self._drawn.setdefault(self._section, {})[key] = _Drawn(start=on_entry, end=states[key])

@@ -23,13 +23,14 @@ class CallGuard:
         self._chunks = chunks
         self._finalised_version: int | None = None
 
-    def agree_on(self, call: int, *, needs_scoring: bool = False) -> bool:
-        """`call` is a minibatch's index, or STEP. Returns whether any rank needs the batch scored again."""
+    def check_same_on_all_ranks(self, call: int, *, has_changed_mode: bool = False) -> bool:
+        """`call` is a minibatch's index, or STEP. Return whether the model has changed its mode on any rank."""
         accumulates = call != STEP and self._holds_finalised_gradients()
-        local = torch.tensor([call, -call, accumulates, needs_scoring], device="cpu")
+        # One all-reduce takes the largest of each, and the largest -call is the smallest call.
+        local = torch.tensor([call, -call, accumulates, has_changed_mode], device="cpu")
         local = local.to(self._chunks.device, non_blocking=True)
         reduced = groups.all_reduce(local, self._chunks.world, dist.ReduceOp.MAX).tolist()
-        highest, negated_lowest, any_accumulates, any_needs_scoring = reduced
+        highest, negated_lowest, any_accumulates, any_has_changed_mode = reduced
         _check_same_call(lowest=-negated_lowest, highest=highest)
         if any_accumulates:
             raise ValueError(
@@ -37,7 +38,7 @@ class CallGuard:
                 "Megatron would finalise them a second time, and the update would be wrong. Pass all of an optimizer "
                 "step's micro-batches in one call, and call zero_grad_buffer() before it."
             )
-        return bool(any_needs_scoring)
+        return bool(any_has_changed_mode)
 
     def note_training_pass(self) -> None:
         gradients = _main_grads(self._chunks) if _why_finalised_once(self._chunks) else []
@@ -66,7 +67,7 @@ def _check_same_call(*, lowest: int, highest: int) -> None:
 
 
 def _main_grads(chunks: Chunks) -> list[Tensor]:
-    """DDP's buffers."""
+    """Return DDP's buffers."""
     buffers = [
         getattr(chunk, name, ()) for chunk in chunks.wrapped for name in ("buffers", "expert_parallel_buffers")
     ]  # on a bare module, `buffers` is torch's method
@@ -74,7 +75,7 @@ def _main_grads(chunks: Chunks) -> list[Tensor]:
 
 
 def _why_finalised_once(chunks: Chunks) -> str | None:
-    """What makes `finalize_model_grads` change a gradient that it has finalised before, if anything does."""
+    """Say what makes `finalize_model_grads` change a gradient that it has finalised before, if anything does."""
     config = chunks.config
     if config.finalize_model_grads_func is None:
         return None
@@ -92,7 +93,7 @@ def _why_finalised_once(chunks: Chunks) -> str | None:
 
 
 def kl_above_rounding(per_token: list[Tensor], chunks: Chunks, *, num_tokens: int) -> float | None:
-    """The mean over the whole job of the micro-batches' KLs, unless rounding could explain it. A collective."""
+    """Return the mean KL over the whole job, unless rounding could explain it. This is a collective."""
     total = torch.zeros((), dtype=torch.float64, device=chunks.device)
     if chunks.counts_tokens:
         total += flattened(per_token).sum()
@@ -104,7 +105,7 @@ def kl_above_rounding(per_token: list[Tensor], chunks: Chunks, *, num_tokens: in
 
 
 def check_equal_models_agree(minibatch: MiniBatch, chunks: Chunks) -> None:
-    """For a minibatch that the same weights have scored as the reference and as the policy."""
+    """The same weights have scored `minibatch` as the reference and as the policy."""
     per_token = [_divergence(micro) for micro in minibatch.microbatches]
     if kl := kl_above_rounding(per_token, chunks, num_tokens=minibatch.num_tokens):
         raise ValueError(

@@ -10,7 +10,7 @@ from megatron_kl.mcore.model.chunks import Chunks
 
 @dataclasses.dataclass(frozen=True)
 class LossScale:
-    """What Megatron does to a micro-batch's loss on its way into the reduced gradient:
+    """Megatron does this to a micro-batch's loss on its way into the reduced gradient:
 
     loss_func returns       calculate_per_token_loss    the gradient is scaled by
     (sum, tokens, report)   off                         1 / (max(tokens, 1) * micro-batches * DP * CP)
@@ -24,7 +24,7 @@ class LossScale:
     total_tokens: int
 
     def factor(self, num_tokens: Tensor | int | None) -> Tensor | float:
-        """The inverse of that, given the token count that `loss_func` returns, if any."""
+        """Return the inverse of that, given the token count that `loss_func` returns, if any."""
         replicas = groups.size(self.chunks.data_parallel)
         cp_size = groups.size(self.chunks.cp)
         if self.chunks.config.calculate_per_token_loss:
@@ -35,7 +35,7 @@ class LossScale:
         return divisor * float(self.num_microbatches * replicas)
 
     def needs_token_count(self) -> bool:
-        """Whether `(loss, report)` would leave an auxiliary loss's gradient too large, by the number of tokens.
+        """Say whether `(loss, report)` would leave an auxiliary loss's gradient too large, by the number of tokens.
 
         With calculate_per_token_loss, routers and MTP heads sum over their tokens and count on a later division.
         """
@@ -47,7 +47,7 @@ class LossScale:
         return bool(config.mtp_num_layers or (config.num_moe_experts and (balances or config.moe_z_loss_coeff)))
 
     def as_sum(self, loss: Tensor) -> Tensor:
-        """What gives, in `(sum, tokens, report)`, the gradient that `loss` gives in `(loss, report)`."""
+        """Return what gives, in `(sum, tokens, report)`, the gradient that `loss` gives in `(loss, report)`."""
         if self.chunks.config.finalize_model_grads_func is None:
             raise ValueError(
                 "with calculate_per_token_loss, the model's auxiliary loss has to be divided by the number of tokens. "

@@ -1,65 +1,82 @@
-"""What the last pipeline stage knows about each micro-batch: its inputs, and what each pass has found."""
+"""What the last pipeline stage knows of each micro-batch, and the view of it that `loss_func` gets."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from megatron_kl.mcore.head.request import HeadInput
-from megatron_kl.mcore.step.inputs import Inputs
+from megatron_kl.mcore.head.operands import HeadInput
 from megatron_kl.mcore.step.loss_scale import LossScale
-from megatron_kl.mcore.step.replay import Replay
+from megatron_kl.mcore.step.replay import BATCH_KEYWORDS, Replay
 from megatron_kl.ops.estimators import check_like
-from megatron_kl.ops.scores import Scores
-from megatron_kl.settings import values_of
-
-
-class ReferenceScores(NamedTuple):
-    """What the reference's pass found."""
-
-    logprobs: Tensor | None = None  # for a sampled estimator
-    teacher: HeadInput | None = None  # for a dense divergence
-    initial_logprobs: Tensor | None = None  # those of step 0, with kl_log_initial
+from megatron_kl.ops.request import Request, Scores
+from megatron_kl.rl.policy_loss import ImportanceSampling
+from megatron_kl.rl.sequences import Sequences
 
 
 class StartScores(NamedTuple):
-    """What was found on the weights that the rollout batch started with."""
+    """These were measured on the weights that the rollout batch started with."""
 
     logprobs: Tensor
     dense_kl: Tensor | None
-    importance_weights: Tensor | float
+    importance_weights: Tensor | None
+    clipped: Tensor | None  # where the importance weights were cut
 
 
 @dataclasses.dataclass(kw_only=True)
 class Penalty:
-    """The KL times its coefficient, where it isn't placed in the loss. The loop has to take it."""
+    """A penalty is the KL times its coefficient, where that isn't placed in the loss. The loop has to take it."""
 
     values: Tensor
     per_sequence: bool  # [n] to come off the rewards, and not [b, s] to come off the advantages
     taken: bool = False
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
-class MicroBatch(Inputs):
-    """The inputs, their share of the optimizer step, and the results of the passes that have run so far.
+@dataclasses.dataclass(kw_only=True, eq=False)
+class MicroBatch:
+    """One micro-batch of a rollout batch. Its tensors are [b, s], as this rank holds them.
 
     Attributes:
-        weights: sum(weights * x) over the optimizer step's micro-batches and ranks aggregates x.
+        sequences: Reductions over whole sequences, packed or not, across context-parallel ranks.
+        sampler_logprobs: The sampler's logprobs, if the forward step passed any.
+        ref_logprobs: The reference's logprobs. They are None if kl_estimator names full, forward or jsd, or if no
+            reference is kept.
+        weights: The sum of weights * x over the optimizer step's micro-batches and ranks aggregates x.
         seq_tokens: For each token, the number of scored tokens in its whole sequence.
     """
 
-    weights: Tensor
-    seq_tokens: Tensor
-    scale: LossScale
-    reference: ReferenceScores
+    # The survey sets these.
+    request: Request
+    sequences: Sequences
+    sampler_logprobs: Tensor | None = None
+    weights: Tensor = dataclasses.field(init=False)
+    seq_tokens: Tensor = dataclasses.field(init=False)
+    scale: LossScale = dataclasses.field(init=False)
+    # The reference's pass sets these, unless the data brought them.
+    ref_logprobs: Tensor | None = None
+    teacher: HeadInput | None = None  # for a dense divergence
+    initial_logprobs: Tensor | None = None  # those of step 0, with kl_log_initial
+    # The first pass on the policy's weights leads to these.
     start: StartScores | None = None
     penalty: Penalty | None = None
 
     @property
-    def ref_logprobs(self) -> Tensor | None:
-        """The reference's logprobs. None if kl_estimator names full, forward or jsd, or no reference is kept."""
-        return self.reference.logprobs
+    def labels(self) -> Tensor:
+        """The tokens to score."""
+        return self.request.labels
+
+    @property
+    def mask(self) -> Tensor:
+        """Which tokens are scored."""
+        assert self.request.mask is not None
+        return self.request.mask
+
+    @property
+    def num_scored(self) -> int:
+        """How many tokens are scored, as a number on the host."""
+        assert self.request.num_scored is not None
+        return self.request.num_scored
 
     @property
     def start_logprobs(self) -> Tensor | None:
@@ -69,10 +86,11 @@ class MicroBatch(Inputs):
     @property
     def importance_weights(self) -> Tensor | float:
         """The correction for the sampler's mismatch, or 1 without `importance_sampling`."""
-        return 1.0 if self.start is None else self.start.importance_weights
+        weights = None if self.start is None else self.start.importance_weights
+        return 1.0 if weights is None else weights
 
     def penalize_rewards(self, rewards: Tensor) -> Tensor:
-        """Per-sequence `rewards` [n], less the KL if it is placed in the reward per sequence."""
+        """Return per-sequence `rewards` [n], less the KL if it is placed in the reward per sequence."""
         if self.penalty is None or not self.penalty.per_sequence:
             return rewards
         check_like("rewards", rewards, "the list of sequences", self.penalty.values, floating=False)
@@ -80,51 +98,75 @@ class MicroBatch(Inputs):
         return rewards - self.penalty.values
 
     def penalize_advantages(self, advantages: Tensor) -> Tensor:
-        """Per-token `advantages` [b, s] or [b, 1], less the KL if it is placed in them or in the reward per token."""
+        """Return `advantages` [b, s] or [b, 1], less the KL if it is placed in them or in the reward per token."""
         if self.penalty is None or self.penalty.per_sequence:
             return advantages
         self.penalty.taken = True
         return advantages - self.penalty.values
 
     def aggregate(self, per_token: Tensor) -> tuple[Tensor, Tensor]:
-        """The (loss, num_tokens) for `loss_func` to return, so that the step's loss is the global aggregate."""
+        """Return the (loss, num_tokens) for `loss_func`, so that the step's loss is the global aggregate."""
         total = (torch.where(self.mask, per_token, 0) * self.weights).sum()
         return total * self.scale.factor(self.num_scored), self.num_tokens()
 
     def num_tokens(self) -> Tensor:
-        """The scored tokens, as Megatron's schedule takes their count."""
+        """Return the number of scored tokens, as Megatron's schedule takes it."""
         return torch.full((), self.num_scored, dtype=torch.int32, device=self.mask.device)
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
-class Current(MicroBatch):
-    """What `KLRegularizer.current` shows to `loss_func`: the micro-batch, and the results of its training pass.
+def start_scores(
+    micro: MicroBatch, logprobs: Tensor, *, dense_kl: Tensor | None, correction: ImportanceSampling | None
+) -> StartScores:
+    """It keeps copies, because the user's loss is handed the originals, and may change them in place."""
+    logprobs = logprobs.detach().clone()
+    dense_kl = None if dense_kl is None else dense_kl.detach().clone()
+    weights = None
+    clipped = None
+    if correction is not None and micro.sampler_logprobs is not None:
+        weights, clipped = correction.weights(logprobs - micro.sampler_logprobs, micro.mask, micro.sequences)
+    return StartScores(logprobs=logprobs, dense_kl=dense_kl, importance_weights=weights, clipped=clipped)
 
-    Attributes:
-        logprobs: The policy's logprobs, with gradient. They are over the keep sets, if there are any.
-        entropy: The entropy, with gradient. None without `entropy=True`.
-        kl: The KL, with gradient. A sampled estimator's is None unless it is in the loss with a coefficient above 0.
-        old_logprobs: The anchor of the policy ratio: the sampler's logprobs, or `start_logprobs`.
-    """
 
-    logprobs: Tensor
-    entropy: Tensor | None
-    kl: Tensor | None
-    old_logprobs: Tensor
+class Current:
+    """`loss_func` gets this read-only view of the pass's results. It also has all that the `MicroBatch` has."""
 
-    @classmethod
-    def of(cls, micro: MicroBatch, scores: Scores, *, old_logprobs: Tensor) -> "Current":
-        known = values_of(micro, MicroBatch)
-        return cls(**known, logprobs=scores.logprobs, entropy=scores.entropy, kl=scores.kl, old_logprobs=old_logprobs)
+    __slots__ = ("_micro", "_old_logprobs", "_scores")
 
-    def spent(self) -> "Current":
-        """Without the graph, which nothing needs after the loss."""
-        return dataclasses.replace(self, logprobs=self.logprobs.detach(), entropy=None, kl=None)
+    def __init__(self, micro: MicroBatch, scores: Scores, *, old_logprobs: Tensor | None) -> None:
+        self._micro = micro
+        self._scores = scores
+        self._old_logprobs = old_logprobs
+
+    @property
+    def logprobs(self) -> Tensor:
+        """The policy's logprobs, with gradient. They are over the keep sets, if there are any."""
+        return self._scores.logprobs
+
+    @property
+    def entropy(self) -> Tensor | None:
+        """The entropy, with gradient. It is None without `entropy=True`."""
+        return self._scores.entropy
+
+    @property
+    def kl(self) -> Tensor | None:
+        """The KL, with gradient. A sampled estimator's is None unless it is in the loss with a coefficient above 0."""
+        return self._scores.kl
+
+    @property
+    def old_logprobs(self) -> Tensor:
+        """The anchor of the policy ratio: the sampler's logprobs, or `start_logprobs`."""
+        return self.logprobs.detach() if self._old_logprobs is None else self._old_logprobs
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        is_in_request = name in BATCH_KEYWORDS and not hasattr(self._micro, name)
+        return getattr(self._micro.request if is_in_request else self._micro, name)
 
 
 @dataclasses.dataclass(eq=False)
 class MiniBatch:
-    """One optimizer step's share of a rollout batch.
+    """A minibatch is one optimizer step's share of a rollout batch.
 
     Attributes:
         microbatches: This rank's micro-batches. The list is empty except on the last pipeline stage.
@@ -134,11 +176,5 @@ class MiniBatch:
 
     replay: Replay
     microbatches: list[MicroBatch]
-    num_tokens: int = 0
-    num_sequences: int = 0
-
-    def release_teacher(self) -> None:
-        """Free the reference's hidden states and head, once no further pass will come."""
-        self.microbatches[:] = [
-            dataclasses.replace(micro, reference=micro.reference._replace(teacher=None)) for micro in self.microbatches
-        ]
+    num_tokens: int
+    num_sequences: int

@@ -1,6 +1,5 @@
 """Turn a batch's KL into penalties on its rewards or advantages."""
 
-import dataclasses
 from collections.abc import Iterable
 from typing import cast
 
@@ -9,8 +8,8 @@ from torch import Tensor
 
 from megatron_kl.distributed import groups
 from megatron_kl.mcore.model.chunks import Chunks
-from megatron_kl.mcore.step.microbatch import MicroBatch, MiniBatch, Penalty
-from megatron_kl.mcore.step.tokens import split_like
+from megatron_kl.mcore.step.inputs import split_like
+from megatron_kl.mcore.step.microbatch import MicroBatch, Penalty
 from megatron_kl.rl.advantages import centred_penalty, masked_totals
 from megatron_kl.rl.kl_term import KLTerm
 from megatron_kl.rl.meters import flattened
@@ -18,10 +17,9 @@ from megatron_kl.settings import RegularizerSettings
 
 
 def place_penalties(
-    minibatches: list[MiniBatch], chunks: Chunks, settings: RegularizerSettings, *, term: KLTerm, coef: float
+    microbatches: list[MicroBatch], chunks: Chunks, settings: RegularizerSettings, *, term: KLTerm, coef: float
 ) -> None:
-    """Give each micro-batch its `penalty`. A collective over the last stage's data- and context-parallel ranks."""
-    microbatches = [micro for minibatch in minibatches for micro in minibatch.microbatches]
+    """Give each micro-batch its `penalty`. It is a collective over the last stage's DP and CP ranks."""
     # A batch that is scored again keeps its penalties, which the loop may have taken already.
     if not microbatches or microbatches[0].penalty is not None:
         return
@@ -36,15 +34,12 @@ def place_penalties(
     else:
         pairs = zip(microbatches, split_like(coef * kl, masks), strict=True)
         penalties = [_in_reward(micro, part, level=settings.kl_reward_level) for micro, part in pairs]
-    remaining = iter(penalties)
-    for minibatch in minibatches:
-        minibatch.microbatches[:] = [
-            dataclasses.replace(micro, penalty=next(remaining)) for micro in minibatch.microbatches
-        ]
+    for micro, penalty in zip(microbatches, penalties, strict=True):
+        micro.penalty = penalty
 
 
 def _measured(microbatches: list[MicroBatch], term: KLTerm, *, mask: Tensor, source: str) -> Tensor:
-    """Each token's KL, in one dimension."""
+    """Return each token's KL, in one dimension."""
     if term.dense:
         return _joined(None if micro.start is None else micro.start.dense_kl for micro in microbatches)
     if source == "sampler":
@@ -55,7 +50,7 @@ def _measured(microbatches: list[MicroBatch], term: KLTerm, *, mask: Tensor, sou
 
 
 def _joined(parts: Iterable[Tensor | None]) -> Tensor:
-    """Of values that the passes so far have given every micro-batch."""
+    """Join values that the passes so far have given every micro-batch."""
     return flattened(cast(list[Tensor], list(parts)))
 
 

@@ -14,7 +14,7 @@ Context = Callable[[], contextlib.AbstractContextManager[object]]
 
 
 class Recording:
-    """Of one chunk's `data_iterator`. Megatron takes anything for that: None, a batch, or several iterators too.
+    """A recording replays one chunk's `data_iterator`, which may also be None, a batch, or several iterators.
 
     Each call of an iterator's methods, real or replayed, is made inside `reading()`.
     """
@@ -34,7 +34,7 @@ class Recording:
         return self._iterators[-1]
 
     def from_the_start(self, *, may_read_on: bool) -> Any:
-        """What one pass gives the forward step. The first gets the loop's object, which so moves on as usual."""
+        """Return what one pass gives the forward step. The first gets the loop's object, which moves on as usual."""
         for iterator in self._iterators:
             iterator._rewind(may_read_on=may_read_on)
         if self._untouched is not None:
@@ -48,7 +48,7 @@ def _is_iterator(value: object) -> bool:
 
 
 class _RecordedIterator(Shared):
-    """Gives the same items, attributes and results of methods after each `_rewind`. Its public names are the source's.
+    """It gives the same items, attributes and results after each `_rewind`. Its public names are the source's.
 
     It keeps copies, because loaders reuse their buffers, and hands out copies, because forward steps edit their batch.
     """

@@ -1,11 +1,10 @@
 """`KLRegularizer`: KL regularisation for an existing Megatron-Core training loop."""
 
-import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Never
+from typing import Any
 
-from megatron_kl._support import check_integer, suggestion, warn_once
+from megatron_kl._support import check_integer, warn_once
 from megatron_kl.distributed import groups
 from megatron_kl.distributed.shared_errors import SharedErrors
 from megatron_kl.mcore import core
@@ -14,43 +13,20 @@ from megatron_kl.mcore.model.chunks import Chunks, Model
 from megatron_kl.mcore.model.modes import Modes, in_modes
 from megatron_kl.mcore.model.streams import held_streams, rewound
 from megatron_kl.mcore.state import KLState
-from megatron_kl.mcore.step.checks import (
-    check_extra_passes,
-    check_model,
-    check_passed_reference,
-    check_passed_sampler,
-    check_settings,
-    check_swap,
-    term_for_batch,
-    term_of,
-)
-from megatron_kl.mcore.step.guards import STEP, CallGuard, check_equal_models_agree
+from megatron_kl.mcore.step import checks
+from megatron_kl.mcore.step.guards import STEP, CallGuard
 from megatron_kl.mcore.step.microbatch import Current, MiniBatch
-from megatron_kl.mcore.step.policy_passes import LossPass, Policy
-from megatron_kl.mcore.step.reference_pass import Context, ReferencePass, ReferenceSource
+from megatron_kl.mcore.step.reference import Context, Reference, ReferenceSource
 from megatron_kl.mcore.step.replay import NothingToScoreError, Replay
 from megatron_kl.mcore.step.rollout_batch import RolloutBatch
+from megatron_kl.mcore.step.setup import Setup
 from megatron_kl.mcore.step.survey import Survey, survey
-from megatron_kl.mcore.swap import ModelReference
 from megatron_kl.rl.controllers import KLController, make_controller
-from megatron_kl.settings import (
-    Aggregation,
-    BackendName,
-    Correction,
-    KLSettings,
-    Placement,
-    RegularizerSettings,
-    Rest,
-    RewardLevel,
-    Source,
-    Unit,
-)
-
-_DEFAULT = RegularizerSettings()
+from megatron_kl.settings import KLSettings, RegularizerSettings
 
 
 class KLRegularizer:
-    """Adds a KL penalty towards a reference policy to a Megatron-Core loop, in any parallel layout.
+    """A regularizer adds a KL penalty towards a reference policy to a Megatron-Core loop, in any parallel layout.
 
         kl = KLRegularizer(model, kl_coef=0.1, kl_target=0.05)
         for ...:
@@ -65,8 +41,6 @@ class KLRegularizer:
     After top-p or top-k sampling, the forward step also passes `keep_ids=` and `keep_offsets=`. The policy's and the
     reference's logprobs are then over those sets, and so are the policy ratio and a sampled KL.
 
-    Keywords that aren't listed here are the fields of `megatron_kl.settings.RegularizerSettings`.
-
     Args:
         model: This rank's model, or its list of chunks, as passed to the schedule. It is a GPTModel or a HybridModel,
             or a multimodal or PEFT model around one.
@@ -78,6 +52,7 @@ class KLRegularizer:
         ref_context: The reference is the policy inside `with ref_context():`, say with its adapters off.
         ref_precomputed: The forward step passes `ref_logprobs=` [b, s] to the model; or, for full, forward and jsd,
             `ref_top_ids=` and `ref_top_logprobs=` [b, s, K].
+        settings: `kl_coef`, `kl_target` and the other fields of `megatron_kl.settings.RegularizerSettings`.
     """
 
     def __init__(
@@ -90,79 +65,42 @@ class KLRegularizer:
         ref_model: Model | None = None,
         ref_context: Context | None = None,
         ref_precomputed: bool = False,
-        kl_coef: float = _DEFAULT.kl_coef,
-        kl_target: float | None = _DEFAULT.kl_target,
-        kl_horizon: float | None = _DEFAULT.kl_horizon,
-        kl_unit: Unit = _DEFAULT.kl_unit,
-        kl_min_coef: float | None = _DEFAULT.kl_min_coef,
-        kl_max_coef: float | None = _DEFAULT.kl_max_coef,
-        kl_estimator: str | None = _DEFAULT.kl_estimator,
-        kl_jsd_beta: float = _DEFAULT.kl_jsd_beta,
-        kl_rest: Rest = _DEFAULT.kl_rest,
-        kl_penalty_step_lag: int | None = _DEFAULT.kl_penalty_step_lag,
-        kl_ref_step: int | None = _DEFAULT.kl_ref_step,
-        kl_ref_reset_interval: int | None = _DEFAULT.kl_ref_reset_interval,
-        kl_ref_ema_decay: float | None = _DEFAULT.kl_ref_ema_decay,
-        kl_snapshot_dir: str | None = _DEFAULT.kl_snapshot_dir,
-        kl_fused_head: bool = _DEFAULT.kl_fused_head,
-        kl_recompute_logits: bool = _DEFAULT.kl_recompute_logits,
-        kl_fp32_logits: bool = _DEFAULT.kl_fp32_logits,
-        kl_backend: BackendName = _DEFAULT.kl_backend,
-        kl_placement: Placement = _DEFAULT.kl_placement,
-        kl_reward_level: RewardLevel = _DEFAULT.kl_reward_level,
-        kl_source: Source = _DEFAULT.kl_source,
-        kl_off_policy_ratio: bool = _DEFAULT.kl_off_policy_ratio,
-        kl_log_always: bool = _DEFAULT.kl_log_always,
-        kl_log_initial: bool = _DEFAULT.kl_log_initial,
-        recompute_old_logprobs: bool = _DEFAULT.recompute_old_logprobs,
-        importance_sampling: Correction | None = _DEFAULT.importance_sampling,
-        importance_threshold: float = _DEFAULT.importance_threshold,
-        aggregation: Aggregation = _DEFAULT.aggregation,
-        norm_length: float | None = _DEFAULT.norm_length,
-        temperature: float = _DEFAULT.temperature,
-        **misspelt: Never,
+        **settings: Any,
     ) -> None:
-        # The settings are spelled out above for editors. A test holds that list to the dataclass.
-        self.settings = _settings_from(locals(), misspelt)
-        check_settings(self.settings)
-        self._term = term_of(self.settings)
-        self._chunks = Chunks(model)
-        self._vocab_size = _true_vocab_size(self._chunks, vocab_size)
-        self._uses_kl = kl_coef > 0 or kl_log_always or kl_log_initial
-        with groups.failing_together(self._chunks.world):
-            check_model(self._chunks)
-            head = Head.of(self._chunks, self.settings, vocab_size=vocab_size)
+        self.settings = RegularizerSettings(**settings)
+        checks.check_settings(self.settings)
+        self._chunks = chunks = Chunks(model)
+        self._vocab_size = _true_vocab_size(chunks, vocab_size)
+        with groups.failing_together(chunks.world):
+            checks.check_model(chunks)
+            head = Head.of(chunks, self.settings, vocab_size=vocab_size)
             if head is not None:
                 head.check_loss()
         if head is not None:
             head.announce_path()
 
-        self._source = ReferenceSource(
+        source = ReferenceSource(
             checkpoint=ref_checkpoint, model=ref_model, context=ref_context, precomputed=ref_precomputed
         )
-        self._reference_pass = ReferencePass(self._source, self._chunks, head, self.settings, vocab_size=vocab_size)
-        if self._uses_kl and ref_model is None and not ref_precomputed:
-            check_extra_passes(self._chunks)
-        rolling = None
-        if self._uses_kl and self._source.swaps:
-            check_swap(self._chunks)
-            rolling = ModelReference(
-                self._chunks,
-                self.settings,
-                checkpoint=ref_checkpoint,
-                keep_initial=kl_log_initial,
-                vocab_size=vocab_size,
-            )
-        self._state = KLState(self._chunks, self.settings, rolling=rolling, external=bool(self._source.chosen()))
-        self._policy = Policy(state=self._state, head=head, settings=self.settings, term=self._term, entropy=entropy)
-        self._errors = SharedErrors(self._chunks.world)
-        self._guard = CallGuard(self._chunks)
+        self._reference = Reference(source, self.settings, policy=chunks, head=head, vocab_size=vocab_size)
+        self._state = KLState(chunks, self.settings, rolling=self._reference.rolling, external=bool(source.chosen()))
+        self._setup = Setup(
+            chunks=chunks,
+            head=head,
+            settings=self.settings,
+            term=checks.term_of(self.settings),
+            correction=checks.correction_of(self.settings),
+            entropy=entropy,
+            reference=self._reference,
+            state=self._state,
+        )
+        self._errors = SharedErrors(chunks.world)
+        self._guard = CallGuard(chunks)
         self._has_trained = False
         self._has_seen_mask = False
         self._training_modes: Modes = {}  # of the latest training pass
         self._batch: RolloutBatch | None = None
         self._has_one_pass = False  # whether the open batch is forward_backward's, which no rank can train again
-        self._running: LossPass | None = None
 
     @property
     def controller(self) -> KLController:
@@ -178,35 +116,33 @@ class KLRegularizer:
         """How many rollout batches `step` has ended."""
         return self._state.steps_done
 
-    @steps_done.setter
-    def steps_done(self, steps: int) -> None:
-        self._state.steps_done = steps
-
     @property
     def current(self) -> Current:
-        """Inside `loss_func`: the micro-batch, with its logprobs, old logprobs, penalties and weights."""
-        if self._running is None or self._running.current is None:
+        """Inside `loss_func`, this is the micro-batch, with its logprobs, old logprobs, penalties and weights."""
+        if self._setup.current is None:
             raise RuntimeError("KLRegularizer.current exists only inside loss_func")
-        return self._running.current
+        return self._setup.current
 
     def forward_backward(self, *, forward_only: bool = False, **arguments: Any) -> list[Any]:
-        """Megatron's schedule, with its keywords and its result: `prepare` and `train` for one optimizer step.
+        """Run Megatron's schedule, with its keywords and result. It is `prepare` and `train` for one optimizer step.
 
         With `forward_only`, the forward step and `current` get what they get in training, but no state changes and
         no `step` follows.
         """
         check_integer("num_microbatches", arguments.get("num_microbatches"))
         if forward_only:
-            return self._forward_only(**arguments)
+            return self._validate(**arguments)
         self._check_no_batch_is_open()
-        self._guard.agree_on(0)
-        (minibatch,) = self._open_batch(**arguments)
+        self._guard.check_same_on_all_ranks(0)
+        batch = self._open_batch(**arguments)
         self._has_one_pass = True
-        results = self._train(minibatch)
-        minibatch.release_teacher()
+        (minibatch,) = batch.minibatches
+        results = batch.train(minibatch)
+        self._after_training_pass(minibatch)
+        batch.release_teacher()
         return results
 
-    def _forward_only(self, *, model: Model | None = None, **arguments: Any) -> list[Any]:
+    def _validate(self, *, model: Model | None = None, **arguments: Any) -> list[Any]:
         if not self._is_ours(model):
             schedule = core("pipeline_parallel.schedules").get_forward_backward_func()
             return schedule(forward_only=True, model=model, **arguments)
@@ -218,11 +154,13 @@ class KLRegularizer:
         else:
             # Validation data may come without the precomputed reference that the training data has.
             if surveyed.has_reference:
-                check_passed_reference(surveyed.passed, term=self._term, precomputed=self._source.precomputed)
-            batch = self._with_reference(surveyed, meter=self._meter())
-            batch.prepare()
-            return self._run(batch.forward_only_pass())
-        return replay.run_unscored(self._chunks)
+                self._check_passed_reference(surveyed)
+            batch = RolloutBatch(self._setup, surveyed)
+            batch.score_reference(held_out=True, may_stand_in=self._reference_may_stand_in())
+            batch.prepare_losses()
+            return batch.validate()
+        with replay.schedule_for(self._chunks, may_read_on=True) as schedule:
+            return schedule(forward_step_func=replay.forward_step, forward_only=True)
 
     def prepare(
         self,
@@ -240,46 +178,31 @@ class KLRegularizer:
         self._check_no_batch_is_open()
         # The model may still be in evaluation mode from sampling, and these passes need the training pass's noise.
         with in_modes(self._training_modes):
-            return self._open_batch(
+            batch = self._open_batch(
                 forward_step_func=forward_step_func,
                 data_iterator=data_iterator,
                 num_microbatches=num_microbatches,
                 model=model,
                 **schedule,
             )
+        self._has_one_pass = False
+        return list(batch.minibatches)
 
-    def _check_no_batch_is_open(self) -> None:
-        if self._batch is not None:
-            raise RuntimeError("the last rollout batch is still open: call KLRegularizer.step() after the optimizer's")
-
-    def _open_batch(self, *, model: Model | None = None, **arguments: Any) -> list[MiniBatch]:
+    def _open_batch(self, *, model: Model | None = None, **arguments: Any) -> RolloutBatch:
         self._check_is_ours(model)
-        if self.controller.value > 0 and not self._uses_kl:
+        if self.controller.value > 0 and not self._reference.is_kept:
             raise ValueError("no reference was kept, because kl_coef started at 0: set kl_log_always to raise it later")
         surveyed = self._survey(_replays(**arguments))
         self._check_batch(surveyed)
-        check_passed_sampler(surveyed.passed, self.settings)
-        self._score_for_training(surveyed)
-        self._has_one_pass = False
-        return list(surveyed.minibatches)
-
-    def _check_batch(self, surveyed: Survey) -> None:
-        check_passed_reference(surveyed.passed, term=self._term, precomputed=self._source.precomputed)
-        # A loop that masks by labels of -100 may have a batch without any, later on.
-        self._has_seen_mask |= surveyed.has_mask
-        if self._uses_kl and not self._has_seen_mask:
-            raise ValueError(
-                "the model got no loss_mask= and no label of -100, so the KL would cover prompts and padding too. "
-                "Pass the mask of your loss to the model as loss_mask=, also if it is 1 everywhere."
-            )
-
-    def _score_for_training(self, surveyed: Survey) -> None:
-        batch = self._with_reference(surveyed, meter=None)
-        batch.prepare()
+        checks.check_passed_sampler(surveyed.passed, self.settings)
+        batch = RolloutBatch(self._setup, surveyed)
+        batch.score_reference(held_out=False, may_stand_in=self._reference_may_stand_in())
+        batch.prepare_losses()
         self._batch = batch
+        return batch
 
     def train(self, minibatch: MiniBatch) -> list[Any]:
-        """Forward and backward for one of `prepare`'s minibatches. Returns what the schedule returns.
+        """Run forward and backward for one of `prepare`'s minibatches, and return what the schedule returns.
 
         They may come in any order and any number of times, as in PPO's epochs, but alike on all ranks.
         """
@@ -288,37 +211,26 @@ class KLRegularizer:
             raise RuntimeError("train() takes one of the minibatches that prepare() returned, until step() ends them")
         self._training_modes = self._chunks.modes()
         index = batch.minibatches.index(minibatch)
-        if self._guard.agree_on(index, needs_scoring=self._training_modes != batch.modes):
-            if batch.trained:
-                raise ValueError(
-                    "the model has gone from train() to eval() or back within one rollout batch, so the reference's "
-                    "pass had other noise than this one would. Keep one mode from the first train() until step()."
-                )
+        has_changed_mode = self._training_modes != batch.modes
+        has_changed_mode = self._guard.check_same_on_all_ranks(index, has_changed_mode=has_changed_mode)
+        if has_changed_mode and batch.trained:
+            raise ValueError(
+                "the model has gone from train() to eval() or back within one rollout batch, so the reference's "
+                "pass had other noise than this one would. Keep one mode from the first train() until step()."
+            )
+        if has_changed_mode:
             self._state.discard()
-            batch.forget_scores()
-            self._score_for_training(batch.survey)
-        return self._train(minibatch)
-
-    def _train(self, minibatch: MiniBatch) -> list[Any]:
-        batch = self._batch
-        assert batch is not None
-        training = batch.training_pass(minibatch)
-        results = self._run(training)
-        batch.trained += 1
-        self._guard.note_training_pass()
-        training.check_token_counts()
-        if not self._has_trained:
-            self._check_noise_is_shared(minibatch)
-        self._has_trained = True
+            batch.score_reference(held_out=False, may_stand_in=False)
+            batch.prepare_losses()
+        results = batch.train(minibatch)
+        self._after_training_pass(minibatch)
         return results
 
-    def _check_noise_is_shared(self, minibatch: MiniBatch) -> None:
-        """After the first training pass, which is before any update."""
-        rolling = self._state.rolling
-        if rolling is None and self._uses_kl:
-            self._reference_pass.check_draws(minibatch, self._state)
-        if rolling is not None and rolling.equals_policy and not self._chunks.config.moe_enable_routing_replay:
-            check_equal_models_agree(minibatch, self._chunks)
+    def _after_training_pass(self, minibatch: MiniBatch) -> None:
+        self._guard.note_training_pass()
+        if not self._has_trained:
+            self._reference.check_noise_is_shared(minibatch, self._state)
+        self._has_trained = True
 
     def evaluate(
         self,
@@ -343,16 +255,18 @@ class KLRegularizer:
         """
         self._check_is_ours(model)
         check_integer("num_microbatches", num_microbatches)
-        if not self._uses_kl:
+        if not self._reference.is_kept:
             raise ValueError("no reference was kept, because kl_coef started at 0: set kl_log_always to evaluate")
-        meter = self._meter()
         with self._chunks.without_noise(), rewound(held_streams(self._chunks.modules())):
             surveyed = self._survey(_replays(forward_step_func, data_iterator, num_microbatches, **schedule))
             self._check_batch(surveyed)
-            batch = self._with_reference(surveyed, meter=meter)
-            batch.measure()
-        measured = batch.finish()
-        del measured["kl/loss"]
+            batch = RolloutBatch(self._setup, surveyed)
+            batch.score_reference(held_out=True, may_stand_in=self._reference_may_stand_in())
+            batch.score_start_weights()
+        # It measures as the controller does, and steers nothing.
+        fixed = KLSettings(kl_coef=0, kl_unit=self.settings.kl_unit, kl_rest=self.settings.kl_rest)
+        meter = make_controller(fixed, self._chunks.world)
+        measured = batch.finish(meter)
         (minibatch,) = batch.minibatches
         return {
             "kl/mean": meter.step(update=False),
@@ -361,51 +275,6 @@ class KLRegularizer:
             "kl/sequences": minibatch.num_sequences,
             **measured,
         }
-
-    def _is_ours(self, model: Model | None) -> bool:
-        return model is None or Chunks(model).models == self._chunks.models
-
-    def _check_is_ours(self, model: Model | None) -> None:
-        if not self._is_ours(model):
-            raise ValueError("model isn't the one that this KLRegularizer was made for")
-
-    def _survey(self, replays: list[Replay]) -> Survey:
-        return survey(self._chunks, replays, self.settings, vocab_size=self._vocab_size, errors=self._errors)
-
-    def _meter(self) -> KLController:
-        """It measures as the controller does, and steers nothing."""
-        fixed = KLSettings(kl_coef=0, kl_unit=self.settings.kl_unit, kl_rest=self.settings.kl_rest)
-        return make_controller(fixed, self._chunks.world)
-
-    def _with_reference(self, surveyed: Survey, *, meter: KLController | None) -> RolloutBatch:
-        """Run the reference's pass. A batch with a `meter` is held out, and changes no state."""
-        has_reference = self._uses_kl and (surveyed.has_reference or not self._source.precomputed)
-        term = self._term
-        if has_reference:
-            term = term_for_batch(term, self.settings, passed=surveyed.passed, precomputed=self._source.precomputed)
-            self._reference_pass.run(surveyed.minibatches, self._state, dense=term.dense, held_out=meter is not None)
-        return RolloutBatch(
-            dataclasses.replace(self._policy, term=term),
-            surveyed,
-            has_reference=has_reference,
-            reference_is_policy=self._reference_is_policy(),
-            meter=meter,
-        )
-
-    def _reference_is_policy(self) -> bool:
-        """Whether the reference's pass can stand in for one on the starting weights."""
-        rolling = self._state.rolling
-        # The first batch runs both, to compare them. Only the policy replays routes.
-        if rolling is None or not self._has_trained or self._chunks.config.moe_enable_routing_replay:
-            return False
-        return self._batch is None and rolling.source_step == self.steps_done
-
-    def _run(self, loss_pass: LossPass) -> list[Any]:
-        self._running = loss_pass
-        try:
-            return loss_pass.run()
-        finally:
-            self._running = None
 
     def step(self, updated: bool = True) -> dict[str, float | None]:
         """End the rollout batch: update the coefficient on every rank, advance the reference, and return metrics.
@@ -431,8 +300,8 @@ class KLRegularizer:
                 "step(). With a torch optimizer, call step() with no argument."
             )
         if not self._has_one_pass:
-            self._guard.agree_on(STEP)
-        measured = batch.finish()
+            self._guard.check_same_on_all_ranks(STEP)
+        measured = batch.finish(self.controller)
         metrics = self._state.finish(updated=bool(updated))
         self._batch = None
         return {**metrics, **measured}
@@ -441,13 +310,13 @@ class KLRegularizer:
         """Forget a rollout batch that hasn't reached the optimizer, such as one that failed or is to be run again."""
         self._state.discard()
         if self._batch is not None:
-            self._batch.release()
+            self._batch.release_teacher()
         self._batch = None
 
     def sharded_state_dict(
         self, prefix: str = "kl.", sharded_offsets: tuple[Any, ...] = (), metadata: Mapping[str, Any] | None = None
     ) -> dict[str, Any]:
-        """All state between two rollout batches, for `dist_checkpointing.save` and `load`, in any layout."""
+        """Return all state between two rollout batches, for `dist_checkpointing.save` and `load` in any layout."""
         if self._batch is not None or sharded_offsets:
             raise RuntimeError("KLRegularizer is saved between rollout batches, after step(), and with no offsets")
         return self._state.sharded_state_dict(prefix, metadata=metadata)
@@ -457,24 +326,48 @@ class KLRegularizer:
         self._state.load_state_dict(loaded)
         self._batch = None
 
+    def _survey(self, replays: list[Replay]) -> Survey:
+        return survey(self._chunks, replays, self.settings, vocab_size=self._vocab_size, errors=self._errors)
+
+    def _reference_may_stand_in(self) -> bool:
+        """The first batch runs both passes, to compare them. Within an open batch, the policy may have moved on."""
+        return self._has_trained and self._batch is None
+
+    def _is_ours(self, model: Model | None) -> bool:
+        return model is None or Chunks(model).models == self._chunks.models
+
+    def _check_is_ours(self, model: Model | None) -> None:
+        if not self._is_ours(model):
+            raise ValueError("model isn't the one that this KLRegularizer was made for")
+
+    def _check_no_batch_is_open(self) -> None:
+        if self._batch is not None:
+            raise RuntimeError("the last rollout batch is still open: call KLRegularizer.step() after the optimizer's")
+
+    def _check_passed_reference(self, surveyed: Survey) -> None:
+        precomputed = self._reference.source.precomputed
+        checks.check_passed_reference(surveyed.passed, term=self._setup.term, precomputed=precomputed)
+
+    def _check_batch(self, surveyed: Survey) -> None:
+        self._check_passed_reference(surveyed)
+        # A loop that masks by labels of -100 may have a batch without any, later on.
+        self._has_seen_mask |= surveyed.has_mask
+        if self._reference.is_kept and not self._has_seen_mask:
+            raise ValueError(
+                "the model got no loss_mask= and no label of -100, so the KL would cover prompts and padding too. "
+                "Pass the mask of your loss to the model as loss_mask=, also if it is 1 everywhere."
+            )
+
 
 def _replays(
     forward_step_func: Callable[..., Any], data_iterator: Any, num_microbatches: int | Sequence[int], **schedule: Any
 ) -> list[Replay]:
-    """One for each optimizer step."""
+    """Return one for each optimizer step."""
     counts = num_microbatches if isinstance(num_microbatches, Sequence) else [num_microbatches]
     if not counts:
         raise ValueError("num_microbatches is an empty list: it needs an entry for each optimizer step")
     counts = [check_integer("num_microbatches", count) for count in counts]
     return [Replay(forward_step_func, data_iterator, num_microbatches=count, schedule=schedule) for count in counts]
-
-
-def _settings_from(arguments: Mapping[str, Any], misspelt: Mapping[str, Any]) -> RegularizerSettings:
-    if misspelt:
-        name = next(iter(misspelt))
-        known = [argument for argument in arguments if argument not in ("self", "misspelt")]
-        raise TypeError(f"KLRegularizer has no keyword {name}.{suggestion(name, known)}")
-    return RegularizerSettings(**{field.name: arguments[field.name] for field in dataclasses.fields(_DEFAULT)})
 
 
 def _true_vocab_size(chunks: Chunks, vocab_size: int | None) -> int:

@@ -1,95 +1,141 @@
-"""Which passes on the policy's weights a rollout batch needs, and when."""
+"""Which passes a rollout batch needs, and in which order."""
 
-import dataclasses
+from typing import Any
 
-from megatron_kl.mcore.step.measurements import Measurements
-from megatron_kl.mcore.step.microbatch import MiniBatch
+import torch
+from torch import Tensor
+
+from megatron_kl.mcore.model.modes import Modes
+from megatron_kl.mcore.step.checks import check_extra_passes, term_for_batch
+from megatron_kl.mcore.step.loss import Loss
+from megatron_kl.mcore.step.measurements import measure
+from megatron_kl.mcore.step.microbatch import MiniBatch, start_scores
+from megatron_kl.mcore.step.passes import run_pass
 from megatron_kl.mcore.step.placement import place_penalties
-from megatron_kl.mcore.step.policy_passes import LossPass, Policy, start_pass
+from megatron_kl.mcore.step.setup import Setup, policy_task
 from megatron_kl.mcore.step.survey import Survey
 from megatron_kl.rl.controllers import KLController
+from megatron_kl.rl.meters import Totals
 
 
 class RolloutBatch:
-    """A batch after the reference's pass. Each token is measured once, on the weights that the batch starts with.
+    """Each token is measured once, on the weights that the batch starts with. Every method is a collective.
 
-    Args:
-        has_reference: Whether there is a KL to measure.
-        reference_is_policy: Whether the reference's pass ran on the policy's present weights.
-        meter: Gets the KL of a held-out batch, in place of the controller.
+    Attributes:
+        trained: How many optimizer steps it has had.
+        modes: The modules' modes in its scoring passes.
     """
 
-    def __init__(
-        self,
-        policy: Policy,
-        survey: Survey,
-        *,
-        has_reference: bool,
-        reference_is_policy: bool,
-        meter: KLController | None = None,
-    ) -> None:
-        self.survey = survey
+    def __init__(self, setup: Setup, survey: Survey) -> None:
         self.minibatches = survey.minibatches
-        self.trained = 0  # optimizer steps so far
-        self._policy = policy
-        self._chunks = policy.state.chunks
-        self._has_sampler_logprobs = survey.has_sampler_logprobs
-        self._has_reference = has_reference
-        self.modes = self._chunks.modes()  # in which its scoring passes run
-        self._reference_is_policy = reference_is_policy
-        self._measurements = Measurements(policy.state, policy.settings, policy.term, controller=meter)
+        self.trained = 0
+        self.modes: Modes = {}
+        self._setup = setup
+        self._survey = survey
+        self._microbatches = [micro for minibatch in self.minibatches for micro in minibatch.microbatches]
+        precomputed = setup.reference.source.precomputed
+        self._has_reference = setup.reference.is_kept and (survey.has_reference or not precomputed)
+        self._term = setup.term
+        if self._has_reference:
+            self._term = term_for_batch(setup.term, setup.settings, passed=survey.passed, precomputed=precomputed)
+        self._reference_is_policy = False
+        self._unmeasured: list[MiniBatch] = []
+        self._kl_loss = Totals(["kl_loss"], setup.chunks.world)
+
+    def score_reference(self, *, held_out: bool, may_stand_in: bool) -> None:
+        """Run the reference's pass. It forgets what earlier passes on the policy have measured.
+
+        Args:
+            held_out: Whether to leave the regularizer's state as it is.
+            may_stand_in: Whether the pass may also serve as the policy's, if the reference has the same weights.
+        """
+        setup = self._setup
+        if self._has_reference:
+            setup.reference.score(self.minibatches, setup.state, dense=self._term.dense, held_out=held_out)
+        self._reference_is_policy = may_stand_in and not self._term.dense and setup.reference.is_policy(setup.state)
+        self.modes = setup.chunks.modes()
         self._unmeasured = list(self.minibatches)
+        for micro in self._microbatches:
+            micro.start = None
 
-    def prepare(self) -> None:
+    def prepare_losses(self) -> None:
         """Score the starting weights as far as the losses need that, and place the penalties."""
-        settings = self._policy.settings
-        coef = self._policy.state.controller.value
-        has_source = settings.kl_source == "learner" or self._has_sampler_logprobs
-        penalised = self._policy.term.placement != "loss" and coef > 0 and self._has_reference and has_source
-        if penalised and settings.kl_source == "learner":
-            self.measure()
-        # The first optimizer step runs on the starting weights anyway, and measures itself.
-        self.measure(but=self.minibatches[0])
-        if penalised:
-            place_penalties(self.minibatches, self._chunks, settings, term=self._policy.term, coef=coef)
+        settings = self._setup.settings
+        coef = self._setup.state.controller.value
+        has_source = settings.kl_source == "learner" or self._survey.has_sampler_logprobs
+        has_penalties = self._term.placement != "loss" and coef > 0 and self._has_reference and has_source
+        if has_penalties and settings.kl_source == "learner":
+            self.score_start_weights()
+        else:
+            # The first optimizer step runs on the starting weights anyway, and measures itself.
+            self.score_start_weights(skip=self.minibatches[0])
+        if has_penalties:
+            place_penalties(self._microbatches, self._setup.chunks, settings, term=self._term, coef=coef)
 
-    def measure(self, *, but: MiniBatch | None = None) -> None:
-        """Run the start passes that are still due. The model must hold the starting weights."""
-        anchors_are_given = self._has_sampler_logprobs and not self._policy.settings.recompute_old_logprobs
-        if anchors_are_given and not self._has_reference:
+    def score_start_weights(self, *, skip: MiniBatch | None = None) -> None:
+        """Measure the minibatches that are still due. The model must hold the weights that the batch began with."""
+        anchors_are_given = self._survey.has_sampler_logprobs and not self._setup.settings.recompute_old_logprobs
+        due = [minibatch for minibatch in self._unmeasured if minibatch is not skip]
+        if not due or (anchors_are_given and not self._has_reference):
             return
-        due = [each for each in self._unmeasured if each is not but]
-        if not due:
-            return
-        with self._chunks.leaving_no_trace():
+        with self._setup.chunks.leaving_no_trace():
             for minibatch in due:
-                start_pass(self._policy, minibatch, self._measurements, reference_is_policy=self._reference_is_policy)
+                self._score_start_weights(minibatch)
                 self._unmeasured.remove(minibatch)
 
-    def training_pass(self, minibatch: MiniBatch) -> LossPass:
-        """A collective. Before the first optimizer step, it measures whatever that step's own pass won't."""
+    def _score_start_weights(self, minibatch: MiniBatch) -> None:
+        setup = self._setup
+        results: list[tuple[Tensor | None, Tensor | None]]  # the logprobs, and a dense KL
+        if self._reference_is_policy:
+            results = [(micro.ref_logprobs, None) for micro in minibatch.microbatches]
+        else:
+            check_extra_passes(setup.chunks)
+            tasks = [policy_task(micro, self._term) for micro in minibatch.microbatches]
+            scored = run_pass(minibatch.replay, setup.chunks, setup.head, tasks).scored
+            results = [(scores.logprobs, scores.kl) for scores, _ in scored if scores is not None]
+        for micro, (logprobs, dense_kl) in zip(minibatch.microbatches, results, strict=True):
+            assert logprobs is not None
+            micro.start = start_scores(micro, logprobs, dense_kl=dense_kl, correction=setup.correction)
+
+    def train(self, minibatch: MiniBatch) -> list[Any]:
+        """Run forward and backward, and return what Megatron's schedule returns."""
+        setup = self._setup
         is_first = self.trained == 0
-        is_start = is_first and minibatch in self._unmeasured
         if is_first:
-            self.measure(but=minibatch)
-        return LossPass(self._policy, minibatch, self._measurements, is_start=is_start, forward_only=False)
+            self.score_start_weights(skip=minibatch)
+        loss = Loss(setup, minibatch, self._term, is_start=is_first and minibatch in self._unmeasured)
+        tasks = loss.tasks()
+        results = run_pass(minibatch.replay, setup.chunks, setup.head, tasks, loss=loss.with_kl, forward_only=False)
+        self.trained += 1
+        if loss.kl_shares and setup.chunks.counts_tokens:
+            self._kl_loss.add(kl_loss=loss.coef * torch.stack(loss.kl_shares).double())
+        loss.check_token_counts(setup.chunks, has_weighted_mask=self._survey.has_weighted_mask)
+        return results.reports
 
-    def forward_only_pass(self) -> LossPass:
+    def validate(self) -> list[Any]:
+        """Run forward alone, with the user's loss as it is, and return what Megatron's schedule returns."""
+        setup = self._setup
         (minibatch,) = self.minibatches
-        is_start = minibatch in self._unmeasured
-        return LossPass(self._policy, minibatch, self._measurements, is_start=is_start, forward_only=True)
+        loss = Loss(setup, minibatch, self._term, is_start=minibatch in self._unmeasured)
+        return run_pass(minibatch.replay, setup.chunks, setup.head, loss.tasks(), loss=loss.without_kl).reports
 
-    def forget_scores(self) -> None:
-        """So that its minibatches can be scored again."""
-        for minibatch in self.minibatches:
-            minibatch.microbatches[:] = [dataclasses.replace(micro, start=None) for micro in minibatch.microbatches]
+    def finish(self, controller: KLController) -> dict[str, float | None]:
+        """Show the batch's KL to `controller`, and return the metrics besides its own. Its `step` comes after this."""
+        self.release_teacher()
+        setup = self._setup
+        metrics = measure(
+            self._microbatches,
+            controller,
+            chunks=setup.chunks,
+            settings=setup.settings,
+            term=self._term,
+            has_sampler_logprobs=self._survey.has_sampler_logprobs,
+        )
+        if self.trained:
+            metrics["kl/loss"] = self._kl_loss.reduce()["kl_loss"] / self.trained
+        return metrics
 
-    def finish(self) -> dict[str, float | None]:
-        """Show the KL to the controller or the meter, and return the other metrics. A collective."""
-        self.release()
-        return self._measurements.finish(optimizer_steps=max(self.trained, 1), mismatch=self._has_sampler_logprobs)
-
-    def release(self) -> None:
-        """No further pass will come."""
-        for minibatch in self.minibatches:
-            minibatch.release_teacher()
+    def release_teacher(self) -> None:
+        """Free the reference's hidden states and head, once no further pass will come."""
+        for micro in self._microbatches:
+            micro.teacher = None

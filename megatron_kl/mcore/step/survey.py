@@ -13,23 +13,22 @@ from megatron_kl.mcore.model.chunks import Chunks
 from megatron_kl.mcore.model.intercept import Arguments
 from megatron_kl.mcore.model.no_trace import state_restored
 from megatron_kl.mcore.model.streams import model_streams
-from megatron_kl.mcore.step.inputs import Inputs, read_inputs
+from megatron_kl.mcore.step.inputs import read_microbatches, split_like
 from megatron_kl.mcore.step.loss_scale import LossScale
-from megatron_kl.mcore.step.microbatch import MicroBatch, MiniBatch, ReferenceScores
-from megatron_kl.mcore.step.replay import EXTRA_ARGUMENTS, NothingToScoreError, Replay
-from megatron_kl.mcore.step.tokens import split_like
-from megatron_kl.ops.scores import check_tail
+from megatron_kl.mcore.step.microbatch import MicroBatch, MiniBatch
+from megatron_kl.mcore.step.replay import BATCH_KEYWORDS, NothingToScoreError, Replay
 from megatron_kl.rl.aggregation import aggregation_weights
 from megatron_kl.rl.meters import flattened
 from megatron_kl.settings import RegularizerSettings
 
 
 class Survey(NamedTuple):
-    """A rollout batch."""
+    """This is known of a rollout batch before any pass. All but the minibatches is equal on all ranks."""
 
     minibatches: list[MiniBatch]
-    passed: frozenset[str]  # those of EXTRA_ARGUMENTS that the forward step passes, equal on all ranks
-    has_mask: bool  # whether any micro-batch on any rank has a loss_mask, or a label of -100
+    passed: frozenset[str]  # those of BATCH_KEYWORDS that the forward step passes
+    has_mask: bool  # whether any micro-batch has a loss_mask, or a label of -100
+    has_weighted_mask: bool  # whether any loss_mask holds anything but 0 and 1
 
     @property
     def has_sampler_logprobs(self) -> bool:
@@ -41,7 +40,7 @@ class Survey(NamedTuple):
 
 
 class _Counts(NamedTuple):
-    """Of one optimizer step, over all ranks."""
+    """One optimizer step has these, over all ranks."""
 
     tokens: int
     sequences: int
@@ -55,7 +54,7 @@ def survey(
     vocab_size: int,
     errors: SharedErrors | None = None,
 ) -> Survey:
-    """A collective of the whole job. `replays` has an entry for each optimizer step.
+    """This is a collective of the whole job. `replays` has an entry for each optimizer step.
 
     A caller that surveys again and again keeps its `errors`. NothingToScoreError is raised on all ranks, or on none.
     """
@@ -66,52 +65,52 @@ def survey(
     with (errors or SharedErrors(chunks.world)).block():
         try:
             with state_restored(modules):  # the forward step may queue routes, which no pass is there to use
-                calls = [call for replay in replays for call in replay.survey(chunks, streams=streams)]
+                calls = [call for replay in replays for call in replay.record(chunks, streams=streams)]
         except NothingToScoreError as error:
             refusal = str(error)
-        inputs = read_inputs(calls, vocab_size=vocab_size, cp_group=chunks.cp)
-        if estimator := settings.kl_estimator:
-            for call in calls:
-                check_tail(
-                    call["ref_top_logprobs"], estimator=estimator, jsd_beta=settings.kl_jsd_beta, rest=settings.kl_rest
-                )
-    pairs = zip(calls, inputs, strict=True)
-    has_mask = any(call["loss_mask"] is not None or each.num_scored < each.labels.numel() for call, each in pairs)
-    passed, has_mask = _passed(chunks, calls, refusal=refusal, has_mask=has_mask)
+        microbatches, has_weights = read_microbatches(calls, settings, vocab_size=vocab_size, cp_group=chunks.cp)
+    has_loss_mask = any(call["loss_mask"] is not None for call in calls)
+    has_mask = has_loss_mask or any(micro.num_scored < micro.labels.numel() for micro in microbatches)
 
-    remaining = iter(inputs)
+    passing = [sum(call[name] is not None for call in calls) for name in BATCH_KEYWORDS]
+    local = torch.tensor([refusal is not None, has_mask, has_weights, len(calls), *passing], device="cpu")
+    reduced = groups.all_reduce(local.to(chunks.device, non_blocking=True), chunks.world)
+    refusals, masks, weighted_masks, total, *passing = reduced.tolist()
+    if refusals:
+        raise NothingToScoreError(next(filter(None, groups.gather_objects(refusal, chunks.world))))
+    # Ranks that passed different keywords would make different collectives.
+    for name, count in zip(BATCH_KEYWORDS, passing, strict=True):
+        if 0 < count < total:
+            raise ValueError(f"{count} of {total} micro-batches pass {name}: all must, or none, on every rank")
+    return Survey(
+        minibatches=_minibatches(chunks, replays, microbatches, settings),
+        passed=frozenset(itertools.compress(BATCH_KEYWORDS, passing)),
+        has_mask=masks > 0,
+        has_weighted_mask=weighted_masks > 0,
+    )
+
+
+def _minibatches(
+    chunks: Chunks, replays: Sequence[Replay], microbatches: list[MicroBatch], settings: RegularizerSettings
+) -> list[MiniBatch]:
+    """Count each optimizer step's tokens over all ranks, and give its micro-batches their share of it."""
+    remaining = iter(microbatches)
     steps = [list(itertools.islice(remaining, replay.num_microbatches)) for replay in replays]
     lengths = [_lengths(step, cp_group=chunks.cp) for step in steps]
     minibatches = []
     for replay, step, step_lengths, count in zip(replays, steps, lengths, _count(chunks, lengths), strict=True):
-        scale = LossScale(chunks=chunks, num_microbatches=replay.num_microbatches, total_tokens=count.tokens)
-        microbatches = _weighted(step, step_lengths, settings, count=count, scale=scale)
-        minibatches.append(MiniBatch(replay, microbatches, num_tokens=count.tokens, num_sequences=count.sequences))
-    return Survey(minibatches, passed=passed, has_mask=has_mask)
+        if step:
+            scale = LossScale(chunks=chunks, num_microbatches=replay.num_microbatches, total_tokens=count.tokens)
+            _set_weights(step, step_lengths, settings, count=count, scale=scale)
+        minibatches.append(MiniBatch(replay, step, num_tokens=count.tokens, num_sequences=count.sequences))
+    return minibatches
 
 
-def _passed(
-    chunks: Chunks, calls: list[Arguments], *, refusal: str | None, has_mask: bool
-) -> tuple[frozenset[str], bool]:
-    """`Survey.passed` and `Survey.has_mask`. Ranks that differed in the first would make different collectives."""
-    passing = [sum(call[name] is not None for call in calls) for name in EXTRA_ARGUMENTS]
-    local = torch.tensor([refusal is not None, has_mask, len(calls), *passing], device="cpu")
-    reduced = groups.all_reduce(local.to(chunks.device, non_blocking=True), chunks.world)
-    refusals, masks, total, *counts = reduced.tolist()
-    if refusals:
-        raise NothingToScoreError(next(filter(None, groups.gather_objects(refusal, chunks.world))))
-    given = dict(zip(EXTRA_ARGUMENTS, counts, strict=True))
-    for name, count in given.items():
-        if 0 < count < total:
-            raise ValueError(f"{count} of {total} micro-batches pass {name}: all must, or none, on every rank")
-    return frozenset(name for name, count in given.items() if count), masks > 0
-
-
-def _lengths(step: list[Inputs], *, cp_group: groups.Group) -> list[Tensor]:
-    """For each micro-batch, the scored tokens of each of its whole sequences."""
+def _lengths(step: list[MicroBatch], *, cp_group: groups.Group) -> list[Tensor]:
+    """Return, for each micro-batch, the scored tokens of each of its whole sequences."""
     if not step:
         return []
-    local = [inputs.sequences.count_here(inputs.mask) for inputs in step]
+    local = [micro.sequences.count_here(micro.mask) for micro in step]
     return split_like(groups.all_reduce(flattened(local), cp_group), local)
 
 
@@ -123,28 +122,20 @@ def _count(chunks: Chunks, lengths: list[list[Tensor]]) -> list[_Counts]:
     return [_Counts(*row) for row in groups.all_reduce(table, chunks.world).tolist()]
 
 
-def _weighted(
-    step: list[Inputs], lengths: list[Tensor], settings: RegularizerSettings, *, count: _Counts, scale: LossScale
-) -> list[MicroBatch]:
-    if not step:
-        return []
-    masks = [inputs.mask for inputs in step]
-    seq_tokens = [inputs.sequences.spread(each) for inputs, each in zip(step, lengths, strict=True)]
+def _set_weights(
+    step: list[MicroBatch], lengths: list[Tensor], settings: RegularizerSettings, *, count: _Counts, scale: LossScale
+) -> None:
+    masks = [micro.mask for micro in step]
+    for micro, its_lengths in zip(step, lengths, strict=True):
+        micro.seq_tokens = micro.sequences.spread(its_lengths)
+        micro.scale = scale
     weights = aggregation_weights(
         flattened(masks),
         settings.aggregation,
         tokens=count.tokens,
         sequences=count.sequences,
-        seq_tokens=flattened(seq_tokens),
+        seq_tokens=flattened(micro.seq_tokens for micro in step),
         norm_length=settings.norm_length,
     )
-    return [
-        MicroBatch(
-            **vars(inputs),
-            weights=its_weights,
-            seq_tokens=its_seq_tokens,
-            scale=scale,
-            reference=ReferenceScores(logprobs=inputs.precomputed_logprobs),
-        )
-        for inputs, its_weights, its_seq_tokens in zip(step, split_like(weights, masks), seq_tokens, strict=True)
-    ]
+    for micro, its_weights in zip(step, split_like(weights, masks), strict=True):
+        micro.weights = its_weights

@@ -17,12 +17,12 @@ _RATES = ("hidden_dropout", "attention_dropout", "moe_input_jitter_eps")
 
 
 def is_twin(reference: Chunks, policy: Chunks) -> bool:
-    """A collective of the whole job."""
+    """This is a collective of the whole job."""
     return all(groups.gather_objects(_outline(reference) == _outline(policy), policy.world))
 
 
 def _outline(chunks: Chunks) -> list[object]:
-    """What decides which numbers a forward pass draws."""
+    """Return what decides which numbers a forward pass draws."""
     parameters = [(p.shape, p.dtype) for policy in chunks.policies for p in policy.parameters()]
     return [chunks.config.sequence_parallel, *map(type, chunks.modules()), *parameters]
 

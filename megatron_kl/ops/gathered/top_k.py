@@ -1,4 +1,4 @@
-"""The k largest logits of each row, over all shards, with ties going to the lower id.
+"""Find the k largest logits of each row, over all shards, with ties going to the lower id.
 
 A logit and its id make one int64 key that orders them, so no layout and no algorithm can change the result.
 """
@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from megatron_kl.ops.kernels.contract import Targets
+from megatron_kl.ops.request import Request
 
 _LAST_ID = 2**31 - 1
 _ABSENT = -(2**63)  # the key of a candidate that a narrow shard doesn't have
@@ -18,14 +18,14 @@ _DEVICE_KEYS = 1 << 24
 
 
 class Best(NamedTuple):
-    """[T, k], best first."""
+    """Both are [T, k], best first."""
 
     ids: Tensor
     logits: Tensor  # as stored: before the cap and the temperature, which keep their order
 
 
 def _flipped(bits: Tensor) -> Tensor:
-    """Between a float's bits and an int32 that is ordered as the floats are, either way."""
+    """Convert between a float's bits and an int32 that is ordered as the floats are, either way."""
     return bits ^ ((bits >> 31) & _LAST_ID)
 
 
@@ -38,21 +38,22 @@ def _ids(keys: Tensor) -> Tensor:
     return _LAST_ID - (keys & _LAST_ID)
 
 
-def empty_candidates(targets: Targets) -> Tensor:
-    return targets.labels.new_empty(targets.labels.shape[0], 2 * targets.top_k, dtype=torch.int32)
+def empty_candidates(request: Request) -> Tensor:
+    return request.labels.new_empty(request.labels.shape[0], 2 * (request.top_k or 0), dtype=torch.int32)
 
 
-def shard_candidates(targets: Targets, *, logits: Tensor) -> Tensor:
-    """The keys of the shard's own best k, as int32 pairs [T, 2 k], from one read of `logits` [A, B, V].
+def shard_candidates(request: Request, *, logits: Tensor) -> Tensor:
+    """Return the keys of the shard's best k, as int32 pairs [T, 2 k], from one read of `logits` [A, B, V].
 
     That read finds the maximum of each run of columns. The best k logits lie in the k runs with the best maxima.
     """
-    count = len(targets.labels)
-    columns = targets.columns(logits.shape[2])
-    best = torch.full((count, targets.top_k), _ABSENT, device=logits.device)
+    assert request.top_k is not None
+    count = len(request.labels)
+    columns = request.columns(logits.shape[2])
+    best = torch.full((count, request.top_k), _ABSENT, device=logits.device)
     if columns == 0 or count == 0:
         return best.view(torch.int32)
-    run = 32 * math.ceil(math.sqrt(columns / targets.top_k) / 32)  # about as many runs as columns in k of them
+    run = 32 * math.ceil(math.sqrt(columns / request.top_k) / 32)  # about as many runs as columns in k of them
     whole = columns // run * run
     maxima = logits[..., :whole].unflatten(2, (whole // run, run)).amax(3)
     if whole < columns:
@@ -61,7 +62,7 @@ def shard_candidates(targets: Targets, *, logits: Tensor) -> Tensor:
 
     starts = torch.arange(0, columns, run, device=logits.device)
     within_run = torch.arange(run, device=logits.device)
-    runs = min(targets.top_k, len(starts))
+    runs = min(request.top_k, len(starts))
     step = max(1, (_CPU_KEYS if logits.is_cpu else _DEVICE_KEYS) // max(len(starts), runs * run))
     for begin in range(0, count, step):
         span = slice(begin, min(begin + step, count))
@@ -69,14 +70,14 @@ def shard_candidates(targets: Targets, *, logits: Tensor) -> Tensor:
         chosen = _ids(_keys(maxima[span], starts).topk(runs, sorted=False).values)
         candidates = (chosen[:, :, None] + within_run).flatten(1)
         values = logits[rows // logits.shape[1], rows % logits.shape[1], candidates.clamp(max=columns - 1)]
-        keys = _keys(values, candidates + targets.start).masked_fill_(candidates >= columns, _ABSENT)
-        found = min(targets.top_k, keys.shape[1])
-        best[span, :found] = keys.topk(found, sorted=False).values
+        keys = _keys(values, candidates + request.start).masked_fill_(candidates >= columns, _ABSENT)
+        taken = min(request.top_k, keys.shape[1])
+        best[span, :taken] = keys.topk(taken, sorted=False).values
     return best.view(torch.int32)
 
 
 def merge_candidates(candidates: Tensor) -> Best:
-    """From every shard's, [tp, T, 2 k]."""
+    """Return the best k of every shard's candidates [tp, T, 2 k]."""
     shards, count, width = candidates.shape
     keys = candidates.new_empty(count, shards * width)
     keys.view(count, shards, width).copy_(candidates.transpose(0, 1))

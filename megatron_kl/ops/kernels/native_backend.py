@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from megatron_kl.ops.kernels import native_build
-from megatron_kl.ops.kernels.contract import MIXTURE, Targets, Upstream, by_name
+from megatron_kl.ops.kernels.contract import MIXTURE, Upstream, by_name, empty_mixture, empty_stats, saved_names
 from megatron_kl.ops.kernels.per_token import gradient_coefficients
 from megatron_kl.ops.kernels.per_token import merge as merge
+from megatron_kl.ops.request import Request
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)  # in the order of the C enum
 
@@ -77,40 +78,40 @@ def _matrix(tensor: Tensor | None, *, softcap: float | None = None) -> Any:
     return ctypes.byref(matrix)
 
 
-def _operands(targets: Targets, logits: Tensor, ref_logits: Tensor | None) -> tuple[Any, Any]:
-    return _matrix(logits, softcap=targets.softcap), _matrix(ref_logits, softcap=targets.ref_softcap)
+def _operands(request: Request, logits: Tensor, ref_logits: Tensor | None) -> tuple[Any, Any]:
+    return _matrix(logits, softcap=request.softcap), _matrix(ref_logits, softcap=request.ref_softcap)
 
 
-def _shard(targets: Targets, logits: Tensor) -> Any:
+def _shard(request: Request, logits: Tensor) -> Any:
     _, inner, width = logits.shape
     shard = _Shard(
-        rows=len(targets.labels),
+        rows=len(request.labels),
         inner=inner,
         width=width,
-        columns=targets.columns(width),
+        columns=request.columns(width),
         threads=torch.get_num_threads(),
-        live=targets.live(),
-        label_column=targets.label_columns(width),
-        inverse_temperature=targets.inverse_temperature(),
-        omitted=targets.omitted,
-        omitted_width=0 if targets.omitted is None else targets.omitted.shape[1],
-        ref_share=targets.jsd_beta,
-        policy_share=1 - targets.jsd_beta,
+        live=request.live(),
+        label_column=request.label_columns(width),
+        inverse_temperature=request.inverse_temperature(),
+        omitted=request.omitted,
+        omitted_width=0 if request.omitted is None else request.omitted.shape[1],
+        ref_share=request.jsd_beta,
+        policy_share=1 - request.jsd_beta,
     )
     return ctypes.byref(shard)
 
 
-def shard_stats(targets: Targets, *, logits: Tensor, ref_logits: Tensor | None) -> Tensor:
-    stats = targets.empty_stats()
-    results = _Statistics(**by_name(targets.statistics(), stats))
+def shard_stats(request: Request, *, logits: Tensor, ref_logits: Tensor | None) -> Tensor:
+    stats = empty_stats(request)
+    results = _Statistics(**by_name(request.statistics(), stats))
     library = native_build.library()
-    library.shard_stats(_shard(targets, logits), *_operands(targets, logits, ref_logits), ctypes.byref(results))
+    library.shard_stats(_shard(request, logits), *_operands(request, logits, ref_logits), ctypes.byref(results))
     return stats
 
 
-def shard_mixture(targets: Targets, *, logits: Tensor, ref_logits: Tensor, saved: Tensor) -> Tensor:
-    sums = targets.empty_mixture()
-    row = by_name(targets.saved(), saved)
+def shard_mixture(request: Request, *, logits: Tensor, ref_logits: Tensor, saved: Tensor) -> Tensor:
+    sums = empty_mixture(request)
+    row = by_name(saved_names(request), saved)
     mixture = _Mixture(
         maximum=row["maximum"],
         log_total=row["log_total"],
@@ -119,14 +120,14 @@ def shard_mixture(targets: Targets, *, logits: Tensor, ref_logits: Tensor, saved
         **by_name(MIXTURE, sums),
     )
     library = native_build.library()
-    library.shard_mixture(_shard(targets, logits), *_operands(targets, logits, ref_logits), ctypes.byref(mixture))
+    library.shard_mixture(_shard(request, logits), *_operands(request, logits, ref_logits), ctypes.byref(mixture))
     return sums
 
 
 def shard_grad(
-    targets: Targets, *, out: Tensor, logits: Tensor, ref_logits: Tensor | None, saved: Tensor, upstream: Upstream
+    request: Request, *, out: Tensor, logits: Tensor, ref_logits: Tensor | None, saved: Tensor, upstream: Upstream
 ) -> None:
-    coefficients = _Coefficients(**gradient_coefficients(targets, saved=saved, upstream=upstream)._asdict())
+    coefficients = _Coefficients(**gradient_coefficients(request, saved=saved, upstream=upstream)._asdict())
     native_build.library().shard_grad(
-        _shard(targets, logits), _matrix(out), *_operands(targets, logits, ref_logits), ctypes.byref(coefficients)
+        _shard(request, logits), _matrix(out), *_operands(request, logits, ref_logits), ctypes.byref(coefficients)
     )

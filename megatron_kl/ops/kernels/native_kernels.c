@@ -413,7 +413,7 @@ static void row_mixture(
     const int64_t columns = shard->live[row] ? shard->columns : 0;
     const Row x_row = row_of(logits, shard, row);
     const Row r_row = row_of(ref_logits, shard, row);
-    double of_policy = 0, of_reference = 0;
+    double policy_sum = 0, reference_sum = 0;
     for (int64_t begin = 0; begin < columns; begin += BLOCK) {
         int length = block_length(begin, columns);
         int padded = (length + LANES - 1) / LANES * LANES;
@@ -431,11 +431,11 @@ static void row_mixture(
                 reference_lanes[lane] += power_of_2(r[i + lane]) * (gaps[i + lane] - log_ratio);
             }
         }
-        of_policy += sum_of(policy_lanes);
-        of_reference += sum_of(reference_lanes);
+        policy_sum += sum_of(policy_lanes);
+        reference_sum += sum_of(reference_lanes);
     }
-    mixture->mixture[row] = of_policy * LN_2 * exp(-mixture->log_total[row]);
-    mixture->ref_mixture[row] = of_reference * LN_2 * exp(-mixture->ref_log_total[row]);
+    mixture->mixture[row] = policy_sum * LN_2 * exp(-mixture->log_total[row]);
+    mixture->ref_mixture[row] = reference_sum * LN_2 * exp(-mixture->ref_log_total[row]);
 }
 
 void shard_mixture(const Shard *shard, const Matrix *logits, const Matrix *ref_logits, const Mixture *mixture) {

@@ -10,7 +10,8 @@ from megatron_kl._support import LEAST_TEMPERATURE, MOST_TEMPERATURE
 from megatron_kl.ops import dense
 from megatron_kl.ops.divergences import Dense, divergence_of
 from megatron_kl.ops.estimators import estimate
-from megatron_kl.ops.kernels.contract import LOWEST, MIXTURE, Merged, Targets, Upstream, by_name
+from megatron_kl.ops.kernels.contract import LOWEST, MIXTURE, Merged, Upstream, by_name, saved_names
+from megatron_kl.ops.request import Request
 from megatron_kl.ops.softmax import combine, entropy_of, weighted
 
 
@@ -22,47 +23,50 @@ def require(good: Tensor, *, values: Tensor, message: str) -> None:
         raise ValueError(f"{message}: got {values[~good][0].item()}")
 
 
-def check_values(targets: Targets) -> None:
+def check_values(request: Request) -> None:
     """Refuse labels outside the vocabulary and temperatures that aren't positive."""
-    masked = ~targets.live()
-    labels = targets.labels.long()
-    message = f"a label is outside the vocabulary of {targets.vocab_size} tokens (mask it, or set it to -100)"
-    require(masked | ((labels >= 0) & (labels < targets.vocab_size)), values=labels, message=message)
-    if (temperatures := targets.temperatures) is not None:
+    masked = ~request.live()
+    labels = request.labels.long()
+    message = f"a label is outside the vocabulary of {request.vocab_size} tokens (mask it, or set it to -100)"
+    require(masked | ((labels >= 0) & (labels < request.vocab_size)), values=labels, message=message)
+    if (temperatures := request.temperatures) is not None:
         good = (temperatures.float() >= LEAST_TEMPERATURE) & (temperatures.float() <= MOST_TEMPERATURE)
         require(masked | good, values=temperatures, message="a temperature is not finite and > 0, from 1e-18 to 1e18")
 
 
-def merge(targets: Targets, *, stats: Tensor) -> Merged:
+def merge(request: Request, *, stats: Tensor) -> Merged:
     if not stats.is_cpu:
-        check_values(targets)
-    shards = by_name(targets.statistics(), stats)
-    inverse = targets.inverse_temperature()
+        check_values(request)
+    shards = by_name(request.statistics(), stats)
+    inverse = request.inverse_temperature()
     policy = combine(
-        maxima=shards["maximum"], totals=shards["total"], targets=shards["target"], inverse_temperature=inverse
+        maxima=shards["maximum"], totals=shards["total"], label_logits=shards["target"], inverse_temperature=inverse
     )
     logprobs = policy.label_exponent - policy.log_total
     kl = torch.zeros_like(logprobs)
-    saved = dict.fromkeys(targets.saved(), kl)
+    saved = dict.fromkeys(saved_names(request), kl)
     saved.update(
-        maximum=policy.maximum, log_total=policy.log_total, logprob=logprobs, rest_share=policy.rest / policy.total
+        maximum=policy.maximum,
+        log_total=policy.log_total,
+        logprob=logprobs,
+        off_label_share=policy.off_label / policy.total,
     )
-    if targets.entropy:
+    if request.entropy:
         saved["entropy"] = entropy_of(policy, totals=shards["total"], moments=shards["moment"])
-    if targets.estimator is not None:
-        divergence = divergence_of(targets.estimator)
+    if request.estimator is not None:
+        divergence = divergence_of(request.estimator)
         if isinstance(divergence, Dense):
             kl, for_backward = divergence.formula(policy, shards, inverse)
             saved.update(for_backward)
         else:
-            assert targets.ref_logprobs is not None
-            old = None if targets.old_logprobs is None else targets.old_logprobs.float()
+            assert request.ref_logprobs is not None
+            old = None if request.old_logprobs is None else request.old_logprobs.float()
             result = estimate(
-                targets.estimator, logprobs=logprobs, ref_logprobs=targets.ref_logprobs.float(), old_logprobs=old
+                request.estimator, logprobs=logprobs, ref_logprobs=request.ref_logprobs.float(), old_logprobs=old
             )
             kl = result.value
             saved["slope"] = result.slope
-    live = targets.live()
+    live = request.live()
     return Merged(
         logprobs=torch.where(live, logprobs, 0),
         entropy=torch.where(live, saved["entropy"], 0),
@@ -72,10 +76,10 @@ def merge(targets: Targets, *, stats: Tensor) -> Merged:
     )
 
 
-def merge_mixture(targets: Targets, *, first: Merged, sums: Tensor) -> Merged:
+def merge_mixture(request: Request, *, first: Merged, sums: Tensor) -> Merged:
     """The JSD's second round, from every shard's `shard_mixture`, [tp, MIXTURE, T]."""
-    saved = by_name(targets.saved(), first.saved)
-    kl, for_backward = dense.jsd(saved, by_name(MIXTURE, sums), beta=targets.jsd_beta)
+    saved = by_name(saved_names(request), first.saved)
+    kl, for_backward = dense.jsd(saved, by_name(MIXTURE, sums), beta=request.jsd_beta)
     saved.update(for_backward)
     return Merged(
         logprobs=first.logprobs.clone(),  # an operator may not return its arguments
@@ -86,10 +90,10 @@ def merge_mixture(targets: Targets, *, first: Merged, sums: Tensor) -> Merged:
     )
 
 
-def normalizer(targets: Targets, merged: Merged) -> Tensor:
+def normalizer(request: Request, merged: Merged) -> Tensor:
     """log sum e^(x / t) in float64, which keeps the digits of both of its terms. It is 0 where masked."""
-    row = by_name(targets.saved(), merged.saved)
-    value = row["maximum"].double() * targets.inverse_temperature() + row["log_total"]
+    row = by_name(saved_names(request), merged.saved)
+    value = row["maximum"].double() * request.inverse_temperature() + row["log_total"]
     return torch.where(merged.live, value.masked_fill(row["maximum"] == LOWEST, -math.inf), 0)
 
 
@@ -112,20 +116,20 @@ class Coefficients(NamedTuple):
     log_ratio: Tensor | None = None
 
 
-def gradient_coefficients(targets: Targets, *, saved: Tensor, upstream: Upstream) -> Coefficients:
+def gradient_coefficients(request: Request, *, saved: Tensor, upstream: Upstream) -> Coefficients:
     """The contract's gradient, with all that is the same along a row multiplied out."""
-    row = by_name(targets.saved(), saved)
-    inverse = targets.inverse_temperature()
+    row = by_name(saved_names(request), saved)
+    inverse = request.inverse_temperature()
     scale = inverse * (-row["log_total"]).exp()  # p / t = scale e^z
     label_probability = row["logprob"].exp()
-    term = targets.term()
+    term = request.term()
     optional = {}
 
-    of_logprob = torch.zeros_like(scale) if upstream.logprobs is None else upstream.logprobs
+    grad_logprob = torch.zeros_like(scale) if upstream.logprobs is None else upstream.logprobs
     if upstream.kl is not None and term is None:
-        of_logprob = of_logprob + upstream.kl * row["slope"]
-    constant = -of_logprob
-    at_label = of_logprob * row["rest_share"]
+        grad_logprob = grad_logprob + upstream.kl * row["slope"]
+    constant = -grad_logprob
+    at_label = grad_logprob * row["off_label_share"]
 
     if upstream.normalizer is not None:
         constant = constant + upstream.normalizer
@@ -138,17 +142,17 @@ def gradient_coefficients(targets: Targets, *, saved: Tensor, upstream: Upstream
 
     if upstream.kl is not None and term == "reference":
         constant = constant + upstream.kl
-        at_label = at_label + upstream.kl * (row["ref_rest_share"] - row["rest_share"])
+        at_label = at_label + upstream.kl * (row["ref_off_label_share"] - row["off_label_share"])
         optional["by_reference"] = -upstream.kl * inverse * (-row["ref_log_total"]).exp()
         optional["ref_maximum"] = row["ref_maximum"]
     elif upstream.kl is not None and term is not None:
-        of_gap = upstream.kl if term == "gap" else upstream.kl * (1 - targets.jsd_beta)
-        constant = constant - of_gap * row["mean_gap"]
-        at_label = at_label + of_gap * weighted(label_probability, row["label_gap"])
+        grad_gap = upstream.kl if term == "gap" else upstream.kl * (1 - request.jsd_beta)
+        constant = constant - grad_gap * row["mean_gap"]
+        at_label = at_label + grad_gap * weighted(label_probability, row["label_gap"])
         if term == "gap":
-            optional["by_gap"] = of_gap * scale * inverse
+            optional["by_gap"] = grad_gap * scale * inverse
         else:
-            optional["by_mixture"] = of_gap * scale
+            optional["by_mixture"] = grad_gap * scale
             optional["ref_maximum"] = row["ref_maximum"]
             optional["log_ratio"] = row["ref_log_total"] - row["log_total"]
 

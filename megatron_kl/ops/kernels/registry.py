@@ -8,7 +8,8 @@ from torch.torch_version import TorchVersion
 
 from megatron_kl._support import MissingExtraError, check_choice, require, warn_once
 from megatron_kl.ops.kernels import native_backend, native_build, torch_backend
-from megatron_kl.ops.kernels.contract import Kernels, Targets
+from megatron_kl.ops.kernels.contract import Kernels, needs
+from megatron_kl.ops.request import Request
 
 AUTO = "auto"
 _LEAST_TRITON = "3.5"  # the first with triton.constexpr_function
@@ -20,7 +21,7 @@ _DENSE = frozenset({"ref_maximum", "ref_total", "ref_target", "gap", "ref_gap", 
 class Backend:
     name: str
     device: str | None  # the type of device that it runs on; None for any
-    statistics: frozenset[str]  # those of `Targets.needs` that it computes, together with their terms of the gradient
+    statistics: frozenset[str]  # those of `contract.needs` that it computes, together with their terms of the gradient
     load: Callable[[], Kernels]  # raises if something that it needs is missing here
     emulated: Callable[[], bool] = lambda: False  # whether it runs on other devices too, slowly, if asked for by name
     hint: str = ""  # for an error about the device
@@ -97,5 +98,5 @@ def choose_backend(name: str, device: torch.device, statistics: Collection[str] 
     return backend
 
 
-def kernels_for(targets: Targets) -> Kernels:
-    return choose_backend(targets.backend, targets.labels.device, targets.needs()).load()
+def kernels_for(request: Request) -> Kernels:
+    return choose_backend(request.backend, request.labels.device, needs(request)).load()

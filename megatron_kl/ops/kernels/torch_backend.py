@@ -9,9 +9,10 @@ from torch import Tensor
 
 from megatron_kl.ops import records
 from megatron_kl.ops.dense import log_over_mixture
-from megatron_kl.ops.kernels.contract import LOWEST, Targets, Upstream, by_name
+from megatron_kl.ops.kernels.contract import LOWEST, Upstream, by_name, empty_mixture, empty_stats, saved_names
 from megatron_kl.ops.kernels.per_token import Coefficients, gradient_coefficients
 from megatron_kl.ops.kernels.per_token import merge as merge
+from megatron_kl.ops.request import Request
 from megatron_kl.ops.softmax import ordered_sum_
 
 _CPU_BLOCK = 1 << 20  # logits; smaller blocks lose more to each operation's overhead than they gain from the cache
@@ -33,8 +34,8 @@ class Labels(NamedTuple):
     owned: Tensor
 
     @classmethod
-    def of(cls, targets: Targets, width: int) -> "Labels":
-        column = targets.label_columns(width)[:, None]
+    def of(cls, request: Request, width: int) -> "Labels":
+        column = request.label_columns(width)[:, None]
         return cls(column=column.clamp(min=0), owned=column >= 0)
 
     def replace(self, block: Tensor, values: Tensor | float) -> Tensor:
@@ -88,86 +89,86 @@ def _omit(x: Tensor, omitted: Tensor) -> None:
 
 
 def _block_stats(
-    terms: dict[str, Tensor], targets: Targets, *, logits: Tensor, ref_logits: Tensor | None, labels: Labels
+    terms: dict[str, Tensor], request: Request, *, logits: Tensor, ref_logits: Tensor | None, labels: Labels
 ) -> dict[str, Tensor]:
-    """Fill `terms` with what each sum adds up, and return the other statistics. `targets` are the block's own."""
-    inverse = targets.inverse_temperature()
+    """Fill `terms` with what each sum adds up, and return the other statistics. `request` are the block's own."""
+    inverse = request.inverse_temperature()
     weights = terms["total"]
-    x = _load(terms.get("moment", weights), logits, softcap=targets.softcap)
-    found = {"target": labels.replace(x, -math.inf)}
-    if targets.omitted is not None:
-        _omit(x, targets.omitted)
+    x = _load(terms.get("moment", weights), logits, softcap=request.softcap)
+    others = {"target": labels.replace(x, -math.inf)}
+    if request.omitted is not None:
+        _omit(x, request.omitted)
     if ref_logits is not None:
-        r = _load(terms["ref_total"], ref_logits, softcap=targets.ref_softcap)
-        found["ref_target"] = labels.replace(r, -math.inf)
+        r = _load(terms["ref_total"], ref_logits, softcap=request.ref_softcap)
+        others["ref_target"] = labels.replace(r, -math.inf)
         if "gap" in terms:
             torch.sub(x, r, out=terms["gap"])
         if "ref_gap" in terms:
             torch.sub(r, x, out=terms["ref_gap"])
-        found["ref_maximum"] = r.amax(1).clamp_(min=LOWEST)
-        _exponentiate(r, maximum=found["ref_maximum"], inverse=inverse, out=r)
-    found["maximum"] = x.amax(1).clamp_(min=LOWEST)
-    _exponentiate(x, maximum=found["maximum"], inverse=inverse, out=weights)
+        others["ref_maximum"] = r.amax(1).clamp_(min=LOWEST)
+        _exponentiate(r, maximum=others["ref_maximum"], inverse=inverse, out=r)
+    others["maximum"] = x.amax(1).clamp_(min=LOWEST)
+    _exponentiate(x, maximum=others["maximum"], inverse=inverse, out=weights)
     if "moment" in terms:
         x.mul_(weights)
     for gap, total in (("gap", "total"), ("ref_gap", "ref_total")):
         if gap in terms:
             terms[gap].masked_fill_(terms[total] == 0, 0).mul_(terms[total])
-    return found
+    return others
 
 
-def shard_stats(targets: Targets, *, logits: Tensor, ref_logits: Tensor | None) -> Tensor:
-    stats = targets.empty_stats().zero_()
-    results = by_name(targets.statistics(), stats)
+def shard_stats(request: Request, *, logits: Tensor, ref_logits: Tensor | None) -> Tensor:
+    stats = empty_stats(request).zero_()
+    results = by_name(request.statistics(), stats)
     for name in results.keys() & {"maximum", "ref_maximum"}:
         results[name].fill_(LOWEST)
-    columns = targets.columns(logits.shape[2])
+    columns = request.columns(logits.shape[2])
     if columns == 0 or logits.numel() == 0:
         return stats
-    labels = Labels.of(targets, logits.shape[2])
+    labels = Labels.of(request, logits.shape[2])
     sums = [name for name in results if name in ("total", "moment", "ref_total", "gap", "ref_gap")]
     scratch = stats.new_empty(len(sums), _block_rows(logits), columns)
 
-    for block in _blocks(logits, targets.live()):
+    for block in _blocks(logits, request.live()):
         if not block.live:
             continue
         terms = scratch[:, : block.rows.stop - block.rows.start]
-        found = _block_stats(
+        others = _block_stats(
             dict(zip(sums, terms, strict=True)),
-            records.take(targets, block.rows),
+            records.take(request, block.rows),
             logits=logits[block.where][:, :columns],
             ref_logits=None if ref_logits is None else ref_logits[block.where][:, :columns],
             labels=records.take(labels, block.rows),
         )
-        found.update(zip(sums, ordered_sum_(terms, 2), strict=True))
-        for name, values in found.items():
+        others.update(zip(sums, ordered_sum_(terms, 2), strict=True))
+        for name, values in others.items():
             results[name][block.rows] = values
     return stats
 
 
-def shard_mixture(targets: Targets, *, logits: Tensor, ref_logits: Tensor, saved: Tensor) -> Tensor:
-    sums = targets.empty_mixture().zero_()
-    columns = targets.columns(logits.shape[2])
+def shard_mixture(request: Request, *, logits: Tensor, ref_logits: Tensor, saved: Tensor) -> Tensor:
+    sums = empty_mixture(request).zero_()
+    columns = request.columns(logits.shape[2])
     if columns == 0 or logits.numel() == 0:
         return sums
-    row = by_name(targets.saved(), saved)
-    labels = Labels.of(targets, logits.shape[2])
-    inverse = targets.inverse_temperature()
+    row = by_name(saved_names(request), saved)
+    labels = Labels.of(request, logits.shape[2])
+    inverse = request.inverse_temperature()
     scratch = saved.new_empty(4, _block_rows(logits), columns)
 
-    for block in _blocks(logits, targets.live()):
+    for block in _blocks(logits, request.live()):
         if not block.live:
             continue
         rows = block.rows
         x, r, weights, ref_weights = work = scratch[:, : rows.stop - rows.start]
-        _load(x, logits[block.where][:, :columns], softcap=targets.softcap)
-        _load(r, ref_logits[block.where][:, :columns], softcap=targets.ref_softcap)
+        _load(x, logits[block.where][:, :columns], softcap=request.softcap)
+        _load(r, ref_logits[block.where][:, :columns], softcap=request.ref_softcap)
         records.take(labels, rows).replace(x, -math.inf)
         records.take(labels, rows).replace(r, -math.inf)
         _exponentiate(x, maximum=row["maximum"][rows], inverse=inverse[rows], out=weights)
         _exponentiate(r, maximum=row["ref_maximum"][rows], inverse=inverse[rows], out=ref_weights)
         log_ratio = x.sub_(r).add_((row["ref_log_total"] - row["log_total"])[rows, None])
-        gap = log_over_mixture(log_ratio, beta=targets.jsd_beta)
+        gap = log_over_mixture(log_ratio, beta=request.jsd_beta)
         weights.mul_(gap)
         ref_weights.mul_(gap.sub_(log_ratio))
         sums[:, rows] = ordered_sum_(work[2:], 2)
@@ -176,7 +177,7 @@ def shard_mixture(targets: Targets, *, logits: Tensor, ref_logits: Tensor, saved
 
 def block_gradient(
     scratch: Tensor,
-    targets: Targets,
+    request: Request,
     *,
     logits: Tensor,
     ref_logits: Tensor | None,
@@ -186,9 +187,9 @@ def block_gradient(
 ) -> Tensor:
     """The fp32 gradient of a block of logits [rows, columns], in one of the three blocks of `scratch`."""
     x, weights, r = scratch
-    _load(x, logits, softcap=targets.softcap)
+    _load(x, logits, softcap=request.softcap)
     if ref_logits is not None:
-        _load(r, ref_logits, softcap=targets.ref_softcap)
+        _load(r, ref_logits, softcap=request.ref_softcap)
     if coefficients.by_gap is not None:
         torch.sub(x, r, out=r)
     _exponentiate(x, maximum=coefficients.maximum, inverse=inverse, out=weights)
@@ -200,7 +201,7 @@ def block_gradient(
         assert coefficients.ref_maximum is not None and coefficients.log_ratio is not None
         _to_exponents(r, maximum=coefficients.ref_maximum, inverse=inverse)
         log_ratio = torch.sub(x, r, out=r).add_(coefficients.log_ratio[:, None])
-        factor = log_over_mixture(log_ratio, beta=targets.jsd_beta).mul_(coefficients.by_mixture[:, None]).add_(factor)
+        factor = log_over_mixture(log_ratio, beta=request.jsd_beta).mul_(coefficients.by_mixture[:, None]).add_(factor)
     if coefficients.by_exponent is not None:
         factor = x.mul_(coefficients.by_exponent[:, None]).add_(factor)
     grad = weights.mul_(factor)
@@ -210,25 +211,25 @@ def block_gradient(
         grad.add_(r.mul_(coefficients.by_reference[:, None]))
 
     labels.replace(grad, coefficients.at_label[:, None])
-    if targets.softcap is not None:
-        tanh = x.copy_(logits).div_(targets.softcap).tanh_()
+    if request.softcap is not None:
+        tanh = x.copy_(logits).div_(request.softcap).tanh_()
         grad.mul_(tanh.square_().neg_().add_(1))
     return grad
 
 
 def shard_grad(
-    targets: Targets, *, out: Tensor, logits: Tensor, ref_logits: Tensor | None, saved: Tensor, upstream: Upstream
+    request: Request, *, out: Tensor, logits: Tensor, ref_logits: Tensor | None, saved: Tensor, upstream: Upstream
 ) -> None:
-    columns = targets.columns(logits.shape[2])
+    columns = request.columns(logits.shape[2])
     out[..., columns:] = 0
     if columns == 0 or logits.numel() == 0:
         return
-    coefficients = gradient_coefficients(targets, saved=saved, upstream=upstream)
+    coefficients = gradient_coefficients(request, saved=saved, upstream=upstream)
     if upstream.kl is None:
         ref_logits = None
-    labels = Labels.of(targets, logits.shape[2])
-    inverse = targets.inverse_temperature()
-    live = targets.live()
+    labels = Labels.of(request, logits.shape[2])
+    inverse = request.inverse_temperature()
+    live = request.live()
     scratch = saved.new_empty(3, _block_rows(logits), columns)
 
     for block in _blocks(logits, live):
@@ -237,7 +238,7 @@ def shard_grad(
             continue
         grad = block_gradient(
             scratch[:, : block.rows.stop - block.rows.start],
-            targets,
+            request,
             logits=logits[block.where][:, :columns],
             ref_logits=None if ref_logits is None else ref_logits[block.where][:, :columns],
             labels=records.take(labels, block.rows),

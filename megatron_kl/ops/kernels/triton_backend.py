@@ -11,7 +11,8 @@ from torch import Tensor
 
 from megatron_kl.ops.kernels import per_token
 from megatron_kl.ops.kernels import triton_kernels as kernels
-from megatron_kl.ops.kernels.contract import Merged, Targets, Upstream, empty_merged
+from megatron_kl.ops.kernels.contract import Merged, Upstream, empty_merged, empty_mixture, empty_stats
+from megatron_kl.ops.request import Request
 
 INTERPRETED = not isinstance(kernels.stats_kernel, triton.JITFunction)
 _MERGE_ROWS = 128
@@ -61,48 +62,48 @@ def _matrices(**tensors: Tensor) -> dict[str, Any]:
     }
 
 
-def _per_token(targets: Targets) -> dict[str, Any]:
+def _per_token(request: Request) -> dict[str, Any]:
     return {
-        "labels": targets.labels,
-        "mask": targets.mask,
-        "temperatures": targets.temperatures,
-        "inverse": 1 / targets.temperature,
+        "labels": request.labels,
+        "mask": request.mask,
+        "temperatures": request.temperatures,
+        "inverse": 1 / request.temperature,
     }
 
 
-def _shard(targets: Targets, logits: Tensor, ref_logits: Tensor | None) -> dict[str, Any]:
+def _shard(request: Request, logits: Tensor, ref_logits: Tensor | None) -> dict[str, Any]:
     _, inner, width = logits.shape
     return {
         "inner": inner,
-        "start": targets.start,
-        "softcap": targets.softcap,
-        "ref_softcap": targets.ref_softcap,
+        "start": request.start,
+        "softcap": request.softcap,
+        "ref_softcap": request.ref_softcap,
         "WIDTH": width,
         "R_WIDTH": width if ref_logits is None else ref_logits.shape[2],
-        "VALID": targets.columns(width),
+        "VALID": request.columns(width),
     }
 
 
-def shard_stats(targets: Targets, *, logits: Tensor, ref_logits: Tensor | None) -> Tensor:
-    stats = targets.empty_stats()
+def shard_stats(request: Request, *, logits: Tensor, ref_logits: Tensor | None) -> Tensor:
+    stats = empty_stats(request)
     lanes = 32 * STATS_TILING.warps
     vector = 16 // logits.element_size()
     block = STATS_TILING.block(logits, with_reference=ref_logits is not None)
-    if targets.omitted is not None:
+    if request.omitted is not None:
         block = min(block, lanes * _MOST_OMITTING)
     _launch(
         kernels.stats_kernel,
-        programs=len(targets.labels),
+        programs=len(request.labels),
         stats=stats,
-        rows=len(targets.labels),
+        rows=len(request.labels),
         **_matrices(x=logits, r=logits if ref_logits is None else ref_logits),
-        **_per_token(targets),
-        **_shard(targets, logits, ref_logits),
-        omitted=targets.omitted,
-        omitted_width=None if targets.omitted is None else targets.omitted.shape[1],
-        NAMES=" ".join(targets.statistics()),
-        ENTROPY=targets.entropy,
-        TERM=targets.term() or "",
+        **_per_token(request),
+        **_shard(request, logits, ref_logits),
+        omitted=request.omitted,
+        omitted_width=None if request.omitted is None else request.omitted.shape[1],
+        NAMES=" ".join(request.statistics()),
+        ENTROPY=request.entropy,
+        TERM=request.term() or "",
         LANES=lanes,
         VECTOR=vector,
         UNROLL=block // (lanes * vector),
@@ -111,53 +112,53 @@ def shard_stats(targets: Targets, *, logits: Tensor, ref_logits: Tensor | None) 
     return stats
 
 
-def merge(targets: Targets, *, stats: Tensor) -> Merged:
-    base = targets.estimator and targets.estimator.removesuffix("+")
+def merge(request: Request, *, stats: Tensor) -> Merged:
+    base = request.estimator and request.estimator.removesuffix("+")
     if base not in _FUSED:
-        return per_token.merge(targets, stats=stats)
+        return per_token.merge(request, stats=stats)
     shards, count, rows = stats.shape
-    merged = empty_merged(targets, stats)
+    merged = empty_merged(request, stats)
     _launch(
         kernels.merge_kernel,
         programs=triton.cdiv(rows, _MERGE_ROWS),
         **{f"{name}_out": tensor for name, tensor in merged._asdict().items()},
         stats=stats,
-        **_per_token(targets),
-        ref_logprobs=targets.ref_logprobs,
-        old_logprobs=targets.old_logprobs,
+        **_per_token(request),
+        ref_logprobs=request.ref_logprobs,
+        old_logprobs=request.old_logprobs,
         rows=rows,
-        vocab_size=targets.vocab_size,
-        NAMES=" ".join(targets.statistics()),
+        vocab_size=request.vocab_size,
+        NAMES=" ".join(request.statistics()),
         COUNT=count,
         SHARDS=shards,
         PADDED_SHARDS=triton.next_power_of_2(shards),
-        ENTROPY=targets.entropy,
+        ENTROPY=request.entropy,
         BASE=base or "",
-        TERM=targets.term() or "",
-        PLUS=base != targets.estimator,
+        TERM=request.term() or "",
+        PLUS=base != request.estimator,
         BLOCK=_MERGE_ROWS,
         debug=True,  # without it, Triton drops the kernel's assertions
     )
     return merged
 
 
-def _shares(targets: Targets) -> dict[str, float | None]:
-    if targets.term() != "mixture":
+def _shares(request: Request) -> dict[str, float | None]:
+    if request.term() != "mixture":
         return {"ref_share": None, "policy_share": None}
-    return {"ref_share": targets.jsd_beta, "policy_share": 1 - targets.jsd_beta}
+    return {"ref_share": request.jsd_beta, "policy_share": 1 - request.jsd_beta}
 
 
-def shard_mixture(targets: Targets, *, logits: Tensor, ref_logits: Tensor, saved: Tensor) -> Tensor:
-    sums = targets.empty_mixture()
+def shard_mixture(request: Request, *, logits: Tensor, ref_logits: Tensor, saved: Tensor) -> Tensor:
+    sums = empty_mixture(request)
     _launch(
         kernels.mixture_kernel,
-        programs=len(targets.labels),
+        programs=len(request.labels),
         sums=sums,
-        rows=len(targets.labels),
+        rows=len(request.labels),
         **_matrices(x=logits, r=ref_logits),
-        **_per_token(targets),
-        **_shard(targets, logits, ref_logits),
-        **_shares(targets),
+        **_per_token(request),
+        **_shard(request, logits, ref_logits),
+        **_shares(request),
         saved=saved,
         saved_stride=saved.stride(0),
         BLOCK=STATS_TILING.block(logits, with_reference=True),
@@ -167,7 +168,7 @@ def shard_mixture(targets: Targets, *, logits: Tensor, ref_logits: Tensor, saved
 
 
 def shard_grad(
-    targets: Targets, *, out: Tensor, logits: Tensor, ref_logits: Tensor | None, saved: Tensor, upstream: Upstream
+    request: Request, *, out: Tensor, logits: Tensor, ref_logits: Tensor | None, saved: Tensor, upstream: Upstream
 ) -> None:
     block = GRAD_TILING.block(logits, with_reference=ref_logits is not None)
     grads: dict[str, Any] = {}
@@ -176,15 +177,15 @@ def shard_grad(
         grads[f"{name}_stride"] = 0 if grad is None else grad.stride(0)  # the gradient of a sum is one expanded number
     _launch(
         kernels.grad_kernel,
-        programs=len(targets.labels) * triton.cdiv(logits.shape[2], block),
+        programs=len(request.labels) * triton.cdiv(logits.shape[2], block),
         **_matrices(out=out, x=logits, r=logits if ref_logits is None else ref_logits),
-        **_per_token(targets),
-        **_shard(targets, logits, ref_logits),
-        **_shares(targets),
+        **_per_token(request),
+        **_shard(request, logits, ref_logits),
+        **_shares(request),
         saved=saved,
         saved_stride=saved.stride(0),
         **grads,
-        TERM=targets.term() or "",
+        TERM=request.term() or "",
         BLOCK=block,
         num_warps=GRAD_TILING.warps,
     )

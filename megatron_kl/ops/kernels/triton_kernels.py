@@ -11,10 +11,10 @@ import math
 import triton
 import triton.language as tl
 
-from megatron_kl.ops import divergences
+from megatron_kl.ops import divergences, request
 from megatron_kl.ops.kernels import contract
 
-IGNORE_LABEL = tl.constexpr(contract.IGNORE_LABEL)
+IGNORE_LABEL = tl.constexpr(request.IGNORE_LABEL)
 LOG2_E = tl.constexpr(math.log2(math.e))
 LN_2 = tl.constexpr(math.log(2))
 LOWEST = tl.constexpr(contract.LOWEST)
@@ -310,27 +310,27 @@ def _log1p(x):
 
 
 @triton.jit
-def _softmax(maxima, totals, targets, inverse):
-    """`softmax.combine`. Returns M, the label's logit and exponent, each shard's base-2 shift, the rest, and log S."""
-    target = tl.sum(targets, 0)
+def _softmax(maxima, totals, label_logits, inverse):
+    """As `softmax.combine`, return M, the label's logit and exponent, the base-2 shifts, `off_label` and log S."""
+    target = tl.sum(label_logits, 0)
     maximum = tl.maximum(tl.max(maxima, 0), target)
     label_exponent = (target - maximum) * inverse
-    shift, rest = _shift_to(maximum, maxima, totals, inverse * LOG2_E)
-    log_total = tl.where(label_exponent == 0, _log1p(rest), tl.log(rest + tl.exp(label_exponent)))
-    return maximum, target, label_exponent, shift, rest, log_total
+    shift, off_label = _shift_to(maximum, maxima, totals, inverse * LOG2_E)
+    log_total = tl.where(label_exponent == 0, _log1p(off_label), tl.log(off_label + tl.exp(label_exponent)))
+    return maximum, target, label_exponent, shift, off_label, log_total
 
 
 @triton.jit
 def _kl(first, second, gaps, inverse):
-    """`dense._kl`, for two results of `_softmax`. Returns the KL, and the gap of the rest."""
-    maximum, _, label_exponent, shift, rest, log_total = first
+    """As `dense._kl`, return the KL between two results of `_softmax`, and the gap off the label."""
+    maximum, _, label_exponent, shift, off_label, log_total = first
     other_maximum, _, other_label_exponent, _, _, other_log_total = second
     label_weight = tl.exp(label_exponent)
-    gap_of_rest = tl.sum(_rescale(gaps, tl.exp2(shift)), 0) * inverse
-    centred_rest = gap_of_rest - _rescale((maximum - other_maximum) * inverse, rest)
+    gap_off_label = tl.sum(_rescale(gaps, tl.exp2(shift)), 0) * inverse
+    centred_off_label = gap_off_label - _rescale((maximum - other_maximum) * inverse, off_label)
     centred_label = _rescale(label_exponent - other_label_exponent, label_weight)
-    kl = (centred_rest + centred_label) / (rest + label_weight) - (log_total - other_log_total)
-    return _at_least(kl, 0.0), gap_of_rest
+    kl = (centred_off_label + centred_label) / (off_label + label_weight) - (log_total - other_log_total)
+    return _at_least(kl, 0.0), gap_off_label
 
 
 @triton.jit
@@ -367,17 +367,17 @@ def merge_kernel(
         tl.load(first + _index(NAMES, "target") * rows, mask=there, other=0.0),
         inverse,
     )
-    maximum, target, label_exponent, shift, rest, log_total = policy
+    maximum, target, label_exponent, shift, off_label, log_total = policy
     label_weight = tl.exp(label_exponent)
-    total = rest + label_weight
+    total = off_label + label_weight
     logprobs = label_exponent - log_total
 
     zero = tl.zeros([BLOCK], tl.float32)
     entropy = zero
     if ENTROPY:
         moments = tl.load(first + _index(NAMES, "moment") * rows, mask=there, other=0.0)
-        moment_of_rest = tl.sum((moments + shift * LN_2 * totals) * tl.exp2(shift), 0)
-        entropy = log_total - (moment_of_rest + _rescale(label_exponent, label_weight)) / total
+        moment_off_label = tl.sum((moments + shift * LN_2 * totals) * tl.exp2(shift), 0)
+        entropy = log_total - (moment_off_label + _rescale(label_exponent, label_weight)) / total
 
     kl = zero
     slope = zero
@@ -391,21 +391,23 @@ def merge_kernel(
             tl.load(first + _index(NAMES, "ref_target") * rows, mask=there, other=0.0),
             inverse,
         )
-        ref_maximum, ref_target, ref_label_exponent, _, ref_rest, ref_log_total = reference
+        ref_maximum, ref_target, ref_label_exponent, _, ref_off_label, ref_log_total = reference
         if TERM == "gap":
             gaps = tl.load(first + _index(NAMES, "gap") * rows, mask=there, other=0.0)
-            kl, gap_of_rest = _kl(policy, reference, gaps, inverse)
-            gap_of_label = (target - ref_target) * inverse
-            mean_gap = (gap_of_rest + _rescale(gap_of_label, label_weight)) / total
-            label_gap = (rest * gap_of_label - gap_of_rest) / total
+            kl, gap_off_label = _kl(policy, reference, gaps, inverse)
+            gap_at_label = (target - ref_target) * inverse
+            mean_gap = (gap_off_label + _rescale(gap_at_label, label_weight)) / total
+            label_gap = (off_label * gap_at_label - gap_off_label) / total
         else:
             _save(saved, rows, live, "ref_maximum", ref_maximum)
             _save(saved, rows, live, "ref_log_total", ref_log_total)
             _save(saved, rows, live, "ref_logprob", ref_label_exponent - ref_log_total)
-            _save(saved, rows, live, "ref_rest_share", ref_rest / (ref_rest + tl.exp(ref_label_exponent)))
+            _save(
+                saved, rows, live, "ref_off_label_share", ref_off_label / (ref_off_label + tl.exp(ref_label_exponent))
+            )
         if TERM == "reference":
             gaps = tl.load(first + _index(NAMES, "ref_gap") * rows, mask=there, other=0.0)
-            kl, _gap_of_rest = _kl(reference, policy, gaps, inverse)
+            kl, _gap_off_label = _kl(reference, policy, gaps, inverse)
     elif ref_logprobs is not None:
         log_ratio = zero
         if old_logprobs is not None:
@@ -419,7 +421,7 @@ def merge_kernel(
     _save(saved, rows, live, "maximum", maximum)
     _save(saved, rows, live, "log_total", log_total)
     _save(saved, rows, live, "logprob", logprobs)
-    _save(saved, rows, live, "rest_share", rest / total)
+    _save(saved, rows, live, "off_label_share", off_label / total)
     _save(saved, rows, live, "entropy", entropy)
     _save(saved, rows, live, "slope", slope)
     _save(saved, rows, live, "mean_gap", mean_gap)
@@ -466,8 +468,8 @@ def mixture_kernel(
     """One program a row. Each column of the block has sums of its own, so the loop has no barrier."""
     row = tl.program_id(0).to(tl.int64)
     label = tl.load(labels + row).to(tl.int64)
-    of_policy = tl.zeros([BLOCK], tl.float32)
-    of_reference = tl.zeros([BLOCK], tl.float32)
+    policy_sums = tl.zeros([BLOCK], tl.float32)
+    reference_sums = tl.zeros([BLOCK], tl.float32)
     if _is_live(label, mask, row):
         x_row = _row(x, row, inner, x_outer, x_inner, ALIGN)
         r_row = _row(r, row, inner, r_outer, r_inner, ALIGN)
@@ -484,11 +486,11 @@ def mixture_kernel(
             log2_q = _log2_probability(ref, ref_maximum, ref_log_total, inverse_t)
             gap = _log2_over_mixture(log2_p - log2_q, ref_share, policy_share)
             is_label = columns == (label - start).to(tl.int32)
-            of_policy += tl.where(is_label, 0.0, tl.exp2(log2_p) * gap)
-            of_reference += tl.where(is_label, 0.0, tl.exp2(log2_q) * (gap - (log2_p - log2_q)))
+            policy_sums += tl.where(is_label, 0.0, tl.exp2(log2_p) * gap)
+            reference_sums += tl.where(is_label, 0.0, tl.exp2(log2_q) * (gap - (log2_p - log2_q)))
     rows = rows.to(tl.int64)
-    tl.store(sums + _index(MIXTURE, "mixture") * rows + row, tl.sum(of_policy, 0) * LN_2)
-    tl.store(sums + _index(MIXTURE, "ref_mixture") * rows + row, tl.sum(of_reference, 0) * LN_2)
+    tl.store(sums + _index(MIXTURE, "mixture") * rows + row, tl.sum(policy_sums, 0) * LN_2)
+    tl.store(sums + _index(MIXTURE, "ref_mixture") * rows + row, tl.sum(reference_sums, 0) * LN_2)
 
 
 @triton.jit(do_not_specialize=["inner", "start", "saved_stride"])
@@ -519,8 +521,8 @@ def grad_kernel(
         if grad_kl is not None and TERM == "":
             g += tl.load(grad_kl + row * kl_stride) * _saved(mine, saved_stride, "slope")
         logprob = _saved(mine, saved_stride, "logprob")
-        rest_share = _saved(mine, saved_stride, "rest_share")
-        at_label = g * rest_share
+        off_label_share = _saved(mine, saved_stride, "off_label_share")
+        at_label = g * off_label_share
         if grad_normalizer is not None:
             n = tl.load(grad_normalizer + row * normalizer_stride)
             g -= n
@@ -548,7 +550,7 @@ def grad_kernel(
                 log2_q = _log2_probability(ref, ref_maximum, _saved(mine, saved_stride, "ref_log_total"), inverse_t)
             if TERM == "reference":
                 grad += k * (p - tl.exp2(log2_q))
-                at_label += k * (_saved(mine, saved_stride, "ref_rest_share") - rest_share)
+                at_label += k * (_saved(mine, saved_stride, "ref_off_label_share") - off_label_share)
             if TERM == "mixture":
                 gap = _log2_over_mixture(log2_p - log2_q, ref_share, policy_share) * LN_2
                 grad += k * policy_share * p * (gap - _saved(mine, saved_stride, "mean_gap"))

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from megatron_kl.hosts.common.run_state import check_for_rl_host, host_term
-from megatron_kl.mcore.head.request import Request
+from megatron_kl.ops.request import Request
 from megatron_kl.settings import HostSettings
 from tests.hosts import float64_divergence, support
 from tests.support.loops import Loop

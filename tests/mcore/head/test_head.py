@@ -52,16 +52,15 @@ def on_own_logits(loop, per_token, **options):
 
 @contextlib.contextmanager
 def ops_used():
-    from megatron_kl.mcore.head import scoring
+    from megatron_kl.mcore.head import head
 
     used = []
 
-    def noting(op, *args, **kwargs):
-        used.append(op.__name__)
-        return op(*args, **kwargs)
+    def noting(score, source, *args, **kwargs):
+        used.append(f"score_{type(source).__name__.lower()}")
+        return score(source, *args, **kwargs)
 
-    ops = {name: functools.partial(noting, getattr(scoring, name)) for name in ("score_hidden", "score_logits")}
-    with patched(scoring, **ops):
+    with patched(head, score=functools.partial(noting, head.score)):
         yield used
 
 

@@ -1,6 +1,5 @@
-"""A head takes and returns [b, s], while the ops get [s, b]."""
+"""A head takes and returns [b, s], while the model's activations are [s, b]."""
 
-import dataclasses
 import itertools
 
 import pytest
@@ -14,7 +13,8 @@ from tests.support.ranks import on_ranks
 
 def _picks(folder):
     from megatron_kl.mcore.head.head import Head
-    from megatron_kl.mcore.head.request import Operands, Request
+    from megatron_kl.mcore.head.operands import Operands
+    from megatron_kl.ops.request import Request
 
     head = Head(Loop(folder, []).chunks, KLSettings(), vocab_size=VOCAB)
     torch.manual_seed(0)
@@ -42,7 +42,7 @@ def _picks(folder):
     falling[3] = 0
     for wrong in (offsets[1:], offsets + 1, 2 * offsets, falling):
         with pytest.raises(ValueError, match="keep_offsets"):
-            head.score(hidden @ weight.T, dataclasses.replace(request, keep_offsets=wrong))
+            head.score(hidden @ weight.T, request._replace(keep_offsets=wrong))
 
 
 def test_ids_top_k_and_keep_sets_are_in_the_labels_order(tiny):

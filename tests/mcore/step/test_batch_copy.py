@@ -7,7 +7,6 @@ import enum
 import gc
 import io
 import logging
-import queue
 import random
 import threading
 import types
@@ -15,6 +14,7 @@ import types
 import numpy as np
 import pytest
 import torch
+from transformers import BatchEncoding
 
 from megatron_kl.mcore.step.batch_copy import copy_batch
 
@@ -38,29 +38,19 @@ class Slotted:
     x = property(lambda self: self.__hidden)
 
 
-class Uncopyable(Plain):
+class WithALock(Plain):
     def __init__(self, x):
         self.x, self.lock = x, threading.Lock()
 
-    def __deepcopy__(self, memo):
-        return self
-
-    def __reduce_ex__(self, protocol):
-        raise TypeError("can't be pickled")
-
 
 class Delegating:
+    """Python's copy module can't rebuild it: it asks for `fields` before there are any."""
+
     def __init__(self, x):
         self.fields = {"x": x}
 
     def __getattr__(self, name):
         return self.fields[name]
-
-
-class KeysAsAttributes(dict):
-    def __init__(self, x):
-        super().__init__(x=x)
-        self.__dict__ = self
 
 
 def _in_object_array(x):
@@ -81,16 +71,14 @@ KINDS = {
     "dataclass": (Plain, _by_attribute),
     "frozen dataclass": (Frozen, _by_attribute),
     "slots": (Slotted, _by_attribute),
-    "uncopyable": (Uncopyable, _by_attribute),
-    "delegating": (Delegating, _by_attribute),
-    "keys as attributes": (KeysAsAttributes, _by_attribute),
+    "with a lock": (WithALock, _by_attribute),
     "namedtuple": (collections.namedtuple("Named", "x"), _by_attribute),
     "namespace": (lambda x: types.SimpleNamespace(x=x, lock=threading.Lock()), _by_attribute),
     "argparse": (lambda x: argparse.Namespace(x=x), _by_attribute),
     "ordered": (lambda x: collections.OrderedDict(x=x), _by_key),
     "default": (lambda x: collections.defaultdict(list, x=x), lambda batch: batch["new"] or batch["x"]),
     "user dict": (lambda x: collections.UserDict(x=x), _by_key),
-    "proxy": (lambda x: types.MappingProxyType({"x": x}), _by_key),
+    "a tokenizer's output": (lambda x: BatchEncoding({"x": x}), _by_attribute),
     "deque": (lambda x: collections.deque([x], maxlen=2), lambda batch: batch[0]),
     "nested": (lambda x: [({"a": Plain([x])},)], lambda batch: batch[0][0]["a"].x[0]),
     "object array": (_in_object_array, lambda batch: batch[0].x),
@@ -157,7 +145,7 @@ def test_files_of_every_kind_stay_readable(tmp_path):
 
 def test_what_a_batch_only_refers_to_is_shared(tmp_path):
     with (tmp_path / "log").open("w") as file:
-        others = [threading.Lock(), queue.Queue(), logging.getLogger(), enum.Enum("Split", "train").train, object()]
+        others = [threading.Lock(), threading.Event(), logging.getLogger(), enum.Enum("Split", "train").train, len]
         batch = [file, torch.nn.Linear(1, 1), torch.utils.data.TensorDataset(torch.ones(1)), *others]
         assert all(a is b for a, b in zip(batch, copy_batch(batch), strict=True))
 
@@ -185,16 +173,20 @@ def test_random_streams_iterators_and_unusual_tensors():
     assert weight.grad.tolist() == [3, 3]
 
 
-def test_a_finalizer_runs_once_and_after_the_last_copy():
+def test_what_would_close_a_resource_is_shared():
     closed = []
 
-    class Owner(Plain):
+    class Owner:
         def __del__(self):
             closed.append(True)
 
-    kept = copy_batch(Owner(torch.ones(1)))
-    copy_batch(kept).x.mul_(2)
+    batch = {"owner": Owner()}
+    assert copy_batch(batch)["owner"] is batch["owner"]
     gc.collect()
-    assert (isinstance(kept, Owner), kept.x.item(), closed) == (True, 1, [])
-    del kept
-    assert closed == [True]
+    assert not closed
+
+
+@pytest.mark.parametrize("wrap", [Delegating, lambda x: types.MappingProxyType({"x": x})])
+def test_what_python_cannot_copy_is_refused(wrap):
+    with pytest.raises(ValueError, match=r"copy\.deepcopy fails on this"):
+        copy_batch(wrap(torch.ones(1)))

@@ -13,7 +13,8 @@ import torch
 from megatron_kl import score_logits
 from megatron_kl.app import doctor
 from megatron_kl.ops.kernels import native_backend, native_build
-from megatron_kl.ops.kernels.contract import SAVED, Targets, Upstream
+from megatron_kl.ops.kernels.contract import SAVED, Upstream
+from megatron_kl.ops.request import Request
 from tests.ops.test_logits import compare
 from tests.support.ranks import on_ranks, run
 from tests.support.scoring import DEVICE, DTYPES, Case
@@ -67,21 +68,21 @@ def test_the_arithmetic_is_vectorised(capability, register):
 @pytest.mark.parametrize("width", [1, 8])  # one logit goes through plain C, and eight through vector instructions
 def test_every_half_precision_number_is_read_and_rounded_as_torch_does(dtype, width):
     numbers = torch.arange(-(2**15), 2**15).short().view(dtype)
-    targets = Targets(labels=torch.zeros(len(numbers), dtype=torch.long), vocab_size=width)
+    request = Request(labels=torch.zeros(len(numbers), dtype=torch.long), vocab_size=width)
     logits = numbers[None, :, None].repeat(1, 1, width)
-    stats = native_backend.shard_stats(targets, logits=logits, ref_logits=None)
-    read = stats[targets.statistics().index("target")]
+    stats = native_backend.shard_stats(request, logits=logits, ref_logits=None)
+    read = stats[request.statistics().index("target")]
     torch.testing.assert_close(read, numbers.float(), rtol=0, atol=0, equal_nan=True)
 
     # With these saved numbers, the label's gradient is the upstream one. Try each tie, and its two neighbours.
     saved = torch.zeros(len(SAVED), len(numbers))
-    saved[SAVED.index("rest_share")] = 1
+    saved[SAVED.index("off_label_share")] = 1
     ties = (numbers.double() / 2 + numbers.roll(1).double() / 2).float()
     worst_nan = torch.full((len(numbers),), 2**31 - 1, dtype=torch.int32).view(torch.float32)
     for values in (ties, ties.nextafter(2 * ties), ties.nextafter(0 * ties), 1.0003 * numbers.float(), worst_nan):
         out = torch.empty_like(logits)
         upstream = Upstream(logprobs=values, entropy=None, kl=None)
-        native_backend.shard_grad(targets, out=out, logits=logits, ref_logits=None, saved=saved, upstream=upstream)
+        native_backend.shard_grad(request, out=out, logits=logits, ref_logits=None, saved=saved, upstream=upstream)
         torch.testing.assert_close(out[0, :, 0], values.to(dtype), rtol=0, atol=0, equal_nan=True)
 
 
@@ -96,7 +97,7 @@ def _threads_started():
     for threads in (1, 3):
         torch.set_num_threads(threads)
         before = len(os.listdir("/proc/self/task"))
-        native_backend.shard_stats(Targets(torch.zeros(64).long(), 8), logits=logits[None], ref_logits=None)
+        native_backend.shard_stats(Request(torch.zeros(64).long(), vocab_size=8), logits=logits[None], ref_logits=None)
         counts.append(len(os.listdir("/proc/self/task")) - before)
     return counts
 

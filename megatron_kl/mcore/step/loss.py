@@ -1,0 +1,128 @@
+"""Call the user's `loss_func` with `current` in place, and add the KL to what it returns."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron_kl.distributed import groups
+from megatron_kl.mcore.head.head import Task
+from megatron_kl.mcore.model.chunks import Chunks
+from megatron_kl.mcore.step.microbatch import Current, MicroBatch, MiniBatch, start_scores
+from megatron_kl.mcore.step.setup import Setup, policy_task
+from megatron_kl.ops.request import Scores
+from megatron_kl.rl.kl_term import KLTerm
+from megatron_kl.rl.meters import flattened
+
+
+class Loss:
+    """One pass over a minibatch takes this loss.
+
+    Args:
+        is_start: Whether the pass runs on the starting weights and is the first to, so that it measures them.
+
+    Attributes:
+        kl_shares: Each micro-batch's share of the aggregated KL, where that is in the loss.
+    """
+
+    def __init__(self, setup: Setup, minibatch: MiniBatch, term: KLTerm, *, is_start: bool) -> None:
+        self.kl_shares: list[Tensor] = []
+        self.coef = setup.state.controller.value
+        self._setup = setup
+        self._minibatch = minibatch
+        self._term = term
+        self._is_start = is_start
+        self._has_kl = term.placement == "loss" and self.coef > 0
+        self._token_counts: list[Tensor] = []  # as the user's loss_func returned them
+
+    def tasks(self) -> list[Task]:
+        """Return what the head has to compute for each micro-batch."""
+        tasks = []
+        for micro in self._minibatch.microbatches:
+            task = policy_task(micro, self._term)
+            request = task.request._replace(entropy=self._setup.entropy)
+            if self._has_kl and not self._term.dense and micro.ref_logprobs is not None:
+                request = request._replace(
+                    estimator=self._term.estimator,
+                    ref_logprobs=micro.ref_logprobs,
+                    old_logprobs=self._term.ratio_to(self._anchor(micro)),
+                )
+            tasks.append(task._replace(request=request))
+        return tasks
+
+    def _anchor(self, micro: MicroBatch) -> Tensor | None:
+        """Return the policy ratio's denominator, or None where this pass is its own."""
+        if micro.sampler_logprobs is not None and not self._setup.settings.recompute_old_logprobs:
+            return micro.sampler_logprobs
+        return None if self._is_start else micro.start_logprobs
+
+    def without_kl(self, index: int, scores: Scores, loss_func: Callable[..., Any], output: Any, **options: Any) -> Any:
+        """Return what the user's `loss_func` returns."""
+        micro = self._minibatch.microbatches[index]
+        if self._is_start and micro.start is None:
+            dense_kl = scores.kl if self._term.dense else None
+            micro.start = start_scores(micro, scores.logprobs, dense_kl=dense_kl, correction=self._setup.correction)
+        self._setup.current = Current(micro, scores, old_logprobs=self._anchor(micro))
+        try:
+            return loss_func(output, **options)
+        finally:
+            self._setup.current = None
+
+    def with_kl(self, index: int, scores: Scores, loss_func: Callable[..., Any], output: Any) -> tuple[Any, ...]:
+        """Return what the user's `loss_func` returns, with the KL added where it is placed in the loss."""
+        micro = self._minibatch.microbatches[index]
+        loss, num_tokens, report = _unpack(self.without_kl(index, scores, loss_func, output))
+        if micro.penalty is not None and not micro.penalty.taken:
+            method = "penalize_rewards" if micro.penalty.per_sequence else "penalize_advantages"
+            raise RuntimeError(f"the KL is placed in the {self._term.placement}, but the loop never called {method}()")
+
+        # Megatron scales a (loss, report) as the whole sequences' loss, and a sum as this rank's part of it.
+        micro.sequences.ranks_share_the_loss = num_tokens is None
+        if num_tokens is None and micro.scale.needs_token_count():
+            loss = micro.scale.as_sum(loss)
+            num_tokens = micro.num_tokens()
+        if self._has_kl and scores.kl is not None:
+            share = (scores.kl * micro.weights).sum()  # the ops give 0 where masked
+            self.kl_shares.append(share.detach())
+            loss = loss + share * (self.coef * micro.scale.factor(num_tokens))
+        if num_tokens is None:
+            return loss, report
+        self._token_counts.append(num_tokens)
+        return loss, num_tokens, report
+
+    def check_token_counts(self, chunks: Chunks, *, has_weighted_mask: bool) -> None:
+        """Where Megatron divides the gradient by the tokens that `loss_func` reports, those must be the scored ones."""
+        if not (chunks.config.calculate_per_token_loss and self._has_kl):
+            return
+        reported = torch.zeros(2, dtype=torch.float64, device=chunks.device)
+        if chunks.counts_tokens and self._token_counts:
+            counts = flattened([torch.as_tensor(count) for count in self._token_counts])
+            reported[0].copy_(counts.sum(dtype=torch.float64), non_blocking=True)
+            reported[1].fill_(len(self._token_counts))
+        tokens, losses = groups.all_reduce(reported, chunks.world).tolist()
+        if not losses or tokens == self._minibatch.num_tokens:
+            return
+        advice = (
+            "A token is scored unless its label is -100 or the model's loss_mask= is 0 there. Return "
+            "kl.current.mask.sum() as num_tokens, or give the model the mask that your loss counts."
+        )
+        if has_weighted_mask:
+            advice = (
+                "loss_mask holds weights, and a token counts once whatever its weight. Keep the weights in your "
+                "loss, and return (loss_mask != 0).sum() or kl.current.mask.sum() as num_tokens."
+            )
+        raise ValueError(
+            f"loss_func counted {tokens:.0f} tokens, but {self._minibatch.num_tokens} are scored, so the KL's "
+            f"gradient would be misweighted. {advice}"
+        )
+
+
+def _unpack(result: Any) -> tuple[Tensor, Tensor | None, Any]:
+    """Megatron takes (loss, report) or (sum, num_tokens, report)."""
+    match result:
+        case (loss, report):
+            return loss, None, report
+        case (loss, num_tokens, report):
+            return loss, num_tokens, report
+    raise ValueError(f"loss_func must return (loss, report) or (sum, num_tokens, report), got {result!r:.200}")

@@ -1,0 +1,140 @@
+"""What goes into scoring, and what comes out. One `Request` travels from a batch or an op's keywords to the kernel."""
+
+import dataclasses
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from megatron_kl.ops.divergences import DEFAULT_BETA, RESTS, Dense, divergence_of
+
+IGNORE_LABEL = -100
+
+
+class GatheredIds(NamedTuple):
+    """The N positions in the logits that are read one by one: each label, and each id that is given besides.
+
+    A token's id has one position, however often it is given. ops/gathered/arrange.py makes this record.
+    """
+
+    rows: Tensor  # [N], ascending
+    ids: Tensor  # [N], with -1 where a position stands for nothing
+    omitted: Tensor  # [N]: whether the position is a label's or a top-k reference's
+    label_positions: Tensor  # the position of each label
+    id_positions: Tensor  # of each element of `ids`
+    ref_top_positions: Tensor  # of each element of `ref_top_ids`
+    keep_positions: Tensor  # of each element of `keep_ids`
+    ref_top_counts: Tensor  # False for padding, in masked rows, and for all but one of a repeated id
+    keep_counts: Tensor
+    label_in_ref_top: Tensor
+
+
+class Request(NamedTuple):
+    """The per-token inputs of a micro-batch, and what is wanted of them. `score_logits` explains each field.
+
+    Tensors have the labels' shape, or one more dimension for K ids. Only the keep sets are flat. A kernel gets the
+    request `flattened`.
+    """
+
+    # The per-token inputs.
+    labels: Tensor
+    mask: Tensor | None = None
+    temperatures: Tensor | None = None
+    ref_logprobs: Tensor | None = None
+    old_logprobs: Tensor | None = None
+    ids: Tensor | None = None
+    ref_top_ids: Tensor | None = None
+    ref_top_logprobs: Tensor | None = None
+    keep_ids: Tensor | None = None
+    keep_offsets: Tensor | None = None
+
+    # What a caller may have worked out from those already. With the counts, the host never waits for the device.
+    num_scored: int | None = None
+    num_with_set: int | None = None
+    gathered: GatheredIds | None = None
+
+    # The options.
+    temperature: float = 1.0  # applies where there are no `temperatures`
+    softcap: float | None = None
+    ref_softcap: float | None = None
+    entropy: bool = False
+    estimator: str | None = "k3"  # a kernel gets its canonical name, or None if there is no reference
+    jsd_beta: float = DEFAULT_BETA
+    rest: str = RESTS[0]
+    top_k: int | None = None
+    backend: str = "auto"
+
+    # What `score` adds for the kernel.
+    vocab_size: int = 0
+    start: int = 0  # the token id of the shard's first column
+    # int32 [T, K]: columns of the shard or past its end, ascending. The label's is among them, and NO_COLUMN is last.
+    omitted: Tensor | None = None
+    notice: str | None = None  # a warning about the call, which compiled code can give only from inside an operator
+
+    def flattened(self) -> "Request":
+        """Return the request with its T tokens in one dimension, contiguous and detached."""
+        tokens = self.labels.numel()
+        dims = self.labels.dim()
+        flat = {}
+        for name in PER_TOKEN_INPUTS:
+            value = getattr(self, name)
+            if value is not None and name not in KEEP_SETS:
+                flat[name] = value.detach().reshape(tokens, *value.shape[dims:]).contiguous()
+        return self._replace(**flat)
+
+    def gathers_ids(self) -> bool:
+        return self.ids is not None or self.ref_top_ids is not None or self.keep_ids is not None
+
+    def live(self) -> Tensor:
+        """Return the effective mask."""
+        scored = self.labels != IGNORE_LABEL
+        return scored if self.mask is None else scored.logical_and_(self.mask)
+
+    def columns(self, width: int) -> int:
+        """Return how many of the shard's `width` columns are real tokens, not padding."""
+        return max(0, min(width, self.vocab_size - self.start))
+
+    def label_columns(self, width: int) -> Tensor:
+        """Return each label's column in the shard, or -1 where the shard doesn't have it."""
+        column = self.labels.long() - self.start
+        return torch.where((column >= 0) & (column < self.columns(width)), column, -1)
+
+    def inverse_temperature(self) -> Tensor:
+        if self.temperatures is None:
+            return torch.full_like(self.labels, 1 / self.temperature, dtype=torch.float32)
+        return 1 / self.temperatures.float()
+
+    def statistics(self) -> tuple[str, ...]:
+        """Return the names of the statistics that the results need, in the order of the rows that hold them."""
+        for_entropy = ("moment",) if self.entropy else ()
+        for_divergence = divergence_of(self.estimator).statistics if self.estimator else ()
+        return ("maximum", "total", "target", *for_entropy, *for_divergence)
+
+    def term(self) -> str | None:
+        """Return the name of a dense divergence's term of the gradient."""
+        divergence = divergence_of(self.estimator) if self.estimator else None
+        return divergence.term if isinstance(divergence, Dense) else None
+
+    def for_backward(self) -> "Request":
+        """Drop what only the forward pass reads, so that callers may reuse those tensors."""
+        return self._replace(ref_logprobs=None, old_logprobs=None, omitted=None)
+
+
+PER_TOKEN_INPUTS = Request._fields[: Request._fields.index("num_scored")]
+KEEP_SETS = tuple(name for name in PER_TOKEN_INPUTS if name.startswith("keep_"))
+
+
+@dataclasses.dataclass(frozen=True)
+class Scores:
+    """The per-token results have the labels' shape. They are fp32, 0 where masked, and equal on all TP ranks.
+
+    What wasn't asked for is None. The last three have one more dimension, and `top_ids` is int64.
+    """
+
+    logprobs: Tensor
+    entropy: Tensor | None
+    kl: Tensor | None
+    mask: Tensor
+    id_logprobs: Tensor | None = None
+    top_ids: Tensor | None = None
+    top_logprobs: Tensor | None = None
