@@ -10,6 +10,7 @@ from megatron_kl.ops import records
 from megatron_kl.ops.request import Request
 
 Grown = NamedTuple("Grown", [*Request.__annotations__.items(), ("extra", Tensor | None), ("beta", float)])
+Grown.__new__.__defaults__ = (*Request._field_defaults.values(), None, 0.0)
 
 
 class Pair(NamedTuple):

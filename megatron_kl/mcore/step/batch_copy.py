@@ -1,9 +1,12 @@
-"""Copy a batch, so that no edit of the copy shows in the original."""
+"""Copy a batch, so that no edit of the copy shows in the original.
 
-import copy
+It goes through `pickle`, in memory. `copy.deepcopy` builds on the same protocol, but it obeys hooks such as
+TensorDict's, which part the fields that share memory, and it makes several Python calls for each id in a list.
+"""
+
 import dataclasses
-import gc
 import io
+import pickle
 import types
 from collections.abc import Mapping
 from typing import Any, TypeVar
@@ -12,7 +15,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from megatron_kl.mcore.step.array_copy import Array, copy_arrays
+from megatron_kl.mcore.step.array_copy import copy_arrays
 
 T = TypeVar("T")
 
@@ -21,51 +24,64 @@ class Shared:
     """No copy is made of an instance that a batch holds."""
 
 
-_ATOMS = frozenset({type(None), bool, int, float, str, bytes})
 _SHARED = (Shared, types.ModuleType, torch.nn.Parameter, Dataset, DataLoader, torch.distributed.ProcessGroup)
 _MODULES_OF_LOCKS = ("_thread", "threading", "multiprocessing.synchronize")
 
 
 def copy_batch(batch: T) -> T:
-    """Return `copy.deepcopy(batch)`, except that it shares what a batch only refers to, such as a model or a file.
-
-    Tensors are copied apart, because `deepcopy` would copy a whole data set for one slice of it.
-    """
-    memo: dict[int, Any] = {}
-    arrays: list[Array] = []
-    seen = set()
-    pending: list[Any] = [batch]
-    while pending:
-        value = pending.pop()
-        if type(value) in _ATOMS or id(value) in seen:
-            continue
-        seen.add(id(value))
-        if isinstance(value, types.GeneratorType):
-            raise ValueError(
-                "a batch holds a generator, which can be read only once, and the forward step runs several times on "
-                "each batch. Put its items in a list."
-            )
-        if value is not batch and _is_referred_to(value):
-            memo[id(value)] = value
-        elif isinstance(value, np.ndarray) and value.dtype == object:
-            pending.extend(value.flat)
-        elif isinstance(value, torch.Tensor | np.ndarray):
-            arrays.append(value)
-        else:
-            pending.extend(gc.get_referents(value))
-    memo.update(copy_arrays(arrays))
+    """Types, cycles and memory that is shared between fields carry over. What a batch only refers to isn't copied."""
+    structure = io.BytesIO()
+    pickler = _Pickler(structure, batch=batch)
     try:
-        return copy.deepcopy(batch, memo)
-    except Exception as error:  # each class refuses in its own way
+        pickler.dump(batch)
+        copies = copy_arrays(value for value in pickler.set_aside if _is_array(value))
+        structure.seek(0)
+        return _Unpickler(structure, set_aside=[copies.get(id(value), value) for value in pickler.set_aside]).load()
+    except (TypeError, AttributeError, LookupError, RecursionError, pickle.PickleError) as error:
         raise ValueError(
-            f"each pass needs its own copy of a batch, but copy.deepcopy fails on this {type(batch).__name__} with "
-            f"{error!r}. Pass a dictionary or a dataclass, or give the class that fails a __deepcopy__."
+            f"the forward step runs several times, each on its own copy of the batch, but Python can't copy this "
+            f"{type(batch).__name__}: {error!r}. Put the items of what can be read only once in a list, and give a "
+            "class of your own __getstate__ and __setstate__."
         ) from error
+
+
+def _is_array(value: object) -> bool:
+    if isinstance(value, np.ndarray):
+        return value.dtype != object
+    return isinstance(value, torch.Tensor) and not isinstance(value, torch.nn.Parameter)
 
 
 def _is_referred_to(value: object) -> bool:
     kind = type(value)
     is_code = callable(value) and not (dataclasses.is_dataclass(kind) or isinstance(value, Mapping))
     # A copy's finalizer would close what the original still uses.
-    owns_resource = hasattr(kind, "__del__") and kind not in (io.BytesIO, io.StringIO)
+    owns_resource = hasattr(kind, "__del__") and kind not in (io.BytesIO, io.StringIO, types.GeneratorType)
     return is_code or owns_resource or isinstance(value, _SHARED) or kind.__module__ in _MODULES_OF_LOCKS
+
+
+class _Pickler(pickle.Pickler):
+    """It sets the arrays and the shared objects aside, and writes their indices in their place."""
+
+    def __init__(self, file: io.BytesIO, *, batch: object) -> None:
+        super().__init__(file)
+        self.set_aside: list[Any] = []
+        self._batch = batch
+
+    def reducer_override(self, value: object) -> Any:
+        if value is _by_index or not (_is_array(value) or (value is not self._batch and _is_referred_to(value))):
+            return NotImplemented
+        self.set_aside.append(value)
+        return _by_index, (len(self.set_aside) - 1,)
+
+
+def _by_index(index: int) -> Any:
+    """The pickle names this function, and `_Unpickler` looks the index up in its place."""
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, file: io.BytesIO, *, set_aside: list[Any]) -> None:
+        super().__init__(file)
+        self._set_aside = set_aside
+
+    def find_class(self, module: str, name: str) -> Any:
+        return self._set_aside.__getitem__ if name == _by_index.__name__ else super().find_class(module, name)

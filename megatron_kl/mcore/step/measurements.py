@@ -11,7 +11,7 @@ from megatron_kl.mcore.model.chunks import Chunks
 from megatron_kl.mcore.step.microbatch import MicroBatch
 from megatron_kl.ops.divergences import MAX_EXPONENT
 from megatron_kl.ops.estimators import kl_estimate
-from megatron_kl.rl.controllers import FixedKLController, KLController, show_tokens
+from megatron_kl.rl.controllers import FixedKLController, KLController
 from megatron_kl.rl.kl_term import KLTerm
 from megatron_kl.rl.meters import Mismatch, flattened
 from megatron_kl.settings import RegularizerSettings
@@ -84,17 +84,9 @@ def _joined(microbatches: Sequence[MicroBatch]) -> _Measured | None:
 
 def _show_controller(controller: KLController, tokens: _Measured, term: KLTerm) -> None:
     if tokens.dense_kl is not None:
-        show_tokens(
-            controller,
-            tokens.dense_kl,
-            tokens.mask,
-            seq_tokens=tokens.seq_tokens,
-            log_ratio=None,
-            importance_ratio=None,
-        )
+        controller.observe(tokens.dense_kl, tokens.mask, seq_tokens=tokens.seq_tokens)
     elif tokens.ref_logprobs is not None:
-        show_tokens(
-            controller,
+        controller.observe(
             term.estimate(tokens.logprobs, tokens.ref_logprobs),
             tokens.mask,
             seq_tokens=tokens.seq_tokens,

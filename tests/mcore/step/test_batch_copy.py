@@ -44,13 +44,22 @@ class WithALock(Plain):
 
 
 class Delegating:
-    """Python's copy module can't rebuild it: it asks for `fields` before there are any."""
+    """Python can't rebuild it: it asks for `fields` before there are any."""
 
     def __init__(self, x):
         self.fields = {"x": x}
 
     def __getattr__(self, name):
         return self.fields[name]
+
+
+class KeysAsAttributes(dict):
+    __getattr__ = dict.__getitem__
+
+
+class CopiedAsItself(Plain):
+    def __deepcopy__(self, memo):
+        return self
 
 
 def _in_object_array(x):
@@ -71,6 +80,8 @@ KINDS = {
     "dataclass": (Plain, _by_attribute),
     "frozen dataclass": (Frozen, _by_attribute),
     "slots": (Slotted, _by_attribute),
+    "keys as attributes": (lambda x: KeysAsAttributes(x=x), _by_attribute),
+    "copied as itself": (CopiedAsItself, _by_attribute),
     "with a lock": (WithALock, _by_attribute),
     "namedtuple": (collections.namedtuple("Named", "x"), _by_attribute),
     "namespace": (lambda x: types.SimpleNamespace(x=x, lock=threading.Lock()), _by_attribute),
@@ -118,6 +129,10 @@ def test_a_tensordict(locked):
     assert copied.flatten_keys()["inner.y"].tolist() == [2, 2]
     assert copied.unlock_().pop("x").tolist() == [1, 1]
     assert (copied["name"], batch["inner", "y"].tolist(), "x" in batch) == ("a", [1, 1], True)
+    text = torch.arange(3)
+    copied = copy_batch(tensordict.TensorDict({"tokens": text[:-1], "labels": text[1:]}, [2], lock=locked))
+    copied["labels"][0] = 7
+    assert (copied["tokens"].tolist(), text.tolist()) == ([0, 7], [0, 1, 2])
 
 
 def test_fields_that_share_memory_or_identity_still_do():
@@ -188,5 +203,5 @@ def test_what_would_close_a_resource_is_shared():
 
 @pytest.mark.parametrize("wrap", [Delegating, lambda x: types.MappingProxyType({"x": x})])
 def test_what_python_cannot_copy_is_refused(wrap):
-    with pytest.raises(ValueError, match=r"copy\.deepcopy fails on this"):
+    with pytest.raises(ValueError, match="Python can't copy this"):
         copy_batch(wrap(torch.ones(1)))
