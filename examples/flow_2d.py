@@ -1,4 +1,4 @@
-"""RL on a flow-matching model, with an adaptive KL and a lagged reference.
+"""Train a flow-matching model by RL, with an adaptive KL and a lagged reference.
 
     torchrun --standalone --nproc-per-node 2 examples/flow_2d.py --output runs/flow
 
@@ -63,7 +63,7 @@ def pretrain(model: Flow, steps: int) -> None:
 
 @torch.no_grad()
 def sample(model: Flow, count: int, *, explore: bool = True):
-    """Latents [count, J + 1, 2] and log-probabilities [count, J], by SDE steps; or by plain ODE steps."""
+    """Return latents [count, J + 1, 2] and log-probabilities [count, J], by SDE steps; or by plain ODE steps."""
     latents = [torch.randn(count, 2, device=DEVICE)]
     log_probs = []
     for timestep in SCHEDULE.timesteps:
@@ -78,7 +78,7 @@ def sample(model: Flow, count: int, *, explore: bool = True):
 
 
 def roll_out(model: Flow, step: int) -> list:
-    """The same pairs on every rank, standing in for a rollout fleet."""
+    """Make the same pairs on every rank, to stand in for a rollout fleet."""
     torch.manual_seed(step)
     latents, log_probs = sample(model, SAMPLES)
     rewards = reward(latents[:, -1])

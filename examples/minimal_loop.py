@@ -1,4 +1,4 @@
-"""A plain Megatron-Core fine-tuning loop. The lines marked `# KL` add an adaptive KL to the starting weights.
+"""Fine-tune in a plain Megatron-Core loop. The lines marked `# KL` add an adaptive KL to the starting weights.
 
 torchrun --standalone --nproc-per-node 4 examples/minimal_loop.py --steps 75 --save runs/half
 torchrun --standalone --nproc-per-node 4 examples/minimal_loop.py --load runs/half
@@ -30,7 +30,7 @@ MICRO_BATCH = 8
 
 
 def batches(step):
-    """Runs of consecutive tokens. The first four positions are a prompt, with no loss."""
+    """Make runs of consecutive tokens. The first four positions are a prompt, with no loss."""
     seed = step * parallel_state.get_data_parallel_world_size() + parallel_state.get_data_parallel_rank()
     generator = torch.Generator().manual_seed(seed)
     positions = torch.arange(LENGTH).expand(MICRO_BATCH, -1)
@@ -63,7 +63,7 @@ def save(folder, *, model, optimizer, kl, step):
 
 
 def load(folder, *, model, optimizer, kl):
-    """Returns the step to go on from."""
+    """Return the step to go on from."""
     loaded = dist_checkpointing.load(sharded_state(model, kl), str(folder))
     model.module.load_state_dict(loaded["model"])
     optimizer.load_state_dict(torch.load(folder / f"optimizer_{torch.distributed.get_rank()}.pt"))

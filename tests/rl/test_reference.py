@@ -1,4 +1,5 @@
 import copy
+import sys
 
 import pytest
 import torch
@@ -105,6 +106,13 @@ def test_misuse_is_refused_before_it_can_undo_an_update():
 def test_what_will_not_fit_is_refused_at_the_start(tmp_path, on_disk):
     with pytest.raises(ValueError, match=r"need .* TiB .* free"):
         RollingReference(make_model(), ReferenceSchedule(step_lag=10**13), folder=tmp_path if on_disk else None)
+
+
+def test_torch_alone_is_enough_for_a_reference_and_its_check_of_memory(monkeypatch):
+    monkeypatch.setitem(sys.modules, "psutil", None)
+    RollingReference(make_model(), ReferenceSchedule(step_lag=2))
+    with pytest.raises(ValueError, match=r"need .* TiB .* free"):
+        RollingReference(make_model(), ReferenceSchedule(step_lag=10**13))
 
 
 def _split():

@@ -9,6 +9,8 @@ class TextStream:
     """A TextStream gives the text that each token adds. A character of several tokens goes to the last of them."""
 
     def __init__(self, tokenizer: Any) -> None:
+        if not hasattr(tokenizer, "backend_tokenizer"):
+            raise ValueError(f"{type(tokenizer).__name__} can't decode token by token: give the model a tokenizer.json")
         self._tokenizer = tokenizer.backend_tokenizer
         self._new_stream = require("tokenizers.decoders", "train").DecodeStream
         self._stream = self._new_stream()

@@ -1,5 +1,6 @@
 """The layout never changes the answer: every one is held against float64 on transformers, and against one rank."""
 
+import functools
 import itertools
 import math
 
@@ -149,6 +150,23 @@ def test_an_fp16_overflow_advances_the_reference_but_not_the_coefficient(tiny, t
     assert got[-1]["loss_scale"] == 2 ** (22 - len(skipped))
 
 
+@pytest.fixture(scope="module")
+def sampled_on_one_rank(tiny, tmp_path_factory):
+    """The options of a sampling run for a kind of model, and its metrics on one rank, which the layouts share."""
+
+    @functools.cache
+    def options_and_metrics(kind):
+        tmp = tmp_path_factory.mktemp("sampled")
+        (tmp / "reward.py").write_text("def score(response_ids):\n    return sum(response_ids) / 100\n")
+        prompts = write_jsonl(tmp / "prompts.jsonl", [{"prompt_ids": list(range(3, 4 + 2 * n))} for n in range(4)])
+        model = tiny(kind, eos_token_id=list(range(8)))
+        options = {**BASE, "steps": 2, "model": model, "prompts": prompts, "reward": f"{tmp}/reward.py:score"}
+        options.update(max_new_tokens=10, group_size=2, sample_batch_size=3, export=False)
+        return options, train(1, tmp / "one", **options)
+
+    return options_and_metrics
+
+
 @pytest.mark.parametrize(
     "layout",
     [
@@ -159,13 +177,8 @@ def test_an_fp16_overflow_advances_the_reference_but_not_the_coefficient(tiny, t
     ],
     ids=str,
 )
-def test_sampling_is_the_same_in_every_layout_and_is_what_gets_scored(tiny, tmp_path, layout):
-    (tmp_path / "reward.py").write_text("def score(response_ids):\n    return sum(response_ids) / 100\n")
-    prompts = write_jsonl(tmp_path / "prompts.jsonl", [{"prompt_ids": list(range(3, 4 + 2 * n))} for n in range(4)])
-    model = tiny("qwen3_moe" if "ep" in layout else "llama", eos_token_id=list(range(8)))
-    options = {**BASE, "steps": 2, "model": model, "prompts": prompts, "reward": f"{tmp_path}/reward.py:score"}
-    options.update(max_new_tokens=10, group_size=2, sample_batch_size=3)
-    one = train(1, tmp_path / "one", **options)
+def test_sampling_is_the_same_in_every_layout_and_is_what_gets_scored(sampled_on_one_rank, tmp_path, layout):
+    options, one = sampled_on_one_rank("qwen3_moe" if "ep" in layout else "llama")
     many = train(ranks_of(layout), tmp_path / "many", **options, **{k: v for k, v in layout.items() if k != "dp"})
     assert_same_metrics(many, one, keys=("reward", "response_length", "grad_norm", "kl/mean"))
     assert all(1 < row["response_length"] < 10 and row["mismatch/max_abs_diff"] < 1e-4 for row in many)

@@ -45,7 +45,7 @@ def _each_step_in_a_run_of_its_own(stops, **options):
         # fp16's first steps overflow. A run that ends among them fails, but it has saved, and can go on.
         overflows = options.get("dtype") == "fp16" and steps == 1
         with pytest.raises(ValueError, match="every step was skipped") if overflows else contextlib.nullcontext():
-            execute("train", steps=steps, resume=True, **options)
+            execute("train", steps=steps, resume=True, export=steps == stops[-1], **options)
 
 
 @pytest.mark.parametrize(
