@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from megatron_kl._limits import MISSING_LOGPROB
 from megatron_kl._support import warn_once
 from megatron_kl.distributed import groups
 from megatron_kl.mcore.model.intercept import Arguments
@@ -18,7 +19,7 @@ from megatron_kl.mcore.step.microbatch import MicroBatch
 from megatron_kl.mcore.step.replay import BATCH_KEYWORDS
 from megatron_kl.ops.checks import check_inputs, check_tail
 from megatron_kl.ops.estimators import check_like
-from megatron_kl.ops.gathered.arrange import PLACEHOLDER, arrange, arrange_and_validate
+from megatron_kl.ops.gathered.arrange import arrange, arrange_and_validate
 from megatron_kl.ops.request import IGNORE_LABEL, Request
 from megatron_kl.rl.meters import flattened
 from megatron_kl.rl.sequences import Sequences
@@ -178,7 +179,7 @@ def _arrange_on_host(request: Request) -> None:
 
 
 def _missing_check(name: str, logprobs: Tensor) -> _Check:
-    missing = ~logprobs.isfinite() | (logprobs == PLACEHOLDER)
+    missing = ~logprobs.isfinite() | (logprobs == MISSING_LOGPROB)
 
     def report() -> None:
         value = logprobs[missing][0].item()

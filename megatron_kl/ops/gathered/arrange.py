@@ -7,12 +7,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from megatron_kl._limits import MAX_PROBABILITY_SUM, MISSING_LOGPROB
 from megatron_kl.ops import records
 from megatron_kl.ops.kernels import per_token
 from megatron_kl.ops.request import GatheredIds, Request
 
-PLACEHOLDER = -9999.0  # what OpenAI-style servers write for a logprob of -inf, or for none
-_MOST_MASS = 1.02  # logprobs that were once rounded to bf16 can sum to nearly this
 _Require = Callable[..., None]  # takes the arguments of `per_token.require`
 
 
@@ -61,14 +60,14 @@ def _counts(section: _Section, *, firsts: Tensor) -> Tensor:
 
 def _possible_ids(ids: Tensor | None, logprobs: Tensor | None) -> Tensor | None:
     """Return a top-k reference's ids, with padding in place of those that have no probability."""
-    return ids if ids is None or logprobs is None else ids.masked_fill(logprobs <= PLACEHOLDER, -1)
+    return ids if ids is None or logprobs is None else ids.masked_fill(logprobs <= MISSING_LOGPROB, -1)
 
 
 def _check_reference(logprobs: Tensor, *, section: _Section, firsts: Tensor, counts: Tensor, require: _Require) -> None:
     flat = logprobs.flatten()
     mass = torch.where(counts, flat.float().exp(), 0).view(logprobs.shape).sum(1)
     message = "the probabilities of ref_top_logprobs must sum to at most 1 for each token (are they logits?)"
-    require(mass <= _MOST_MASS, values=mass, message=message)
+    require(mass <= MAX_PROBABILITY_SUM, values=mass, message=message)
     message = "ref_top_ids repeats an id with another logprob (pad with -1)"
     require((section.ids < 0) | (flat == flat.index_select(0, firsts)), values=section.ids, message=message)
 
