@@ -1,4 +1,4 @@
-"""`megatron-kl doctor`: what is installed, what would run, and whether it computes the right numbers."""
+"""`megatron-kl doctor` shows what is installed, what would run, and whether it computes the right numbers."""
 
 import argparse
 import importlib
@@ -16,7 +16,7 @@ import megatron_kl
 from megatron_kl import cpu
 from megatron_kl.app import job
 from megatron_kl.app.model.layout import Layout
-from megatron_kl.hosts.common.seams import Adapter
+from megatron_kl.hosts.common.patch_points import Adapter
 from megatron_kl.hosts.verl.head import ENGINE
 from megatron_kl.mcore.head.head import Head
 from megatron_kl.mcore.model.chunks import Chunks
@@ -60,22 +60,22 @@ def _adapter(name: str) -> Adapter:
     return importlib.import_module(f"megatron_kl.hosts.{name}").ADAPTER
 
 
-def _seams(name: str) -> str:
+def _patch_points(name: str) -> str:
     adapter = _adapter(name)
     missing = adapter.check()
     tested = f"tested with {', '.join(adapter.tested)}"
     if name == "verl" and ENGINE in missing:
         return f"found, but its Megatron engine doesn't import, so no job can use it: {missing[ENGINE]} ({tested})"
     unchecked = f"; unchecked, because they don't import here: {', '.join(missing)}" if missing else ""
-    return f"found, and its seams fit ({tested}){unchecked}"
+    return f"found, and its patch points fit ({tested}){unchecked}"
 
 
 def _host(name: str) -> str:
-    return _attempt(lambda: _seams(name)) if _is_there(_HOSTS[name]) else "not found"
+    return _attempt(lambda: _patch_points(name)) if _is_there(_HOSTS[name]) else "not found"
 
 
 def _head() -> str:
-    """The path that this Megatron's own GPTModel gets. Some commits build it with another output layer."""
+    """Return the path that this Megatron's GPTModel gets. Some commits build it with another output layer."""
     if not _is_there("megatron.core"):
         return "unknown, without megatron-core"
     with job.process_group(timeout=60), tempfile.TemporaryDirectory() as folder:
@@ -122,7 +122,7 @@ def _native() -> str:
 
 
 def _self_check(device: str) -> str:
-    """Both ops' values and gradients, against float64 autograd."""
+    """Hold both ops' values and gradients against float64 autograd."""
     torch.manual_seed(0)
     hidden = torch.randn(16, 32, device=device, requires_grad=True)
     weight = torch.randn(5008, 32, device=device) / 3

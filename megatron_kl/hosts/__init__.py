@@ -1,1 +1,1 @@
-"""One thin adapter for each trainer that people already run. Each has `install()` and `uninstall()`."""
+"""Each trainer that people already run has one thin adapter here, with `install()` and `uninstall()`."""

@@ -1,10 +1,10 @@
-"""Megatron-LM's training loop: --kl-* flags, a KL anchor in the loss, its metrics, and its state in the checkpoints."""
+"""Megatron-LM's loop gets the --kl-* flags, a KL anchor in its loss, and our metrics and checkpoint entries."""
 
 import contextlib
 import dataclasses
 import statistics
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,34 +12,42 @@ import torch
 from megatron_kl import flags
 from megatron_kl._support import announce, patched, warn_once
 from megatron_kl.hosts import megatron_rl
-from megatron_kl.hosts.common.hooks import read_variable
-from megatron_kl.hosts.common.megatron_hooks import CHECKPOINT_SEAMS, MegatronHooks, check_checkpoint_format
-from megatron_kl.hosts.common.run_state import (
+from megatron_kl.hosts.common.megatron_checkpoints import (
+    CHECKPOINT_PATCH_POINTS,
+    CheckpointHooks,
+    check_checkpoint_format,
+)
+from megatron_kl.hosts.common.patch_points import Adapter, Original, PatchPoint
+from megatron_kl.hosts.common.run_state import RunState
+from megatron_kl.hosts.common.settings import (
     check_divergence_settings,
     check_weights_can_be_swapped,
+    read_variable,
     reference_settings,
 )
-from megatron_kl.hosts.common.seams import Adapter, Original, Seam
 from megatron_kl.mcore import core
 from megatron_kl.mcore.model.chunks import Chunks
 from megatron_kl.mcore.step.regularizer import KLRegularizer
 from megatron_kl.ops.divergences import REVERSE_KL, is_dense
 from megatron_kl.settings import HostSettings, KLSettings, values_of
 
+_TRAINING = "megatron.training.training"
 
-class _Hooks(MegatronHooks[KLRegularizer | megatron_rl.Run]):
+
+class _Hooks(CheckpointHooks[KLRegularizer | RunState]):
     host = "Megatron-LM"
 
     def __init__(self, settings: HostSettings) -> None:
         super().__init__(settings)
+        self._rl: megatron_rl.MegatronRLHooks | None = None
         self._reports: dict[str, list[float]] = {}  # our metrics since Megatron last reset its console's sums
 
-    def add_megatron_arguments(self, original: Original, parser: Any) -> Any:
-        parser = original(parser)
+    def add_megatron_arguments(self, original: Original) -> Any:
+        parser = original()
         flags.add_flags(parser.add_argument_group(title="megatron-kl"), HostSettings)
         return parser
 
-    def train(self, original: Original, *, model: Any, **others: Any) -> Any:
+    def train(self, original: Original, *, model: Any) -> Any:
         from megatron.training import get_args
 
         args = get_args()
@@ -53,7 +61,8 @@ class _Hooks(MegatronHooks[KLRegularizer | megatron_rl.Run]):
         if getattr(args, "perform_rl_step", False):
             if settings.kl_target is not None or reference_settings(settings):
                 check_checkpoint_format(args)
-            self.adopt(megatron_rl.install(args, model, settings))
+            self._rl = megatron_rl.install(args, model, settings)
+            self.register_state(self._rl.state)
         elif settings != HostSettings() and (settings.kl_coef != 0 or settings.kl_target is not None):
             check_checkpoint_format(args)
             if getattr(args, "moe_expert_rank_capacity_factor", None) is not None:
@@ -61,28 +70,31 @@ class _Hooks(MegatronHooks[KLRegularizer | megatron_rl.Run]):
                     "--moe-expert-rank-capacity-factor reruns a step that dropped tokens, which megatron-kl's own "
                     "passes don't do: leave it out, and --moe-paged-stash with it"
                 )
-            self.adopt(_regularizer(model, settings))
-        return original(model=model, **others)
+            self.register_state(_regularizer(model, settings))
+        return original()
 
-    def train_step(self, original: Original, **arguments: Any) -> Any:
-        if self.state is None:
-            return original(**arguments)
-        if isinstance(self.state, KLRegularizer):
-            result, metrics = _regularized_step(self.state, original, **arguments)
+    def train_step(
+        self, original: Original, *, forward_step_func: Callable[..., Any], forward_backward_func: Callable[..., Any]
+    ) -> Any:
+        if self._rl is not None:
+            result, metrics = self._rl.train_step(original, forward_step_func=forward_step_func)
+        elif isinstance(self.state, KLRegularizer):
+            result, metrics = _regularized_step(
+                self.state, original, forward_step_func=forward_step_func, forward_backward_func=forward_backward_func
+            )
         else:
-            result, metrics = self.state.train_step(original, **arguments)
+            return original()
         # Megatron prints the last stage's losses, and sends each to TensorBoard and W&B.
         losses = result[0]
-        for name, value in metrics.items():
-            if losses and value is not None:
-                losses[name] = _on_device(value)
+        if losses:
+            losses.update({name: _on_device(value) for name, value in metrics.items()})
         return result
 
     def training_log(
-        self, original: Original, *, loss_dict: Any, total_loss_dict: Any, skipped_iter: Any, **others: Any
+        self, original: Original, *, loss_dict: dict[str, Any], total_loss_dict: dict[str, Any], skipped_iter: int
     ) -> Any:
         """The console divides each sum by its count of iterations, but a rollout batch reports in only one of them."""
-        if isinstance(self.state, megatron_rl.Run) and not skipped_iter:
+        if self._rl is not None and not skipped_iter:
             iterations = total_loss_dict.get("advanced iterations", 0) + 1
             if iterations == 1:
                 for name in self._reports:
@@ -93,7 +105,7 @@ class _Hooks(MegatronHooks[KLRegularizer | megatron_rl.Run]):
                 self._reports.setdefault(name, []).append(value)
             for name, values in self._reports.items():
                 total_loss_dict[name] = _on_device([statistics.fmean(values) * iterations - latest.get(name, 0)])
-        return original(loss_dict=loss_dict, total_loss_dict=total_loss_dict, skipped_iter=skipped_iter, **others)
+        return original()
 
 
 def _on_device(value: float | list[float]) -> torch.Tensor:
@@ -127,8 +139,7 @@ def _regularized_step(
     *,
     forward_step_func: Callable[..., Any],
     forward_backward_func: Callable[..., Any],
-    **others: Any,
-) -> tuple[Any, Mapping[str, float | None]]:
+) -> tuple[Any, dict[str, float]]:
     if getattr(forward_backward_func, "__module__", None) != core("pipeline_parallel.schedules").__name__:
         name = getattr(forward_backward_func, "__name__", type(forward_backward_func).__name__)
         raise ValueError(f"megatron-kl runs Megatron's plain schedule, so it can't honour this job's {name}")
@@ -148,24 +159,23 @@ def _regularized_step(
         regularizer.discard()  # Megatron reruns a batch whose result looks wrong
         return regularizer.forward_backward(**schedule)
 
-    result = train_step(forward_step_func=forward_step, forward_backward_func=forward_backward, **others)
+    result = train_step(forward_step_func=forward_step, forward_backward_func=forward_backward)
     _losses, skipped, _should_checkpoint, should_exit, *_ = result
     if should_exit:  # before the optimizer's step
         regularizer.discard()
         return result, {}
-    return result, regularizer.step(updated=not skipped)
+    return result, {name: value for name, value in regularizer.step(updated=not skipped).items() if value is not None}
 
 
-_TRAINING = "megatron.training.training"
 ADAPTER: Adapter[_Hooks] = Adapter(
     _Hooks.host,
     tested=("0.16.1", "0.19.1", "0.21.0"),  # the tag core_v0.19.0 calls itself 0.19.1
-    seams=[
-        Seam("megatron.training.arguments", "add_megatron_arguments", "parser", _Hooks.add_megatron_arguments),
-        Seam(_TRAINING, "train", "model", _Hooks.train),
-        Seam(_TRAINING, "train_step", "forward_step_func forward_backward_func", _Hooks.train_step),
-        Seam(_TRAINING, "training_log", "loss_dict total_loss_dict skipped_iter", _Hooks.training_log),
-        *CHECKPOINT_SEAMS,
+    patch_points=[
+        PatchPoint("megatron.training.arguments", "add_megatron_arguments", _Hooks.add_megatron_arguments),
+        PatchPoint(_TRAINING, "train", _Hooks.train),
+        PatchPoint(_TRAINING, "train_step", _Hooks.train_step),
+        PatchPoint(_TRAINING, "training_log", _Hooks.training_log),
+        *CHECKPOINT_PATCH_POINTS,
     ],
 )
 

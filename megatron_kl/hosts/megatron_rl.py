@@ -1,11 +1,11 @@
-"""Megatron RL: sharded logprobs at the sampling temperature, with our estimators, controllers and references.
+"""Megatron RL gets sharded logprobs at the sampling temperature, and our estimators, controllers and references.
 
-`megatron_lm` installs this when it finds --perform-rl-step.
+`megatron_lm` installs this adapter when it finds --perform-rl-step.
 """
 
-import dataclasses
+import functools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,18 +13,10 @@ from torch import Tensor
 
 from megatron_kl._support import patched
 from megatron_kl.distributed import groups
-from megatron_kl.hosts.common.noise import refuse_known_noise
-from megatron_kl.hosts.common.run_state import (
-    Measured,
-    RunState,
-    check_coefficient,
-    check_for_rl_host,
-    check_sampling,
-    host_term,
-    kl_settings,
-    measure_samples,
-)
-from megatron_kl.hosts.common.seams import Adapter, Original, Seam, SeamError
+from megatron_kl.hosts.common.patch_points import Adapter, Original, PatchPoint, PatchPointError
+from megatron_kl.hosts.common.rollout_batch import Logprobs, Phase, RolloutBatch
+from megatron_kl.hosts.common.run_state import RunState
+from megatron_kl.hosts.common.settings import check_coefficient, check_for_rl_host, check_sampling, kl_settings
 from megatron_kl.ops.estimators import kl_estimate
 from megatron_kl.ops.request import Request
 from megatron_kl.rl.sequences import Sequences
@@ -34,23 +26,11 @@ _HOST = "Megatron RL"
 _MODULE = "megatron.rl.rl_utils"
 
 
-@dataclasses.dataclass
-class _RolloutBatch:
-    """The host scores the old policy, then the reference, and then takes its optimizer steps."""
+class _LossInputs(NamedTuple):
+    """The loss saw these of a micro-batch. Its mask only comes with the forward step's result."""
 
-    scoring_passes: int = 0
-    in_reference: bool = False
-    steps: int = 0
-    updated: bool = False
-
-
-class _MicroBatch(NamedTuple):
-    """What the loss saw. Its mask only comes with the forward step's result."""
-
-    measured: Measured
+    logprobs: Logprobs
     sequences: Sequences
-    logprobs: Tensor
-    old_logprobs: Tensor
 
 
 def _check_sampling(args: Any, settings: HostSettings) -> None:
@@ -62,190 +42,171 @@ def _check_sampling(args: Any, settings: HostSettings) -> None:
             "that with the engine's logprobs at temperature 1: sample at 1, or leave the correction out"
         )
     is_stale = getattr(args, "rl_partial_rollouts", False)
-    faults = {
+    biases = {
         f"--rl-default-top-p {args.rl_default_top_p}": 0 < args.rl_default_top_p < 1,
         f"--rl-default-top-k {args.rl_default_top_k}": args.rl_default_top_k > 0,
         "--rl-partial-rollouts and no --rl-inference-logprobs-is-correction": is_stale and not corrects,
     }
-    check_sampling(settings, faults)
+    check_sampling(settings, biases)
 
 
-class Run(RunState):
-    """The state of a Megatron RL run, with a method for each function that is wrapped."""
+class MegatronRLHooks:
+    """Each public method wraps the function of its name. `megatron_lm` calls `train_step`, and saves the state."""
 
     def __init__(self, args: Any, model: Any, settings: HostSettings) -> None:
-        self._wants_kl = bool(kl_settings(settings))
         check_for_rl_host(settings, _HOST, allow_dense=True)
         check_coefficient(settings, host_coef=args.grpo_kl_beta, host_option="--grpo-kl-beta")
-        if self._wants_kl:
+        self._temperature = 1.0  # the host's own, though the KL is that of the policy which samples
+        if kl_settings(settings):
             _check_sampling(args, settings)
-        super().__init__(model, settings, host_coef=args.grpo_kl_beta, checks_loss=self._wants_kl)
+            self._temperature = args.rl_default_temperature
         self._args = args
-        self._term = host_term(settings, placement="loss")
-        self._is_dense = self._term is not None and self._term.dense
-        self._batch = _RolloutBatch()
-        self._dense_kl: Tensor | None = None  # of the latest micro-batch
-        self._latest: _MicroBatch | None = None
-        self.chunks.check_forward_is_called()
-        if self._wants_kl:
-            refuse_known_noise(self.chunks, in_loss=True)
-        self._head = self.take_over_head()
-        if self._is_dense and groups.size(self.chunks.cp) > 1:
+        self.state = RunState(model, settings, host_coef=args.grpo_kl_beta, placement="loss")
+        self.state.chunks.check_forward_is_called()
+        self._head = self.state.take_over_head()
+        if self.state.is_dense and groups.size(self.state.chunks.cp) > 1:
             raise ValueError(
                 f"kl_estimator {settings.kl_estimator} can't be taken here, because of context parallelism"
             )
+        self._batch = RolloutBatch()
+        self._holds_reference = False  # whether the host has loaded its reference into the model
+        self._dense_kl: Tensor | None = None  # of the latest micro-batch
+        self._latest: _LossInputs | None = None
 
-    def prepare(self, original: Original, *, ref_state_dict: Any, **others: Any) -> Any:
-        batch = self._batch = _RolloutBatch()
-        if self.rolling is not None:
-            ref_state_dict = self.chunks.wrapped[0].state_dict()  # the host's own swap then changes nothing
-        result = original(ref_state_dict=ref_state_dict, **others)
-        if batch.scoring_passes != 2:
-            raise SeamError(
-                f"Megatron RL ran {batch.scoring_passes} scoring passes, not the old policy's and the reference's"
-            )
+    def _steps_in_epoch(self) -> int:
+        return self._args.grpo_prompts_per_step * self._args.grpo_group_size // self._args.global_batch_size
+
+    def prepare_data_for_update(self, original: Original, *, ref_state_dict: Mapping[str, Any]) -> Any:
+        """Start a rollout batch. The weights that the host loads show which scoring pass is the reference's."""
+        self._batch = RolloutBatch(num_samples=self._steps_in_epoch() * self._args.global_batch_size)
+        model = self.state.chunks.wrapped[0]
+        load = model.load_state_dict
+        if self.state.rolling is not None:
+            ref_state_dict = model.state_dict()  # the host's own swap then changes nothing
+
+        def load_state_dict(state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
+            self._holds_reference = state_dict is ref_state_dict
+            return load(state_dict, *args, **kwargs)
+
+        with patched(model, load_state_dict=load_state_dict), patched(self, _holds_reference=False):
+            result = original(ref_state_dict=ref_state_dict)
+        if self._batch.scored != [Phase.OLD_LOGPROBS, Phase.REFERENCE]:
+            passes = [phase.name for phase in self._batch.scored]
+            raise PatchPointError(f"{_HOST} ran the scoring passes {passes}, not the old policy's and the reference's")
         return result
 
-    def scoring_pass(self, original: Original, *, dtype: torch.dtype, **others: Any) -> Any:
-        """Our logprobs are in fp32, whatever the model's `dtype`."""
-        has_old_logprobs = self._batch.scoring_passes == 1
-        self._batch.scoring_passes += 1
-        if not has_old_logprobs:
-            return original(dtype=torch.float32, **others)
-        with self.reference_pass(), patched(self._batch, in_reference=True):
-            return original(dtype=torch.float32, **others)
+    def compute_logprobs_batch(self, original: Original) -> Any:
+        batch = self._batch
+        with self.state.reference_pass(batch) if self._holds_reference else batch.running(Phase.OLD_LOGPROBS):
+            return original(dtype=torch.float32)  # our logprobs have this dtype, whatever the model's is
 
-    def logprobs(self, original: Original, *, tokens: Tensor, no_grad: bool = False, **others: Any) -> Any:
-        # The host scores at temperature 1, though the KL is that of the policy which samples.
-        temperature = self._args.rl_default_temperature if self._wants_kl else 1.0
-
+    def get_logprobs(self, original: Original, *, tokens: Tensor) -> Any:
         def score(stand_in: Tensor, labels: Tensor) -> Tensor:
-            request = Request(labels=labels, temperature=temperature, num_scored=labels.numel())
-            if self._is_dense and not no_grad:
-                assert self._term is not None
-                scores = self.score_against_teacher(stand_in, request, tokens=tokens, term=self._term)
-                self._dense_kl = scores.kl
-                return scores.logprobs
-            if self._is_dense and self._batch.in_reference:
-                self.keep_teacher(tokens)
-            return self._head.score_slice(stand_in, request).logprobs
+            request = Request(labels=labels, temperature=self._temperature, num_scored=labels.numel())
+            scores = self.state.score_slice(self._batch, stand_in, request, tokens=tokens)
+            self._dense_kl = scores.kl
+            return scores.logprobs
 
         with self._head.holding_back(row_numbers=True), patched(sys.modules[_MODULE], selective_log_softmax=score):
-            return original(tokens=tokens, no_grad=no_grad, **others)
+            return original()
 
-    def loss(
+    def calculate_grpo_loss(
         self,
         original: Original,
         *,
         current_logprobs: Tensor,
         old_logprobs: Tensor,
         ref_logprobs: Tensor,
-        inference_logprobs: Tensor | None = None,
-        seq_starts: Sequence[int] | None = None,
-        seq_lengths: Sequence[int] | None = None,
-        **others: Any,
+        inference_logprobs: Tensor | None,
+        seq_starts: Sequence[int] | None,
+        seq_lengths: Sequence[int] | None,
     ) -> Any:
-        self._latest = _MicroBatch(
-            measured=self._measure(old_logprobs, ref_logprobs, sampler_logprobs=inference_logprobs),
-            sequences=Sequences(current_logprobs, _boundaries(seq_starts, seq_lengths, current_logprobs.numel())),
-            logprobs=current_logprobs,
-            old_logprobs=old_logprobs,
+        state = self.state
+        self._latest = _LossInputs(
+            Logprobs(current=current_logprobs, reference=ref_logprobs, old=old_logprobs, sampler=inference_logprobs),
+            Sequences(current_logprobs, _boundaries(seq_starts, seq_lengths, current_logprobs.numel())),
         )
-        others |= {
-            "current_logprobs": current_logprobs,
-            "old_logprobs": old_logprobs,
-            "inference_logprobs": inference_logprobs,
-            "seq_starts": seq_starts,
-            "seq_lengths": seq_lengths,
-        }
-        if self._term is None:
-            loss, kl, *rest = original(**others | {"kl_beta": self.controller.value}, ref_logprobs=ref_logprobs)
+        if state.term is None:
+            loss, kl, *rest = original(kl_beta=state.controller.value)
         else:
             sampler_logprobs = old_logprobs if inference_logprobs is None else inference_logprobs
             kl = self._dense_kl
-            if not self._is_dense:
-                kl = self._term.estimate(current_logprobs, ref_logprobs, old_logprobs=sampler_logprobs)
+            if not state.is_dense:
+                kl = state.term.estimate(current_logprobs, ref_logprobs, old_logprobs=sampler_logprobs)
             # The host's own term is made 0, and not just weighted by 0, because it can overflow.
-            loss, _host_kl, *rest = original(**others | {"kl_beta": 0.0}, ref_logprobs=current_logprobs.detach())
-            loss = self.penalized(loss, kl)
-        self.first_step.watch(kl)
+            loss, _host_kl, *rest = original(kl_beta=0.0, ref_logprobs=current_logprobs.detach())
+            loss = loss + state.controller.value * kl
+        state.first_step.watch(kl)
         return loss, kl, *rest
 
-    def _measure(self, logprobs: Tensor, ref_logprobs: Tensor, *, sampler_logprobs: Tensor | None) -> Measured:
-        """A sampled KL on the batch's starting weights. A dense one exists only in the training pass."""
-        if self._is_dense:
-            assert self._dense_kl is not None
-            return Measured(self._dense_kl.detach())
-        kl = kl_estimate(logprobs, ref_logprobs, "k3" if self._term is None else self._term.estimator)
-        return measure_samples(
-            self.controller, kl, logprobs=logprobs, ref_logprobs=ref_logprobs, sampler_logprobs=sampler_logprobs
-        )
-
-    def train_step(
-        self, original: Original, *, forward_step_func: Callable[..., Any], **others: Any
-    ) -> tuple[Any, dict[str, float]]:
-        args = self._args
+    def train_step(self, original: Original, *, forward_step_func: Callable[..., Any]) -> tuple[Any, dict[str, float]]:
+        """Return the host's result, and our metrics."""
         batch = self._batch
-        steps_in_epoch = args.grpo_prompts_per_step * args.grpo_group_size // args.global_batch_size
 
-        def observing(*arguments: Any, **options: Any) -> Any:
+        def forward_step(*args: Any, **kwargs: Any) -> Any:
             self._latest = None
-            output, loss_func = forward_step_func(*arguments, **options)
-            if self._latest is not None and batch.steps < steps_in_epoch:  # later epochs have the same tokens
+            output, loss_func = forward_step_func(*args, **kwargs)
+            if self._latest is not None and batch.in_first_epoch:
                 self._observe(self._latest, loss_func)
             self._latest = None
             return output, loss_func
 
-        with self.first_step.checking(cause="the forward step must return the loss of calculate_grpo_loss"):
-            result = original(forward_step_func=observing, **others)
+        with self.state.optimizer_step(batch, advice="the forward step must return the loss of calculate_grpo_loss"):
+            result = original(forward_step_func=forward_step)
         _losses, skipped, *_ = result
-        batch.steps += 1
-        batch.updated = batch.updated or not skipped
-        if batch.steps == steps_in_epoch * args.grpo_iterations:
-            return result, self.finish(updated=batch.updated)
-        return result, {"kl/coef": self.controller.value}
+        batch.count_step(updated=not skipped, num_samples=self._args.global_batch_size)
+        if batch.steps == self._steps_in_epoch() * self._args.grpo_iterations:
+            return result, self.state.finish(updated=batch.updated)
+        return result, {"kl/coef": self.state.controller.value}
 
-    def _observe(self, latest: _MicroBatch, loss_func: Any) -> None:
-        kl = latest.measured.kl
+    def _observe(self, latest: _LossInputs, loss_func: Any) -> None:
+        logprobs, sequences = latest
         mask = getattr(loss_func, "args", [None])[0]
-        if not isinstance(mask, Tensor) or mask.numel() != kl.numel():
-            raise SeamError("the forward step must return partial(loss_func, loss_mask, ...), as train_rl.py's does")
-        mask = mask.to(kl.device).view_as(kl) != 0
-        self.show(latest.measured, mask, seq_tokens=latest.sequences.spread(latest.sequences.sum(mask)))
-        old_logprobs = latest.old_logprobs if self._batch.steps == 0 else None
-        self.first_step.count(mask, logprobs=latest.logprobs, old_logprobs=old_logprobs)
+        if not isinstance(mask, Tensor) or mask.numel() != logprobs.reference.numel():
+            raise PatchPointError(
+                "the forward step must return partial(loss_func, loss_mask, ...), as train_rl.py's does"
+            )
+        mask = mask.to(logprobs.reference.device).view_as(logprobs.reference) != 0
+        self.state.observe_micro_batch(
+            self._batch,
+            logprobs,
+            mask,
+            host_estimator=functools.partial(kl_estimate, estimator="k3"),
+            dense_kl=self._dense_kl,
+            seq_tokens=sequences.spread(sequences.sum(mask)),
+        )
 
 
 def _boundaries(starts: Sequence[int] | None, lengths: Sequence[int] | None, size: int) -> Tensor | None:
-    """Of the sequences in a packed row of `size` tokens."""
+    """Return the boundaries of the sequences in a packed row of `size` tokens."""
     if starts is None or lengths is None:
         return None
     return torch.tensor([0, *starts[1 : len(lengths)], size])
 
 
-ADAPTER: Adapter[Run] = Adapter(
+ADAPTER: Adapter[MegatronRLHooks] = Adapter(
     _HOST,
     tested=("0.16.1", "0.19.1"),
-    seams=[
-        Seam(_MODULE, "prepare_data_for_update", "model ref_state_dict", Run.prepare),
-        Seam(_MODULE, "compute_logprobs_batch|_compute_logprobs_batch", "model dtype", Run.scoring_pass),
-        Seam(_MODULE, "get_logprobs", "model tokens no_grad", Run.logprobs),
-        Seam(
+    patch_points=[
+        PatchPoint(_MODULE, "prepare_data_for_update", MegatronRLHooks.prepare_data_for_update),
+        PatchPoint(
             _MODULE,
-            "calculate_grpo_loss",
-            "current_logprobs old_logprobs ref_logprobs kl_beta inference_logprobs seq_starts seq_lengths",
-            Run.loss,
+            "compute_logprobs_batch|_compute_logprobs_batch",
+            MegatronRLHooks.compute_logprobs_batch,
+            parameters=("dtype",),
         ),
-        Seam(_MODULE, "selective_log_softmax", "logits index"),
+        PatchPoint(_MODULE, "get_logprobs", MegatronRLHooks.get_logprobs),
+        PatchPoint(_MODULE, "calculate_grpo_loss", MegatronRLHooks.calculate_grpo_loss, parameters=("kl_beta",)),
+        PatchPoint(_MODULE, "selective_log_softmax", parameters=("logits", "index")),
     ],
 )
 
 
-def install(args: Any, model: Any, settings: HostSettings) -> Run:
-    """`args` are Megatron's, and `model` is its list of chunks. `megatron_lm.install` sees to this call."""
-    run = Run(args, model, settings)
-    ADAPTER.install(run)
-    return run
+def install(args: Any, model: Any, settings: HostSettings) -> MegatronRLHooks:
+    """Patch Megatron RL, given Megatron's `args` and its list of model chunks. `megatron_lm.install` sees to this."""
+    hooks = MegatronRLHooks(args, model, settings)
+    ADAPTER.install(hooks)
+    return hooks
 
 
 def uninstall() -> None:

@@ -1,4 +1,4 @@
-"""The `verl.plugins` entry point. verl imports it in every process, so it does nothing until MEGATRON_KL is set."""
+"""verl imports this `verl.plugins` entry point in every process, so it does nothing until MEGATRON_KL is set."""
 
 import os
 

@@ -241,7 +241,7 @@ def test_doctor():
     output = run([*MODULE, "doctor"]).stdout
     assert "Self-check          passed" in output
     assert "Back end            native" in output
-    assert "its seams fit" in output
+    assert "its patch points fit" in output
     assert ("its Megatron engine doesn't import" in output) == (not OLD_MEGATRON)
     assert "GPTModel gets the fused head" in output
 

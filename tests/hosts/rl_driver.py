@@ -46,13 +46,8 @@ def fixed_rollouts(model, inference_model, optimizer, prompts, group_size):
 
 
 def measuring(adapted, *args, **kwargs):
-    def variant(step, change):
-        change()
-        return step(*args, **kwargs)
-
-    stock = functools.partial(variant, adapted.__wrapped__, megatron_rl.ADAPTER.unwrap)
-    ours = functools.partial(variant, adapted.__wrapped__, megatron_rl.ADAPTER.wrap)
-    support.measure("Megatron RL", {"stock": stock, "adapter": ours})
+    step = functools.partial(adapted.__wrapped__, *args, **kwargs)
+    support.measure("Megatron RL", support.with_and_without(megatron_rl.ADAPTER, step))
     return adapted(*args, **kwargs)
 
 

@@ -1,4 +1,4 @@
-"""A small trainer with the seams of Megatron RL, so that the adapter's own logic is tested without a checkout.
+"""A small trainer with the patch points of Megatron RL, so that the adapter's own logic is tested without a checkout.
 
 It runs the real Megatron model on one rank, one sample at a time. tests/hosts/rl_driver.py runs Megatron RL itself.
 """
@@ -86,7 +86,7 @@ class Trainer:
         self.ref_state_dict = copy.deepcopy(self.model.state_dict())
         self.loop.load(models.policy)
         self.args = argparse.Namespace(**DEFAULTS | changes)
-        self.run = megatron_rl.install(self.args, self.loop.model, HostSettings(**settings))
+        self.hooks = megatron_rl.install(self.args, self.loop.model, HostSettings(**settings))
         self.drops_kl = False
         self.skipped = False
 
@@ -97,7 +97,8 @@ class Trainer:
         steps = torch.arange(len(TOKENS)).split(self.args.global_batch_size) * self.args.grpo_iterations
         metrics = []
         for samples in steps:
-            metrics.append(self.run.train_step(self._train_step, forward_step_func=self._forward, samples=samples)[1])
+            step = functools.partial(self._train_step, samples=samples)
+            metrics.append(self.hooks.train_step(step, forward_step_func=self._forward)[1])
             if meanwhile is not None:
                 self.loop.load(meanwhile)
         return metrics

@@ -268,18 +268,13 @@ def check(folder, other, saved):
 def measure(folder, other):
     actor = Actor(folder, other, {})
 
-    def variant(change, chunk_size=-1):
-        change()
-        actor.args.log_probs_chunk_size = chunk_size
-        actor.rollout(0)
+    variants = support.with_and_without(adapter.ADAPTER, lambda: actor.rollout(0))
 
-    variants = {
-        "stock": lambda: variant(adapter.ADAPTER.unwrap),
-        "adapter": lambda: variant(adapter.ADAPTER.wrap),
-    }
-    support.measure(
-        "slime", {**variants, "stock, --log-probs-chunk-size 32": lambda: variant(adapter.ADAPTER.unwrap, 32)}
-    )
+    def chunked():
+        with mock.patch.object(actor.args, "log_probs_chunk_size", 32):
+            variants["stock"]()
+
+    support.measure("slime", {**variants, "stock, --log-probs-chunk-size 32": chunked})
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""A small trainer with the seams of slime, so that the adapter's own logic is tested without a checkout.
+"""A small trainer with the patch points of slime, so that the adapter's own logic is tested without a checkout.
 
 It runs the real Megatron model on one rank, one sample at a time. tests/hosts/slime_driver.py runs slime itself.
 """
@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
-from megatron_kl.hosts.common.megatron_hooks import CHECKPOINT_SEAMS
-from megatron_kl.hosts.common.seams import Adapter
+from megatron_kl.hosts.common.megatron_checkpoints import CHECKPOINT_PATCH_POINTS
+from megatron_kl.hosts.common.patch_points import Adapter
 from megatron_kl.hosts.slime import hooks
 from tests.hosts import oracle
 from tests.support.loops import Loop
@@ -31,7 +31,9 @@ DEFAULTS = {
     "rollout_top_p": 1.0,
     "use_kl_loss": True,
 }
-ADAPTER = Adapter("slime", tested=[], seams=[seam for seam in hooks.SEAMS if seam not in CHECKPOINT_SEAMS])
+ADAPTER = Adapter(
+    "slime", tested=[], patch_points=[point for point in hooks.PATCH_POINTS if point not in CHECKPOINT_PATCH_POINTS]
+)
 stages = []  # of routing replay, with each scoring pass's prefix
 
 
@@ -144,8 +146,8 @@ class Actor:
     """`settings` is the YAML file's mapping. Other keywords are slime's arguments."""
 
     def __init__(self, models, settings, *, edit=None, **changes):
-        for seam in ADAPTER.seams:
-            sys.modules[seam.module] = sys.modules[__name__]
+        for point in ADAPTER.patch_points:
+            sys.modules[point.module] = sys.modules[__name__]
         self.loop = Loop(models.policy, [], edit=edit)
         self.policy = models.policy
         self.reference = models.reference
@@ -167,9 +169,8 @@ class Actor:
             "rewards": [row["reward"] for row in rows],
         }
         if sampler is not None:
-            data["rollout_log_probs"] = [
-                logprobs(load(sampler), row, oracle.TEMPERATURE).detach().float() for row in rows
-            ]
+            model = load(sampler)
+            data["rollout_log_probs"] = [logprobs(model, row, oracle.TEMPERATURE).detach().float() for row in rows]
         data_iterator = [argparse.Namespace(rollout_data=data)]
         os.environ["ROUTING_REPLAY_STAGE"] = "fallthrough"
         self.loop.load(self.reference)

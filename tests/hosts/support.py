@@ -66,6 +66,16 @@ def column(rows, name):
     return [row.get(name, 0.0) for row in rows]  # Megatron leaves out what isn't above 0
 
 
+def with_and_without(adapter, work):
+    """The variants of `work` for `measure`. An adapter without hooks only passes each call on."""
+
+    def stock():
+        with _support.patched(adapter, hooks=None):
+            work()
+
+    return {"stock": stock, "adapter": work}
+
+
 def measure(host, variants):
     """Print the time and peak memory of each of `variants`, which are functions that every rank calls."""
     from megatron_kl.app.bench import meters

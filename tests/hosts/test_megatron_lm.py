@@ -158,7 +158,7 @@ def _refusals(folder):
 
     def train(**given):
         megatron.training.get_args = lambda: argparse.Namespace(**{"kl_coef": 0.1, "ckpt_format": "torch_dist"} | given)
-        hooks.train(lambda model: None, model=model)
+        hooks.train(lambda: None, model=model)
 
     for given, message in [
         ({"moe_expert_rank_capacity_factor": 1.5}, "reruns a step that dropped tokens"),
@@ -184,18 +184,20 @@ def _console():
     from megatron_kl.settings import HostSettings
 
     hooks = megatron_lm._Hooks(HostSettings())
-    hooks.state = object.__new__(megatron_rl.Run)
+    hooks._rl = object.__new__(megatron_rl.MegatronRLHooks)
     sums = {}
 
-    def add_up(loss_dict, total_loss_dict, skipped_iter):
+    def add_up(loss_dict):
         for name, value in {**loss_dict, "advanced iterations": 1}.items():
-            total_loss_dict[name] = total_loss_dict.get(name, 0) + value
+            sums[name] = sums.get(name, 0) + value
 
     def shown_after(*means):
         sums.update(dict.fromkeys(sums, 0))
         for mean in means:
             losses = {} if mean is None else {"kl/mean": torch.tensor(mean)}
-            hooks.training_log(add_up, loss_dict=losses, total_loss_dict=sums, skipped_iter=0)
+            hooks.training_log(
+                functools.partial(add_up, losses), loss_dict=losses, total_loss_dict=sums, skipped_iter=0
+            )
         return float(sums["kl/mean"] / len(means)) if "kl/mean" in sums else None
 
     return [shown_after(None, 3.0), shown_after(None), shown_after(1.0, None, 2.0, None)]
@@ -226,7 +228,7 @@ def _install_and_uninstall():
 
 
 @wheel
-def test_the_adapter_is_idempotent_reversible_and_refuses_a_seam_that_moved():
+def test_the_adapter_is_idempotent_reversible_and_refuses_a_patch_point_that_moved():
     on_ranks(1, _install_and_uninstall)
 
 

@@ -67,11 +67,11 @@ def _controller(models):
     zieglers = {"kl_target": true_kl / 1.1, "kl_horizon": 8}
     trainer = Trainer(models, zieglers, global_batch_size=2, grpo_iterations=3)
     assert ["kl/mean" in step for step in trainer.rollout(sampler=models.sampler)] == [False] * 5 + [True]
-    assert trainer.run.controller.value == pytest.approx(0.5 * (1 + 0.1 * 4 / 8), rel=1e-4)
+    assert trainer.hooks.state.controller.value == pytest.approx(0.5 * (1 + 0.1 * 4 / 8), rel=1e-4)
     trainer = Trainer(models, zieglers)
     trainer.skipped = True
     trainer.rollout()
-    assert trainer.run.controller.value == 0.5
+    assert trainer.hooks.state.controller.value == 0.5
 
     trainer = Trainer(models, {"kl_penalty_step_lag": 1})
     means = [trainer.rollout(meanwhile=models.sampler)[0]["kl/mean"] for _ in range(3)]
@@ -104,6 +104,22 @@ def _refusals(models):
         trainer.drops_kl = True
         with pytest.raises(ValueError, match="didn't reach the loss"):
             trainer.rollout()
+
+
+def _scoring_order(models):
+    from tests.hosts import rl_stand_in
+
+    def reference_first(model, ref_state_dict):
+        model.load_state_dict(ref_state_dict)
+        return [rl_stand_in.compute_logprobs_batch(model, torch.float32) for _ in range(2)]
+
+    rl_stand_in.prepare_data_for_update = reference_first
+    with pytest.raises(ValueError, match=r"ran the scoring passes \['REFERENCE', 'REFERENCE'\]"):
+        rl_stand_in.Trainer(models, {}).rollout()
+
+
+def test_a_pass_is_known_by_the_weights_that_the_host_loaded_and_not_by_its_place(tiny):
+    on_ranks(1, _scoring_order, oracle.Models.of(tiny))
 
 
 def test_a_kl_that_cannot_act_is_refused_at_start_up_or_in_the_first_step(tiny):

@@ -27,7 +27,7 @@ def shifted(samples):
 def replay(lay_out=shifted, **changes):
     ids = [torch.tensor([each for kept in sample for each in kept], dtype=torch.int32) for sample in SETS]
     offsets = [torch.tensor([0, *map(len, sample)]).cumsum(0).tolist() for sample in SETS]
-    return head.Replay(**{"token_ids": ids, "offsets": offsets, **SAMPLES, **changes}, lay_out=lay_out)
+    return head.TopPReplay(**{"token_ids": ids, "offsets": offsets, **SAMPLES, **changes}, lay_out=lay_out)
 
 
 def test_each_set_follows_its_label_into_any_layout():

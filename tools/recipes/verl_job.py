@@ -119,7 +119,7 @@ def _trainer(config):
     trainer.use_reference_policy = ray_trainer.need_reference_policy(config)
     trainer.ref_in_actor = roles.model.lora.rank > 0
     if adapter.ADAPTER.hooks is not None:  # the launcher's checks, without its cluster
-        adapter.ADAPTER.hooks.run_ppo(lambda _: None, config)
+        adapter.ADAPTER.hooks.run_ppo(lambda: None, config=config)
     worker = engine_workers.ActorRolloutRefWorker(roles, "actor", distillation_config=config.distillation)
     if trainer.use_reference_policy and not trainer.ref_in_actor:
         worker.role = "actor and ref"  # verl looks for each word in it

@@ -1,1 +1,1 @@
-"""What the adapters share."""
+"""This package holds what the adapters share."""

@@ -1,4 +1,4 @@
-"""What start-up can't know, and the first step shows: whether the KL acts, and whether it measures noise."""
+"""The first step shows what start-up can't know: whether the KL acts, and whether it measures noise."""
 
 import contextlib
 from collections.abc import Iterator
@@ -9,14 +9,16 @@ from torch import Tensor
 from megatron_kl.distributed import groups
 from megatron_kl.hosts.common import noise
 from megatron_kl.mcore.model.chunks import Chunks
+from megatron_kl.mcore.model.streams import model_streams
 
-# The KL between two passes on the same weights that rounding can't reach. Half precision gives about 1e-3.
+# Rounding stays below these KLs between a host's scoring and training passes, which may pack their tokens differently.
+# Half precision gives about 1e-3.
 _ABOVE_FP32_ROUNDING = 1e-5
 _ABOVE_HALF_ROUNDING = 2e-2
 
 
 class FirstStep:
-    """Checks the first optimizer step that has a scored token. After that, and unless `pending`, it does nothing.
+    """A FirstStep checks the first optimizer step that has a scored token, if it is `pending`, and no later one.
 
     Inside a pass it only keeps tensors, so it adds no sync there.
     """
@@ -32,30 +34,33 @@ class FirstStep:
         self._tokens: list[Tensor] = []
         self._gaps: list[Tensor] = []
 
+    def _random_state(self) -> list[object]:
+        return [stream.get_state() for stream in model_streams(self._chunks.modules(), self._chunks.device).values()]
+
     def watch(self, kl: Tensor) -> None:
-        """`kl` is the per-token term that the host is about to add to its loss."""
+        """Watch for the gradient of `kl`, the per-token term that the host is about to add to its loss."""
         if self._pending:
             self._num_terms += 1
             if kl.requires_grad:
                 kl.register_hook(lambda grad: self._raises_loss.append((grad > 0).any()))
 
-    def count(self, mask: Tensor, *, logprobs: Tensor | None = None, old_logprobs: Tensor | None = None) -> None:
-        """Some of the step's tokens. Give `old_logprobs` only if a scoring pass took them on these same weights."""
+    def count(self, mask: Tensor, *, logprobs: Tensor | None, old_logprobs: Tensor | None) -> None:
+        """Count some of the step's tokens. Give `old_logprobs` only if they were scored on these same weights."""
         if self._pending:
             self._tokens.append((mask != 0).sum())
             if logprobs is not None and old_logprobs is not None:
                 self._gaps.append(torch.where(mask != 0, logprobs.detach() - old_logprobs, 0).square().sum() / 2)
 
     @contextlib.contextmanager
-    def checking(self, *, cause: str) -> Iterator[None]:
-        """Around an optimizer step, on every rank. `cause` says how this host's loss can miss the term."""
+    def checking(self, *, advice: str) -> Iterator[None]:
+        """Surround an optimizer step, on every rank. `advice` ends the error about a term that missed the loss."""
         if not self._pending:
             yield
             return
         self._forget()
-        before = noise.random_state(self._chunks)
+        before = self._random_state()
         yield
-        mine: list[float] = [self._num_terms, noise.random_state(self._chunks) != before]
+        mine: list[float] = [self._num_terms, self._random_state() != before]
         mine += [sum(part.item() for part in parts) for parts in (self._raises_loss, self._tokens, self._gaps)]
         world = self._chunks.world
         sums = torch.tensor(mine, dtype=torch.float64, device=groups.device_for(world))
@@ -63,7 +68,7 @@ class FirstStep:
         if num_terms and not tokens:
             return
         if not raises_loss:
-            raise ValueError(f"megatron-kl's KL term didn't reach the loss in the first step: {cause}")
+            raise ValueError(f"megatron-kl's KL term didn't reach the loss in the first step: {advice}")
         # Neither sign will do alone: Transformer Engine's attention advances the generator without any dropout.
         is_fp32 = self._chunks.config.params_dtype == torch.float32
         if drew_numbers and gap / tokens > (_ABOVE_FP32_ROUNDING if is_fp32 else _ABOVE_HALF_ROUNDING):

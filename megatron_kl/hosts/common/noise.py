@@ -1,12 +1,9 @@
 """An RL host scores its reference without dropout, so noise in the policy's pass would count as divergence."""
 
-from typing import Any
-
 import torch
 
 from megatron_kl.distributed import groups
 from megatron_kl.mcore.model.chunks import Chunks
-from megatron_kl.mcore.model.streams import model_streams
 
 ADVICE = (
     "The host scores its reference without that noise, so it would count as divergence even at equal weights. "
@@ -17,7 +14,7 @@ _DROPOUT_RATES = ("hidden_dropout", "attention_dropout", "dropout", "dropout_p",
 
 
 def refuse_known_noise(chunks: Chunks, *, in_loss: bool) -> None:
-    """At start-up, on every rank. A KL in the reward is taken from scoring passes, which have no dropout."""
+    """Raise on every rank if the model has noise. A KL in the reward comes from passes that have no dropout."""
     with groups.failing_together(chunks.world):
         source = _in_any_pass(chunks) or (_in_training(chunks) if in_loss else None)
         if source is not None:
@@ -42,8 +39,3 @@ def _in_training(chunks: Chunks) -> str | None:
             if isinstance(rate, float) and rate > 0:
                 return f"dropout ({type(module).__name__}.{name} is {rate:g})"
     return None
-
-
-def random_state(chunks: Chunks) -> list[Any]:
-    """A value that changes whenever this process, or a generator that the model holds, draws a random number."""
-    return [stream.get_state() for stream in model_streams(chunks.modules(), chunks.device).values()]

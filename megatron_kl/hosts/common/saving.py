@@ -1,4 +1,4 @@
-"""Our state inside a host's distributed checkpoints."""
+"""Save our state inside a host's distributed checkpoints or beside them, and restore it."""
 
 import shutil
 from collections.abc import Mapping
@@ -22,12 +22,12 @@ Saved = KLState | KLRegularizer
 
 
 def entries(state: Saved, metadata: Mapping[str, Any] | None = None) -> dict[str, Any]:
-    """What to add to a sharded state dict."""
+    """Return what to add to a sharded state dict."""
     return {_STATE: state.sharded_state_dict(metadata=metadata), _SETTINGS: values_of(state.settings, KLSettings)}
 
 
 def save_beside(state: Saved, checkpoint: str | Path) -> None:
-    """For a checkpoint that can't hold our entries: write them as a distributed one of our own, in its folder."""
+    """Write our entries as a distributed checkpoint of our own, in the folder of one that can't hold them."""
     folder = Path(checkpoint) / OWN_FOLDER
     with groups.failing_together(dist.group.WORLD):
         if dist.get_rank() == 0:

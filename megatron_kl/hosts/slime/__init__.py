@@ -1,4 +1,4 @@
-"""slime: the fused head in all three passes, and a coefficient and reference that survive a resume.
+"""slime gets the fused head in all three passes, and a coefficient and reference that survive a resume.
 
     --custom-megatron-init-path megatron_kl.hosts.slime.install
 
@@ -7,16 +7,16 @@ The settings are in MEGATRON_KL, or in a mapping `megatron_kl` in the file of --
 
 from typing import Any
 
-from megatron_kl.hosts.common.seams import Adapter
-from megatron_kl.hosts.slime.hooks import KEEP_OWN_HEAD, SEAMS, SlimeHooks
+from megatron_kl.hosts.common.patch_points import Adapter
+from megatron_kl.hosts.slime.hooks import KEEP_OWN_HEAD, PATCH_POINTS, SlimeHooks
 
 __all__ = ["ADAPTER", "KEEP_OWN_HEAD", "install", "uninstall"]
 
-ADAPTER: Adapter[SlimeHooks] = Adapter(SlimeHooks.host, tested=("commit 624b824a8",), seams=SEAMS)
+ADAPTER: Adapter[SlimeHooks] = Adapter(SlimeHooks.host, tested=("commit 624b824a8",), patch_points=PATCH_POINTS)
 
 
 def install(args: Any) -> None:
-    """The function for slime's --custom-megatron-init-path. `args` are slime's."""
+    """Patch slime, given its `args`. Name this function in --custom-megatron-init-path."""
     ADAPTER.install(ADAPTER.hooks or SlimeHooks(args))
 
 

@@ -2,14 +2,15 @@
 
 from typing import Any
 
+from megatron_kl import flags
 from megatron_kl._support import first_that_applies
-from megatron_kl.flags import flag
-from megatron_kl.hosts.common.hooks import read_settings, read_variable
-from megatron_kl.hosts.common.run_state import (
+from megatron_kl.hosts.common.megatron_checkpoints import check_checkpoint_format
+from megatron_kl.hosts.common.settings import (
     check_coefficient,
     check_for_rl_host,
     check_sampling,
     kl_settings,
+    read_variable,
     reference_settings,
 )
 from megatron_kl.settings import HostSettings
@@ -19,37 +20,46 @@ _WITHOUT_KL_IN_REWARD = ("grpo", "gspo", "cispo")
 
 
 def settings_of(args: Any) -> HostSettings:
-    """Those of the job's YAML file, over those of MEGATRON_KL."""
-    given = getattr(args, "megatron_kl", None) or {}
-    settings = read_settings("megatron_kl in --custom-config-path", given.items(), defaults=read_variable())
+    """Return the settings of the job's YAML file, over those of MEGATRON_KL."""
+    in_file = getattr(args, "megatron_kl", None) or {}
+    entries = [("megatron_kl in --custom-config-path", key, str(value).strip()) for key, value in in_file.items()]
+    settings = HostSettings(**read_variable() | flags.parse_values(HostSettings, entries))
     check_for_rl_host(settings, "slime")
     return settings
 
 
-def coefficient_name(args: Any) -> str:
-    """The argument that holds the coefficient in use. slime allows only one above 0."""
-    return "kl_coef" if args.kl_coef != 0 else "kl_loss_coef"
+def placement_of(args: Any) -> str | None:
+    """Return where slime puts its KL, if anywhere. It allows only one of its two coefficients above 0."""
+    if args.kl_coef != 0:
+        return "reward"
+    return "loss" if args.use_kl_loss else None
+
+
+def coefficient_name(placement: str | None) -> str:
+    return "kl_coef" if placement == "reward" else "kl_loss_coef"
 
 
 def check_actor(args: Any, settings: HostSettings) -> None:
     given = kl_settings(settings)
-    in_reward = args.kl_coef != 0
+    placement = placement_of(args)
     if given:
-        if not args.use_kl_loss and not in_reward:
+        if placement is None:
             raise ValueError(f"megatron-kl's {given[0]} needs slime's --use-kl-loss, or its --kl-coef above 0")
-        if obstacle := _keeps_kl_from_acting(args):
-            raise ValueError(f"megatron-kl's {given[0]} can't act, because {obstacle}")
+        if reason := _keeps_kl_from_acting(args):
+            raise ValueError(f"megatron-kl's {given[0]} can't act, because {reason}")
         # With top-p, slime records the sets that it sampled from, and every pass is renormalised over them.
         top_k = getattr(args, "rollout_top_k", -1)
         check_sampling(
             settings, {f"--rollout-top-k {top_k} and no --rollout-top-p": top_k > 0 and args.rollout_top_p == 1}
         )
-    name = coefficient_name(args)
-    check_coefficient(settings, host_coef=getattr(args, name), host_option=flag(name))
-    if in_reward and settings.kl_off_policy_ratio is not None:
+    name = coefficient_name(placement)
+    check_coefficient(settings, host_coef=getattr(args, name), host_option=flags.flag(name))
+    if placement == "reward" and settings.kl_off_policy_ratio is not None:
         raise ValueError("kl_off_policy_ratio only applies to --use-kl-loss")
     if getattr(args, "ref_update_interval", None) and reference_settings(settings):
         raise ValueError("--ref-update-interval conflicts with megatron-kl's reference schedule: choose one")
+    if settings.kl_target is not None or reference_settings(settings):
+        check_checkpoint_format(args)
 
 
 def _keeps_kl_from_acting(args: Any) -> str | None:

@@ -1,8 +1,8 @@
-"""slime's scoring on the fused head, with its top-p replay. Nothing here imports slime."""
+"""Score slime's tokens on the fused head, with its top-p replay. Nothing here imports slime."""
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -14,20 +14,13 @@ from megatron_kl.ops.request import Request
 Integers = Tensor | Sequence[int]
 
 
-class KeepSets(NamedTuple):
-    """As the ops take them."""
-
-    ids: Tensor
-    offsets: Tensor
-
-
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Replay:
-    """The sets that a micro-batch was sampled from. Each list has one entry for each sample.
+class TopPReplay:
+    """A TopPReplay holds the sets that a micro-batch was sampled from. Each list has one entry for each sample.
 
     Attributes:
         token_ids: Response token r of sample i was drawn from token_ids[i][offsets[i][r] : offsets[i][r + 1]].
-        lay_out: How slime makes this rank's labels [T] of the samples' tokens, with 0 for padding.
+        lay_out: With this, slime makes this rank's labels [T] of the samples' tokens, with 0 for padding.
     """
 
     token_ids: Sequence[Integers]
@@ -36,8 +29,8 @@ class Replay:
     response_lengths: Sequence[int]
     lay_out: Callable[[Sequence[Tensor]], Tensor]
 
-    def keep_sets(self, labels: Tensor) -> KeepSets:
-        """Each of the `labels` [T], followed by its recorded set.
+    def keep_sets(self, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the ops' `keep_ids` and `keep_offsets`: each of the `labels` [T], followed by its recorded set.
 
         slime adds the label to every set. So a token with an empty one, such as a tool's, has logprob 0.
         """
@@ -53,14 +46,14 @@ class Replay:
         ids = recorded[starts[numbers][rows] + places].to(labels.device, non_blocking=True)
         offsets = offsets.to(labels.device, non_blocking=True)
         ids[offsets[:-1]] = labels
-        return KeepSets(ids=ids, offsets=offsets)
+        return ids, offsets
 
     def _sizes(self) -> Tensor:
-        """A 0 for padding, and then the size of the recorded set of each token of each sample."""
+        """Return a 0 for padding, and then the size of the recorded set of each token of each sample."""
         sizes = [_on_host([0])]
         samples = zip(self.token_ids, self.offsets, self.total_lengths, self.response_lengths, strict=True)
-        for ids, given, total, response in samples:
-            offsets = _on_host(given)
+        for ids, recorded, total, response in samples:
+            offsets = _on_host(recorded)
             if len(offsets) != response + 1 or offsets[0] != 0 or offsets[-1] != len(ids) or (offsets.diff() < 0).any():
                 raise ValueError(
                     f"the {len(offsets)} rollout_top_p_token_offsets of a sample don't fit its {response} response "
@@ -71,7 +64,7 @@ class Replay:
 
 
 def loss_masks_on_host(rollout_data: Mapping[str, Any]) -> dict[int, Tensor]:
-    """Each sample's loss mask over all its tokens, by the id of its tensor of tokens. It takes one sync."""
+    """Return each sample's loss mask over all its tokens, by the id of its tensor of tokens. It takes one sync."""
     masks = rollout_data["loss_masks"]
     on_host = torch.cat(masks).cpu().ne(0).long().split([len(mask) for mask in masks])
     samples = zip(rollout_data["tokens"], on_host, strict=True)
@@ -85,7 +78,7 @@ def _on_host(values: Integers) -> Tensor:
 def score(
     deferred: DeferredHead,
     args: Any,
-    replay: Replay | None,
+    replay: TopPReplay | None,
     _stand_in: Tensor,
     tokens: Tensor,
     *_: Any,
@@ -96,23 +89,23 @@ def score(
 ) -> tuple[Tensor, Tensor | None]:
     """With its first three arguments bound, this stands in for slime's `calculate_log_probs_and_entropy`.
 
-    Returns the logprobs [T, 1], over the replayed sets if there are any, and the whole vocabulary's entropy [T].
+    It returns the logprobs [T, 1], over the replayed sets if there are any, and the whole vocabulary's entropy [T].
     `num_in_loss` is how many of the tokens the loss mask keeps. Without it, the head takes a sync to count them.
     """
     assert deferred.held is not None
     # A KL in the reward and distillation use the logprobs of tool tokens too.
     needs_all = args.kl_coef != 0 or getattr(args, "use_opd", False)
-    sets = None if replay is None else replay.keep_sets(tokens)
+    keep_ids, keep_offsets = (None, None) if replay is None else replay.keep_sets(tokens)
     num_scored = len(tokens) if needs_all else num_in_loss
     request = Request(
         labels=tokens[None],
         mask=None if needs_all else deferred.held.loss_mask,
         temperature=getattr(args, "rollout_temperature", 1.0),
         entropy=with_entropy,
-        keep_ids=None if sets is None else sets.ids,
-        keep_offsets=None if sets is None else sets.offsets,
+        keep_ids=keep_ids,
+        keep_offsets=keep_offsets,
         num_scored=num_scored,
-        num_with_set=None if sets is None else num_scored,
+        num_with_set=None if replay is None else num_scored,
     )
     scores = deferred.score(request)
     if scores.entropy is None:

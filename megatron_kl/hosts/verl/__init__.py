@@ -1,4 +1,4 @@
-"""verl: the fused head in its Megatron engine, our estimators, and a resumable coefficient and rolling reference.
+"""verl gets the fused head in its Megatron engine, our estimators, and a resumable coefficient and reference.
 
     MEGATRON_KL="kl_target=0.05,kl_penalty_step_lag=4"      or MEGATRON_KL=1 for the fused head alone
 
@@ -9,9 +9,8 @@ import dataclasses
 import sys
 
 from megatron_kl._support import announce
-from megatron_kl.hosts.common.hooks import read_variable
-from megatron_kl.hosts.common.run_state import check_for_rl_host
-from megatron_kl.hosts.common.seams import Adapter
+from megatron_kl.hosts.common.patch_points import Adapter
+from megatron_kl.hosts.common.settings import check_for_rl_host, read_variable
 from megatron_kl.hosts.verl import distillation, driver, head, worker
 from megatron_kl.rl.controllers import make_controller
 from megatron_kl.settings import HostSettings
@@ -35,7 +34,10 @@ class _Hooks(driver.DriverHooks, worker.WorkerHooks):
 
 
 ADAPTER: Adapter[_Hooks] = Adapter(
-    _Hooks.host, tested=("0.9.1",), seams=[*driver.SEAMS, *worker.SEAMS, *head.SEAMS, *distillation.SEAMS], lazy=True
+    _Hooks.host,
+    tested=("0.9.1",),
+    patch_points=[*driver.PATCH_POINTS, *worker.PATCH_POINTS, *head.PATCH_POINTS, *distillation.PATCH_POINTS],
+    lazy=True,
 )
 
 
@@ -49,7 +51,7 @@ def settings_from(text: str) -> HostSettings:
 
 
 def install(settings: str = "1") -> None:
-    """`settings` is "1", or key=value pairs with commas between. The variable MEGATRON_KL sees to this call."""
+    """Patch verl. `settings` is "1", or key=value pairs with commas between. Setting MEGATRON_KL makes this call."""
     chosen = settings_from(settings)
     hooks = ADAPTER.hooks
     if hooks is None or hooks.settings != chosen:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from megatron_kl._support import first_that_applies
-from megatron_kl.hosts.common.run_state import check_sampling, kl_settings, reference_settings
+from megatron_kl.hosts.common.settings import check_sampling, kl_settings, reference_settings
 from megatron_kl.settings import HostSettings
 
 
@@ -12,7 +12,7 @@ def refusal(settings: HostSettings, reason: str) -> ValueError:
 
 
 def check_job(settings: HostSettings, *, engine: str, in_loss: bool, in_reward: bool | None) -> None:
-    """`engine` is the actor's strategy. `in_reward` is None in a worker, which doesn't see that switch."""
+    """Check the actor's `engine` and the KL's placement. `in_reward` is None in a worker, which can't see it."""
     of_reference = reference_settings(settings)
     if not in_loss and in_reward is False and kl_settings(settings):
         raise refusal(
@@ -36,7 +36,7 @@ def check_distillation(settings: HostSettings, loss_config: Any) -> None:
 
 
 def has_sampler_logprobs(rollout: Any) -> bool:
-    """Whether the `rollout_log_probs` of this rollout config are those of the distribution that was sampled."""
+    """Return whether this rollout config's `rollout_log_probs` are those of the distribution that was sampled."""
     if not rollout.get("calculate_log_probs"):
         return False
     if rollout.name == "vllm":
@@ -46,20 +46,20 @@ def has_sampler_logprobs(rollout: Any) -> bool:
 
 
 def check_rollout(settings: HostSettings, config: Any) -> None:
-    """`config` is the whole job's."""
+    """Check how the job samples. `config` is the whole job's."""
     rollout = config.actor_rollout_ref.rollout
-    faults = {
+    biases = {
         f"rollout.top_p={rollout.top_p}": rollout.top_p < 1,
         f"rollout.top_k={rollout.top_k}": rollout.top_k > 0,
         "rollout.temperature=0": rollout.temperature <= 0,
         "rollout.calculate_log_probs=False": not rollout.get("calculate_log_probs"),
         f"{rollout.name}'s raw logprobs at a temperature of {rollout.temperature}": not has_sampler_logprobs(rollout),
     }
-    check_sampling(settings, faults)
+    check_sampling(settings, biases)
 
 
 def check_reward(settings: HostSettings, config: Any) -> None:
-    """For a job with `use_kl_in_reward`."""
+    """Check a job that has `use_kl_in_reward`."""
     if kl_settings(settings) and config.algorithm.adv_estimator == "gdpo":
         raise refusal(settings, "adv_estimator=gdpo ignores the KL in the reward: use use_kl_loss")
     trainer = config.trainer

@@ -1,4 +1,4 @@
-"""verl's top-k distillation loss and its metrics, from the student's logprobs at the teacher's ids."""
+"""Compute verl's top-k distillation loss and its metrics from the student's logprobs at the teacher's ids."""
 
 import functools
 import importlib
@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_kl.hosts.common.seams import Seam
+from megatron_kl.hosts.common.patch_points import PatchPoint
 
 LOSS_MODE = "forward_kl_topk"
 ANOTHER_LOSS = f"a top-k loss other than verl's {LOSS_MODE}"
@@ -17,7 +17,7 @@ _MEGATRON_LOSSES = "verl.trainer.distillation.megatron.losses"
 
 
 def stock_loss_config(loss_function: Any) -> Any:
-    """The `DistillationLossConfig` of verl's own top-k loss. None for any other loss, which may read the logits."""
+    """Return the config of verl's own top-k loss, or None for any other loss, which may read the logits."""
     loss_function = inspect.unwrap(loss_function)
     losses = importlib.import_module(_LOSSES)
     megatron_losses = importlib.import_module(_MEGATRON_LOSSES)
@@ -32,7 +32,7 @@ def stock_loss_config(loss_function: Any) -> Any:
 def top_k_outputs(
     logprobs: Tensor, *, student_ids: Tensor, teacher_ids: Tensor, teacher_logprobs: Tensor, floor: float | None
 ) -> dict[str, Tensor]:
-    """What verl's Megatron loss returns for each token, under its names.
+    """Return what verl's Megatron loss returns for each token, under its names.
 
     With the student's p and the teacher's q at the teacher's ids, both raised to at least e^floor:
 
@@ -69,14 +69,18 @@ def top_k_outputs(
 
 
 def _is_among(ids: Tensor, others: Tensor) -> Tensor:
-    """Row by row, and without a [..., K, K] comparison."""
+    """Return which `ids` are among their row's `others`, without a [..., K, K] comparison."""
     ordered = others.sort(-1).values.contiguous()
     places = torch.searchsorted(ordered, ids.to(ordered.dtype).contiguous())
     return ordered.gather(-1, places.clamp(max=ordered.shape[-1] - 1)) == ids
 
 
-SEAMS = [
-    Seam(_LOSSES, "distillation_ppo_loss", "distillation_config student_logits"),
-    Seam(_LOSSES, "compute_topk_loss", "student_logits"),
-    Seam(_MEGATRON_LOSSES, "compute_forward_kl_topk", "student_logits teacher_topk_log_probs teacher_topk_ids"),
+PATCH_POINTS = [
+    PatchPoint(_LOSSES, "distillation_ppo_loss", parameters=("distillation_config", "student_logits")),
+    PatchPoint(_LOSSES, "compute_topk_loss", parameters=("student_logits",)),
+    PatchPoint(
+        _MEGATRON_LOSSES,
+        "compute_forward_kl_topk",
+        parameters=("student_logits", "teacher_topk_log_probs", "teacher_topk_ids"),
+    ),
 ]

@@ -1,4 +1,4 @@
-"""In verl's launcher and driver: the start-up checks, and the estimator and controller of `use_kl_in_reward`."""
+"""In verl's launcher and driver, these hooks check the job and give `use_kl_in_reward` our estimator and controller."""
 
 import copy
 import dataclasses
@@ -6,6 +6,7 @@ import functools
 import json
 import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,18 +14,18 @@ import torch
 from torch import Tensor
 
 from megatron_kl._support import patched, warn_once
-from megatron_kl.hosts.common.hooks import VARIABLE, Hooks
-from megatron_kl.hosts.common.run_state import RunState, check_coefficient, host_term, kl_settings, measure_samples
-from megatron_kl.hosts.common.seams import Original, Seam
+from megatron_kl.hosts.common.hooks import Hooks
+from megatron_kl.hosts.common.patch_points import Original, PatchPoint
+from megatron_kl.hosts.common.run_state import RunState, measure_samples
+from megatron_kl.hosts.common.settings import VARIABLE, check_coefficient, host_term, kl_settings
 from megatron_kl.hosts.verl import checks, distillation
-from megatron_kl.rl.controllers import (
-    AdaptiveKLController,
-    FixedKLController,
-    KLController,
-    make_controller,
-)
+from megatron_kl.rl.controllers import AdaptiveKLController, FixedKLController, KLController, make_controller
 from megatron_kl.rl.kl_term import KLTerm
 
+_ALGOS = "verl.trainer.ppo.core_algos"
+_TRAINER = "verl.trainer.ppo.ray_trainer"
+_SEPARATE_TRAINER = "verl.experimental.separation.ray_trainer"
+_V1_TRAINER = "verl.trainer.ppo.v1.trainer_base"
 _CONTROLLER_FILE = "megatron_kl_controller.json"
 
 
@@ -34,14 +35,14 @@ class DriverHooks(Hooks[RunState]):
     _checks_advantages = False  # until they have shown that they have the reward's KL
     _has_penalized = False
 
-    def validate_config(self, original: Original, config: Any, **others: Any) -> None:
-        original(config, **others)
+    def validate_config(self, original: Original, *, config: Any) -> None:
+        original()
         self._check(config)
 
-    def run_ppo(self, original: Original, config: Any, **others: Any) -> Any:
+    def run_ppo(self, original: Original, *, config: Any) -> Any:
         """The fully asynchronous launcher never validates its config."""
         self._check(config)
-        return original(config, **others)
+        return original()
 
     def _check(self, config: Any) -> None:
         actor = config.actor_rollout_ref.actor
@@ -50,11 +51,11 @@ class DriverHooks(Hooks[RunState]):
         checks.check_rollout(self.settings, config)
         if in_reward:
             checks.check_reward(self.settings, config)
-        teaching: Any = config.get("distillation") or {}
+        distilling: Any = config.get("distillation") or {}
         loss_mode = ""
-        if teaching.get("enabled"):
-            checks.check_distillation(self.settings, teaching.distillation_loss)
-            loss_mode = teaching.distillation_loss.loss_mode
+        if distilling.get("enabled"):
+            checks.check_distillation(self.settings, distilling.distillation_loss)
+            loss_mode = distilling.distillation_loss.loss_mode
         self.can_fuse(
             {
                 f"the engine {actor.strategy}": actor.strategy != "megatron",
@@ -65,16 +66,16 @@ class DriverHooks(Hooks[RunState]):
         if actor.use_kl_loss:
             check_coefficient(self.settings, host_coef=actor.kl_loss_coef, host_option="kl_loss_coef")
 
-    def get_runtime_env(self, original: Original, **arguments: Any) -> Any:
+    def get_runtime_env(self, original: Original) -> Any:
         """The workers of a cluster that is already running don't inherit the launcher's environment."""
-        runtime_env = original(**arguments)
+        runtime_env = original()
         job = json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}"))
         # Ray refuses a variable that both the submitted job and its driver set.
         if VARIABLE not in job.get("runtime_env", {}).get("env_vars", {}):
             runtime_env["env_vars"][VARIABLE] = self._text
         return runtime_env
 
-    def get_kl_controller(self, _original: Original, kl_ctrl: Any) -> KLController:
+    def get_kl_controller(self, _original: Original, *, kl_ctrl: Any) -> KLController:
         settings = self.settings
         host_term(settings, placement="reward")  # for its warning, which is of most use before the first rollout
         check_coefficient(settings, host_coef=kl_ctrl.kl_coef, host_option="kl_ctrl.kl_coef")
@@ -88,13 +89,13 @@ class DriverHooks(Hooks[RunState]):
             )
         return make_controller(dataclasses.replace(settings, kl_coef=coef, kl_unit="sequence_mean"), group=None)
 
-    def apply_kl_penalty(self, original: Original, data: Any, kl_ctrl: Any, kl_penalty: str = "kl") -> Any:
+    def apply_kl_penalty(self, original: Original, *, data: Any, kl_ctrl: Any, kl_penalty: str) -> Any:
         self._has_penalized = True
         with patched(self, _reward_term=host_term(self.settings, placement="reward")):
             if self.settings.kl_target is None:
-                return original(data, kl_ctrl, kl_penalty)
+                return original()
             # verl would hand the controller the estimator's mean. It gets the tokens, and verl only its coefficient.
-            result = original(data, FixedKLController(kl_ctrl.value, group=None), kl_penalty)
+            result = original(kl_ctrl=FixedKLController(kl_ctrl.value, group=None))
             logprobs = data.batch["old_log_probs"]
             ref_logprobs = data.batch["ref_log_prob"]
             kl = sys.modules[_ALGOS].kl_penalty(logprobs, ref_logprobs, kl_penalty)
@@ -106,10 +107,10 @@ class DriverHooks(Hooks[RunState]):
         kl_ctrl.step()
         return result
 
-    def compute_advantage(self, original: Original, data: Any, **others: Any) -> Any:
+    def compute_advantage(self, original: Original, *, data: Any) -> Any:
         """Once, the advantages are also taken from other rewards. If they stay the same, they have no KL."""
         if not self._checks_advantages:
-            return original(data, **others)
+            return original()
         if not self._has_penalized:
             raise checks.refusal(self.settings, "this trainer takes its advantages without verl's apply_kl_penalty")
         other = copy.copy(data)
@@ -118,8 +119,8 @@ class DriverHooks(Hooks[RunState]):
         # Reversed, with ties broken, so that advantages which only rank a group's samples change too.
         other.batch["token_level_rewards"] = 1e-3 * torch.arange(1, len(rewards) + 1)[:, None] - rewards
         with torch.random.fork_rng([]):
-            other = original(other, **others)
-        result = original(data, **others)
+            other = original(data=other)
+        result = original()
         if torch.equal(result.batch["advantages"], other.batch["advantages"]):
             raise checks.refusal(
                 self.settings,
@@ -129,30 +130,30 @@ class DriverHooks(Hooks[RunState]):
         self._checks_advantages = False
         return result
 
-    def kl_penalty(self, original: Original, logprob: Tensor, ref_logprob: Tensor, kl_penalty: str) -> Tensor:
+    def kl_penalty(self, original: Original, *, logprob: Tensor, ref_logprob: Tensor) -> Tensor:
         """verl calls this for other things than the reference too, such as a teacher. Those keep its formula."""
         if self._reward_term is None:
-            return original(logprob, ref_logprob, kl_penalty)
+            return original()
         return self._reward_term.estimate(logprob, ref_logprob)
 
     def save_trainer(self, original: Original, trainer: Any) -> Any:
         _save_controller(trainer, step=trainer.global_steps)
-        return original(trainer)
+        return original()
 
     def load_trainer(self, original: Original, trainer: Any) -> Any:
-        result = original(trainer)
+        result = original()
         _load_controller(trainer, step=trainer.global_steps)
         return result
 
-    def fit_compute_advantage(self, original: Original, trainer: Any, **arguments: Any) -> Any:
+    def fit_compute_advantage(self, original: Original, trainer: Any) -> Any:
         """FullyAsyncTrainer has its own save and load, in a class that Ray owns. This reaches its instance."""
         if hasattr(trainer, "current_param_version") and "_save_checkpoint" not in vars(trainer):
             _load_controller(trainer, step=trainer.current_param_version)
             trainer._save_checkpoint = functools.partial(_save_async_trainer, trainer, trainer._save_checkpoint)
-        return original(trainer, **arguments)
+        return original()
 
 
-def _save_async_trainer(trainer: Any, save: Original) -> Any:
+def _save_async_trainer(trainer: Any, save: Callable[[], Any]) -> Any:
     _save_controller(trainer, step=trainer.current_param_version)
     return save()
 
@@ -182,21 +183,17 @@ def _load_controller(trainer: Any, *, step: int) -> None:
         warn_once(f"{path} doesn't exist, so the KL coefficient starts afresh.")
 
 
-_ALGOS = "verl.trainer.ppo.core_algos"
-_TRAINER = "verl.trainer.ppo.ray_trainer"
-_SEPARATE_TRAINER = "verl.experimental.separation.ray_trainer"
-_V1_TRAINER = "verl.trainer.ppo.v1.trainer_base"
-SEAMS = [
-    Seam("verl.utils.config", "validate_config", "config", DriverHooks.validate_config),
-    Seam("verl.trainer.main_ppo", "run_ppo", "config", DriverHooks.run_ppo),
-    Seam("verl.trainer.constants_ppo", "get_ppo_ray_runtime_env", "", DriverHooks.get_runtime_env),
-    Seam(_ALGOS, "get_kl_controller", "kl_ctrl", DriverHooks.get_kl_controller),
-    Seam(_ALGOS, "kl_penalty", "logprob ref_logprob kl_penalty", DriverHooks.kl_penalty),
-    Seam(_TRAINER, "apply_kl_penalty", "data kl_ctrl kl_penalty", DriverHooks.apply_kl_penalty),
-    Seam(_TRAINER, "compute_advantage", "data", DriverHooks.compute_advantage),
-    Seam(_TRAINER, "RayPPOTrainer._save_checkpoint", "self", DriverHooks.save_trainer),
-    Seam(_TRAINER, "RayPPOTrainer._load_checkpoint", "self", DriverHooks.load_trainer),
-    Seam(_SEPARATE_TRAINER, "SeparateRayPPOTrainer._fit_compute_advantage", "batch", DriverHooks.fit_compute_advantage),
-    Seam(_V1_TRAINER, "PPOTrainer._save_checkpoint", "self", DriverHooks.save_trainer),
-    Seam(_V1_TRAINER, "PPOTrainer._load_checkpoint", "self", DriverHooks.load_trainer),
+PATCH_POINTS = [
+    PatchPoint("verl.utils.config", "validate_config", DriverHooks.validate_config),
+    PatchPoint("verl.trainer.main_ppo", "run_ppo", DriverHooks.run_ppo),
+    PatchPoint("verl.trainer.constants_ppo", "get_ppo_ray_runtime_env", DriverHooks.get_runtime_env),
+    PatchPoint(_ALGOS, "get_kl_controller", DriverHooks.get_kl_controller),
+    PatchPoint(_ALGOS, "kl_penalty", DriverHooks.kl_penalty, parameters=("kl_penalty",)),
+    PatchPoint(_TRAINER, "apply_kl_penalty", DriverHooks.apply_kl_penalty),
+    PatchPoint(_TRAINER, "compute_advantage", DriverHooks.compute_advantage),
+    PatchPoint(_TRAINER, "RayPPOTrainer._save_checkpoint", DriverHooks.save_trainer),
+    PatchPoint(_TRAINER, "RayPPOTrainer._load_checkpoint", DriverHooks.load_trainer),
+    PatchPoint(_SEPARATE_TRAINER, "SeparateRayPPOTrainer._fit_compute_advantage", DriverHooks.fit_compute_advantage),
+    PatchPoint(_V1_TRAINER, "PPOTrainer._save_checkpoint", DriverHooks.save_trainer),
+    PatchPoint(_V1_TRAINER, "PPOTrainer._load_checkpoint", DriverHooks.load_trainer),
 ]

@@ -5,7 +5,8 @@ import argparse
 import pytest
 import torch
 
-from megatron_kl.hosts.common.run_state import check_for_rl_host, host_term
+from megatron_kl.hosts.common.rollout_batch import Phase, RolloutBatch
+from megatron_kl.hosts.common.settings import check_for_rl_host, host_term
 from megatron_kl.ops.request import Request
 from megatron_kl.settings import HostSettings
 from tests.hosts import float64_divergence, support
@@ -14,7 +15,7 @@ from tests.support.models import VOCAB, load
 from tests.support.ranks import on_ranks
 
 TOKENS = torch.tensor([[5, 9, 3, 7, 1, 8], [2, 2, 6, 4, 9, 1], [7, 3, 3, 8, 5, 6]])
-ARGS = argparse.Namespace(grpo_kl_beta=0.5, rl_default_top_p=0, rl_default_top_k=-1)
+ARGS = argparse.Namespace(grpo_kl_beta=0.5, rl_default_top_p=0, rl_default_top_k=-1, rl_default_temperature=1)
 
 
 def _dense_kl_on_regrouped_rows(folder, other, **divergence):
@@ -23,33 +24,32 @@ def _dense_kl_on_regrouped_rows(folder, other, **divergence):
     loop = Loop(other, [], {"tp": 2, "sequence_parallel": True})
     settings = HostSettings(kl_penalty_step_lag=1, kl_vocab_size=VOCAB, **divergence)
     check_for_rl_host(settings, "Megatron RL", allow_dense=True)
-    state = RunState(loop.model, settings, host_coef=0.5)
+    state = RunState(loop.model, settings, host_coef=0.5, placement="loss")
+    batch = RolloutBatch()
     state.take_over_head()
-    with state.reference_pass():
+    with state.reference_pass(batch):
         pass
     state.finish()
     loop.load(folder)
 
-    def forward(tokens):
-        return loop.model[0](tokens, torch.arange(6).expand_as(tokens), None)
+    def score(tokens):
+        stand_in = loop.model[0](tokens, torch.arange(6).expand_as(tokens), None)[:, :-1]
+        return state.score_slice(batch, stand_in, Request(labels=tokens[:, 1:], temperature=0.7), tokens=tokens)
 
     with state.deferred.holding_back(row_numbers=True):
-        with state.reference_pass(), torch.no_grad():
+        with state.reference_pass(batch), torch.no_grad():
             for tokens in TOKENS.split(2):
-                forward(tokens)
-                state.keep_teacher(tokens)
+                score(tokens)
         tokens = TOKENS[[2, 0]]
-        stand_in = forward(tokens)[:, :-1]
-        request = Request(labels=tokens[:, 1:], temperature=0.7)
-        term = host_term(settings, placement="loss")
-        scores = state.score_against_teacher(stand_in, request, tokens=tokens, term=term)
+        with batch.running(Phase.TRAINING):
+            scores = score(tokens)
 
     p, q = ((load(each)(tokens).logits[:, :-1] / 0.7).log_softmax(-1) for each in (folder, other))
     logprobs = p.gather(2, tokens[:, 1:, None])[..., 0]
     name = settings.kl_estimator
     kl = (p.exp() * (p - q)).sum(-1) if name == "full" else float64_divergence.divergence(name, p, q)
     wanted = -logprobs + 0.5 * kl
-    torch.testing.assert_close(state.penalized(-scores.logprobs, scores.kl).double(), wanted, rtol=0, atol=2e-5)
+    torch.testing.assert_close((0.5 * scores.kl - scores.logprobs).double(), wanted, rtol=0, atol=2e-5)
     assert state.finish() == {"kl/coef": 0.5, "kl/ref_step": 0}
 
 
@@ -66,18 +66,21 @@ def test_the_dense_divergences_of_a_host_that_slices_its_logits_and_regroups_its
 
 def _gradient_of_megatron_rls_loss(folder, settings):
     """Two tokens with probabilities 0.8 and 0.2, sampled by 0.6 and 0.4, and a uniform reference."""
-    from megatron_kl.hosts.megatron_rl import Run
+    from megatron_kl.hosts.megatron_rl import MegatronRLHooks
 
-    def without_advantages(current_logprobs, **_):
-        return torch.zeros_like(current_logprobs), None
+    def without_advantages(**_):
+        return torch.zeros(1, 2), None
 
     logits = torch.tensor([[0.8, 0.2]]).log().requires_grad_()
     sampler = torch.tensor([[0.6, 0.4]])
-    loss, _ = Run(ARGS, Loop(folder, []).model, settings).loss(
+    loss, _ = MegatronRLHooks(ARGS, Loop(folder, []).model, settings).calculate_grpo_loss(
         without_advantages,
         current_logprobs=logits.log_softmax(1),
         old_logprobs=sampler.log(),
         ref_logprobs=torch.full((1, 2), 0.5).log(),
+        inference_logprobs=None,
+        seq_starts=None,
+        seq_lengths=None,
     )
     return torch.autograd.grad((sampler * loss).sum(), logits)[0][0, 0].item()
 

@@ -170,8 +170,9 @@ def _engine(folder, other, saved):
     torch.testing.assert_close(distilled, stock_distilled, rtol=1e-4, atol=1e-5)
     with pytest.warns(UserWarning, match="calculate_sum_pi_squared"):
         torch.testing.assert_close(Worker(folder, other, "1").step(calculate_sum_pi_squared=True)[0], stock)
+    policy, reference = load(folder), load(other)
     gaps = [
-        (logprobs(load(folder), row, 0.7) - logprobs(load(other), row, 0.7))[torch.tensor(row["loss_mask"]).bool()]
+        (logprobs(policy, row, 0.7) - logprobs(reference, row, 0.7))[torch.tensor(row["loss_mask"]).bool()]
         for row in ROWS
     ]
     exact = torch.cat(gaps).square().mean().item() / 2
@@ -279,8 +280,7 @@ def _measure(folder, other):
 
     # verl's entropy_from_logits_with_chunking isn't a variant, because its own backward pass raises.
     worker = Worker(folder, other, "1")
-    changes = {"stock": adapter.ADAPTER.unwrap, "adapter": adapter.ADAPTER.wrap}
-    support.measure("verl", {name: lambda change=change: (change(), worker.step()) for name, change in changes.items()})
+    support.measure("verl", support.with_and_without(adapter.ADAPTER, worker.step))
     return True
 
 

@@ -5,9 +5,10 @@ in building them with ours, in fp32.
 """
 
 import contextlib
-import copy
 import functools
+import multiprocessing.util
 import os
+import pickle
 import types
 from pathlib import Path
 
@@ -107,16 +108,21 @@ def _prepare_process():
     EngineRegistry.get_engine_cls = classmethod(lambda _, model_type, backend: engines[model_type])
 
 
-@functools.cache
-def _defaults(*groups):
-    with hydra.initialize_config_module("verl.trainer.config", version_base=None):
-        return hydra.compose("ppo_trainer", list(groups))
+def _defaults(groups):
+    """Hydra takes a second to read verl's files, so all the ranks of a test run share one reading for each engine."""
+    saved = Path(multiprocessing.util.get_temp_dir(), "-".join(["verl", *groups]))
+    if not saved.exists():
+        with hydra.initialize_config_module("verl.trainer.config", version_base=None):
+            config = hydra.compose("ppo_trainer", groups)
+        own = saved.with_suffix(f".{os.getpid()}")
+        own.write_bytes(pickle.dumps(config))
+        own.replace(saved)
+    return pickle.loads(saved.read_bytes())
 
 
 def compose(*overrides):
-    """Hydra takes a second to read verl's files, so it does that once for each engine."""
     groups = [word for word in overrides if word.startswith("model_engine=")]
-    config = copy.deepcopy(_defaults(*groups))
+    config = _defaults(groups)
     for override in OverridesParser.create().parse_overrides([word for word in overrides if word not in groups]):
         OmegaConf.update(config, override.key_or_group, override.value(), force_add=override.is_add())
     return config
@@ -226,7 +232,8 @@ class Job:
             return nested(found[0])
 
         if sampler is not None:
-            drawn = [logprobs(load(sampler), row, 0.7).detach().float() for row in rows]
+            model = load(sampler)
+            drawn = [logprobs(model, row, 0.7).detach().float() for row in rows]
             columns["rollout_log_probs"] = nested(drawn)
         if bypass:
             columns["old_log_probs"] = columns["rollout_log_probs"]

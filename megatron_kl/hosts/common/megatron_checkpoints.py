@@ -1,4 +1,4 @@
-"""Hooks in Megatron-LM's save and load, for the hosts that use those."""
+"""Keep our state in the checkpoints of the hosts that save and load with Megatron-LM's functions."""
 
 import dataclasses
 import sys
@@ -10,12 +10,14 @@ from torch.utils._pytree import tree_map
 from megatron_kl._support import patched
 from megatron_kl.hosts.common import saving
 from megatron_kl.hosts.common.hooks import Hooks, S
-from megatron_kl.hosts.common.seams import Original, Seam
+from megatron_kl.hosts.common.patch_points import Original, PatchPoint
 from megatron_kl.mcore import core
+
+_MODULE = "megatron.training.checkpointing"
 
 
 def check_checkpoint_format(args: Any) -> None:
-    """For a job whose coefficient or reference would be lost without our state."""
+    """Refuse the formats that can't hold our state, in a job whose coefficient or reference depends on it."""
     if getattr(args, "save", None) and args.ckpt_format not in ("torch_dist", "torch"):
         raise ValueError(f"the KL state is saved with --ckpt-format torch_dist or torch, not {args.ckpt_format}")
     kind = getattr(args, "non_persistent_ckpt_type", None)
@@ -26,11 +28,11 @@ def check_checkpoint_format(args: Any) -> None:
         )
 
 
-class MegatronHooks(Hooks[S]):
+class CheckpointHooks(Hooks[S]):
     def generate_state_dict(
-        self, original: Original, *, args: Any, iteration: int | None = None, model_sd_kwargs: Any = None, **others: Any
+        self, original: Original, *, args: Any, iteration: int | None, model_sd_kwargs: dict[str, Any] | None
     ) -> Any:
-        state_dict = original(args=args, iteration=iteration, model_sd_kwargs=model_sd_kwargs, **others)
+        state_dict = original()
         # A load asks for this too, with no iteration. Ours is read later, when the adapter has its model.
         if self.state is None or iteration is None or args.ckpt_format != "torch_dist":
             return state_dict
@@ -41,25 +43,25 @@ class MegatronHooks(Hooks[S]):
         state_dict.update(ours)
         return state_dict
 
-    def save_checkpoint(self, original: Original, *, iteration: int, **others: Any) -> Any:
+    def save_checkpoint(self, original: Original, *, iteration: int, non_persistent_ckpt: bool) -> Any:
         args = _args()
-        if self.state is not None and args.ckpt_format == "torch" and not others.get("non_persistent_ckpt"):
+        if self.state is not None and args.ckpt_format == "torch" and not non_persistent_ckpt:
             # First, because Megatron's own save ends by marking the checkpoint as complete.
             saving.save_beside(self.state, _folder(args.save, iteration))
-        return original(iteration=iteration, **others)
+        return original()
 
-    def load_checkpoint(self, original: Original, *, optimizer: Any, **others: Any) -> Any:
+    def load_checkpoint(self, original: Original, *, optimizer: Any) -> Any:
         checkpointing = core("dist_checkpointing")
         load = checkpointing.load
         loads: list[tuple[str, int | None]] = []
 
-        def noting(sharded_state_dict: Any, checkpoint_dir: Any, *rest: Any, **options: Any) -> Any:
+        def recording_load(sharded_state_dict: Any, checkpoint_dir: Any, *rest: Any, **options: Any) -> Any:
             loaded = load(sharded_state_dict, checkpoint_dir, *rest, **options)
             loads.append((str(checkpoint_dir), loaded.get("iteration")))
             return loaded
 
-        with patched(checkpointing, load=noting):
-            result = original(optimizer=optimizer, **others)
+        with patched(checkpointing, load=recording_load):
+            result = original()
         iteration = result[0]
         if loads:
             folder, saved_iteration = loads[0]
@@ -87,10 +89,9 @@ def _folder(root: str, iteration: int) -> str:
     return sys.modules[_MODULE].get_checkpoint_name(root, iteration, return_base_dir=True)
 
 
-_MODULE = "megatron.training.checkpointing"
-CHECKPOINT_SEAMS = [
-    Seam(_MODULE, "generate_state_dict", "args iteration model_sd_kwargs", MegatronHooks.generate_state_dict),
-    Seam(_MODULE, "save_checkpoint", "iteration", MegatronHooks.save_checkpoint),
-    Seam(_MODULE, "get_checkpoint_name", "iteration return_base_dir"),
-    Seam(_MODULE, "load_checkpoint", "optimizer", MegatronHooks.load_checkpoint),
+CHECKPOINT_PATCH_POINTS = [
+    PatchPoint(_MODULE, "generate_state_dict", CheckpointHooks.generate_state_dict),
+    PatchPoint(_MODULE, "save_checkpoint", CheckpointHooks.save_checkpoint),
+    PatchPoint(_MODULE, "load_checkpoint", CheckpointHooks.load_checkpoint),
+    PatchPoint(_MODULE, "get_checkpoint_name", parameters=("iteration", "return_base_dir")),
 ]
