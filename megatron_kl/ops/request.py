@@ -82,6 +82,18 @@ class Request(NamedTuple):
                 flat[name] = value.detach().reshape(tokens, *value.shape[dims:]).contiguous()
         return self._replace(**flat)
 
+    def take(self, tokens: slice | Tensor) -> "Request":
+        """Return the flattened and arranged request for some of its tokens, each at most once. The counts are lost."""
+        names = [name for name in PER_TOKEN_INPUTS if name not in KEEP_SETS and getattr(self, name) is not None]
+        taken = {name: getattr(self, name)[tokens] for name in names}
+        if self.keep_ids is not None and self.keep_offsets is not None:
+            sizes = self.keep_offsets.diff()[tokens].long()
+            offsets = torch.nn.functional.pad(sizes.cumsum(0), (1, 0))
+            shifts = (self.keep_offsets[:-1][tokens] - offsets[:-1]).repeat_interleave(sizes)
+            taken["keep_ids"] = self.keep_ids[shifts + torch.arange(len(shifts), device=shifts.device)]
+            taken["keep_offsets"] = offsets
+        return self._replace(**taken, num_scored=None, num_with_set=None, gathered=None)
+
     def gathers_ids(self) -> bool:
         return self.ids is not None or self.ref_top_ids is not None or self.keep_ids is not None
 

@@ -102,6 +102,13 @@ def arrange(*, request: Request) -> GatheredIds:
     return _arrange(request, require=per_token.require)
 
 
+def arranged(request: Request) -> Request:
+    """Return a flat request that has its `vocab_size`, with its ids checked and arranged unless they already are."""
+    if request.gathered is not None or not request.gathers_ids():
+        return request
+    return request._replace(gathered=arrange(request=request))
+
+
 def arrange_and_validate(request: Request) -> tuple[GatheredIds, Tensor]:
     """Return what `arrange` would, and in place of its errors one boolean on the device: whether all is well."""
     verdicts: list[Tensor] = []
