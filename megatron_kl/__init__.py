@@ -21,6 +21,7 @@ _HOMES = {
     "flatten_trajectories": "rl.flow",
     "kl_estimate": "ops.estimators",
     "kl_penalized_advantages": "rl.advantages",
+    "loss_from_hidden": "ops.fused_loss",
     "reference_step": "rl.schedules",
     "register_estimator": "ops.divergences",
     "scaled_step": "rl.grad_scaler",
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
     from megatron_kl.mcore.step.regularizer import KLRegularizer as KLRegularizer
     from megatron_kl.ops.divergences import register_estimator as register_estimator
     from megatron_kl.ops.estimators import kl_estimate as kl_estimate
+    from megatron_kl.ops.fused_loss import loss_from_hidden as loss_from_hidden
     from megatron_kl.ops.request import Scores as Scores
     from megatron_kl.ops.score import score_hidden as score_hidden
     from megatron_kl.ops.score import score_logits as score_logits

@@ -1,5 +1,7 @@
 """`score`, which every caller goes through, and the two public ops that wrap it."""
 
+from typing import Any
+
 from torch import Tensor
 
 from megatron_kl.distributed import groups
@@ -178,7 +180,7 @@ def score_hidden(
             is an error.
         num_with_set: With `num_scored` and keep sets, how many of those tokens have a set that isn't empty.
     """
-    source = Hidden(
+    source, request = hidden_and_request(
         hidden=hidden,
         weight=weight,
         ref_hidden=ref_hidden,
@@ -189,10 +191,9 @@ def score_hidden(
         fp32_logits=fp32_logits,
         chunk_size=chunk_size,
         weight_grad=weight_grad,
-    )
-    request = Request(
         labels=labels,
         mask=mask,
+        temperature=temperature,
         ref_logprobs=ref_logprobs,
         old_logprobs=old_logprobs,
         ids=ids,
@@ -211,7 +212,14 @@ def score_hidden(
         num_scored=num_scored,
         num_with_set=num_with_set,
     )
-    return score(source, _at_temperature(request, temperature), vocab_size=vocab_size, tp_group=tp_group)
+    return score(source, request, vocab_size=vocab_size, tp_group=tp_group)
+
+
+def hidden_and_request(*, temperature: float | Tensor, **arguments: Any) -> tuple[Hidden, Request]:
+    """Sort the arguments of `score_hidden` into the two records that `score` takes."""
+    source = Hidden(**{name: value for name, value in arguments.items() if name in Hidden._fields})
+    request = Request(**{name: value for name, value in arguments.items() if name not in Hidden._fields})
+    return source, _at_temperature(request, temperature)
 
 
 def _at_temperature(request: Request, temperature: float | Tensor) -> Request:
