@@ -42,6 +42,7 @@ class KLSettings:
     )
     kl_jsd_beta: float = option(0.5, "the reference's share of jsd's mixture; 0 is forward and 1 is full")
     kl_rest: Rest = option("tail", "what becomes of the tokens outside a top-k reference")
+    kl_fraction: float = option(1.0, "the share of each optimizer step's data that the reference scores")
     kl_penalty_step_lag: int | None = option(None, "the reference is the policy of this many steps ago")
     kl_ref_step: int | None = option(None, "the reference is the policy of this step, and step 0's until then")
     kl_ref_reset_interval: int | None = option(None, "reset the reference to the policy every so many steps")
@@ -73,6 +74,11 @@ class RegularizerSettings(KLSettings):
     aggregation: Aggregation = option("token-mean", "how per-token losses become one")
     norm_length: float | None = option(None, "the constant that seq-mean-token-sum-norm divides by")
     temperature: float = option(1.0, "the temperature at which tokens are sampled and scored")
+
+    @property
+    def uses_kl(self) -> bool:
+        """Say whether a reference is kept."""
+        return self.kl_coef != 0 or self.kl_log_always or self.kl_log_initial
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

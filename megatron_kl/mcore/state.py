@@ -4,14 +4,17 @@ import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from megatron_kl._support import check_format
+from megatron_kl.distributed import groups
 from megatron_kl.mcore import core
 from megatron_kl.mcore.model.chunks import Chunks
 from megatron_kl.mcore.swap import ModelReference
 from megatron_kl.rl.controllers import FixedKLController, PIKLController, make_controller
+from megatron_kl.rl.fraction import Share, draw_share
 from megatron_kl.rl.schedules import make_schedule
 from megatron_kl.settings import KLSettings
 
@@ -41,6 +44,8 @@ class KLState:
         self.controller = make_controller(settings, chunks.world)
         self.steps_done = 0
         self._external = external
+        # Megatron gives each pipeline stage another seed, and all ranks have to draw the same share.
+        self._seed = 0 if settings.kl_fraction == 1 else groups.gather_objects(torch.initial_seed(), chunks.world)[0]
         self._reference: _BatchReference | None = None
 
     @contextlib.contextmanager
@@ -58,6 +63,13 @@ class KLState:
         )
         if advance:
             self.rolling.advance()
+
+    def draw_share(self, count: int, *, minibatch: int, multiple: int = 1) -> Share:
+        """Return which of an optimizer step's `count` units the reference scores in the open rollout batch."""
+        fraction = self.settings.kl_fraction
+        return draw_share(
+            count, fraction, seed=self._seed, step=self.steps_done, minibatch=minibatch, multiple=multiple
+        )
 
     def observe(
         self,
@@ -80,12 +92,16 @@ class KLState:
                 kl, mask, seq_tokens=seq_tokens, log_ratio=log_ratio, importance_ratio=importance_ratio
             )
 
-    def finish(self, updated: bool = True) -> Mapping[str, float | None]:
-        """End the rollout batch on every rank, and return its metrics. `updated` is False if no weight moved."""
+    def finish(self, updated: bool = True, *, num_sequences: int | None = None) -> Mapping[str, float | None]:
+        """End the rollout batch on every rank, and return its metrics. `updated` is False if no weight moved.
+
+        With `kl_fraction`, the controller hasn't seen all of the batch's `num_sequences`, which Ziegler's rule counts.
+        """
         reference = self._take_reference()
         coef = self.controller.value
         # While the reference is the policy, a KL of 0 says nothing about the coefficient.
-        mean = self.controller.step(update=updated and not reference.equals_policy)
+        unseen = {} if self.settings.kl_fraction == 1 else {"num_sequences": num_sequences}
+        mean = self.controller.step(update=updated and not reference.equals_policy, **unseen)
         if self.rolling is not None:
             if not reference.advanced:
                 self.rolling.advance(updated)
@@ -123,6 +139,8 @@ class KLState:
             "controller": self.controller.state_dict(),
             "reference": None,
         }
+        if self.settings.kl_fraction != 1:
+            state["seed"] = self._seed
         snapshots = {}
         if self.rolling is not None:
             state["reference"] = self.rolling.state_dict(snapshots=False)
@@ -145,4 +163,5 @@ class KLState:
         if not isinstance(self.controller, FixedKLController):
             self.controller.load_state_dict(state["controller"])
         self.steps_done = state["step"]
+        self._seed = state.get("seed", self._seed)
         self._reference = None

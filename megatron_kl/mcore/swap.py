@@ -110,6 +110,10 @@ class ModelReference(RollingReference):
         with super().borrowed():
             yield
 
+    def _idle_device_memory(self) -> list[torch.Tensor]:
+        # A host may have offloaded the gradients, and left their tensors without storage.
+        return [each for each in self._chunks.grad_buffers() if not each.is_cpu and each.untyped_storage().nbytes()]
+
     def _show(self, snapshot: Snapshot, *, share: float | None = None) -> None:
         super()._show(snapshot, share=share)
         refresh_caches(self._chunks.modes())

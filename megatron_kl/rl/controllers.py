@@ -87,10 +87,11 @@ class KLController:
             kl=kl, mask=mask, seq_tokens=seq_tokens, log_ratio=log_ratio, importance_ratio=importance_ratio
         )
 
-    def step(self, *, update: bool = True) -> float | None:
+    def step(self, *, update: bool = True, num_sequences: int | None = None) -> float | None:
         """End the batch: all-reduce what was observed, update the coefficient, and return the mean KL.
 
-        With no tokens or a non-finite KL it returns None, and the coefficient stays.
+        With no tokens or a non-finite KL it returns None, and the coefficient stays. `num_sequences` is the batch's
+        size, if only a share of it was observed.
         """
         batch = self._observed.reduce(self.group)
         self._observed = ObservedTokens()
@@ -106,7 +107,7 @@ class KLController:
             )
         self.last_input = self._input_from(batch)
         if update and self.last_input is not None:
-            self._answer(self.last_input, batch.sequences)
+            self._answer(self.last_input, num_sequences or batch.sequences)
         return batch.mean(batch.observed, self.unit).value
 
     def _input_from(self, batch: BatchKL) -> float | None:

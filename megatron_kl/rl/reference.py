@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from megatron_kl._support import check_format
 from megatron_kl.distributed import groups
@@ -126,7 +127,9 @@ class RollingReference:
         if self._average is not None and share is not None:
             self._weights.fold_into(self._average, share=share)
             self._averaged = True
-        with self._policy_kept_in(self._backup):
+        is_snapshot = self.step in self._needed_next()
+        idle = [] if is_snapshot else self._idle_device_memory()
+        with self._weights.borrow(idle) as on_device, self._policy_kept_in(on_device or self._backup):
             yield
         self._swapped = True
 
@@ -139,6 +142,10 @@ class RollingReference:
         self._check_not_lost()
         with self._policy_kept_in(self._spare_copy() if self._swapped else self._backup):
             yield
+
+    def _idle_device_memory(self) -> list[Tensor]:
+        """Return flat buffers that nothing reads during a swap. While they are zero, the policy waits there."""
+        return []
 
     def _spare_copy(self) -> Snapshot:
         if self._spare is None:
@@ -160,6 +167,7 @@ class RollingReference:
             raise
         if not self._restore():
             raise RuntimeError(_LOST)
+        self._policy = self._backup  # so that nothing holds on to borrowed memory
 
     def _restore(self, *, timeout: float | None = None) -> bool:
         if self._displaced and not self._errors.all_arrive(timeout=timeout):
@@ -181,7 +189,7 @@ class RollingReference:
         return self._find(-1 if self._external else self.source_step)
 
     def _find(self, step: int | None) -> Snapshot:
-        return self._backup if step == self.step else self._slots[self._labels.index(step)]
+        return self._policy if step == self.step else self._slots[self._labels.index(step)]
 
     def _show(self, snapshot: Snapshot, *, share: float | None = None) -> None:
         if snapshot is not self._policy or self._displaced:
@@ -201,9 +209,7 @@ class RollingReference:
         """End the step. `updated` is False if all its optimizer steps were skipped, which leaves an EMA alone."""
         if not self._swapped:
             raise RuntimeError("each step has to swap the reference in once, because that is what takes its snapshot")
-        needed = {-1} if self._external else self.schedule.needed(self.step + 1)
-        if self._keep_initial:
-            needed |= {0}
+        needed = self._needed_next()
         self._labels = [label if label in needed else None for label in self._labels]
         if self.step in needed:
             free = self._labels.index(None)
@@ -214,6 +220,11 @@ class RollingReference:
             self._last_change = self.step
         self.step += 1
         self._swapped = self._averaged = False
+
+    def _needed_next(self) -> set[int]:
+        """Return the steps whose snapshots outlast this one."""
+        needed = {-1} if self._external else self.schedule.needed(self.step + 1)
+        return needed | {0} if self._keep_initial else needed
 
     def mark_skipped(self) -> None:
         """For a loop that has to advance early: the step that it ended didn't update the policy after all."""

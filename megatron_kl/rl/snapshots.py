@@ -1,7 +1,8 @@
 """Keep host copies of a model's weights, split over the ranks that hold the same ones."""
 
+import contextlib
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -110,6 +111,30 @@ class SplitWeights:
             name: piece.view(dtype)[: tensor.numel()].view(tensor.shape)
             for (name, tensor), (dtype, _), piece in zip(self.owned.items(), layout, pieces, strict=True)
         }
+
+    @contextlib.contextmanager
+    def borrow(self, buffers: Sequence[Tensor]) -> Iterator[Snapshot | None]:
+        """Yield a snapshot in the flat `buffers`, or None unless they have the room and hold only zeros there.
+
+        They are zero again afterwards.
+        """
+        memory = [buffer.data.view(torch.uint8) for buffer in buffers]
+        used = [0] * len(memory)
+        snapshot = {}
+        for (name, tensor), (_, size) in zip(self.owned.items(), self._layout(widen=False), strict=True):
+            index = next((index for index, each in enumerate(memory) if used[index] + size <= len(each)), None)
+            if index is not None:
+                snapshot[name] = memory[index][used[index] :][: tensor.nbytes].view(tensor.dtype).view(tensor.shape)
+                used[index] += size
+        borrowed = [each[:size] for each, size in zip(memory, used, strict=True) if size]
+        if len(snapshot) < len(self.owned) or any(each.any() for each in borrowed):
+            yield None
+            return
+        try:
+            yield snapshot
+        finally:
+            for each in borrowed:
+                each.zero_()
 
     def capture(self, snapshot: Snapshot) -> None:
         """Copy the model into `snapshot`."""

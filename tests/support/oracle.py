@@ -123,7 +123,7 @@ class _PI:
 
 
 class Oracle:
-    """Takes `train`'s options, and returns its metrics."""
+    """Takes `train`'s options, and returns its metrics. `draw` names the sequences that `kl_fraction` scores."""
 
     def __init__(self, model, rows, **options):
         self.rows, self.option, self.policy = rows, options.get, load(model)
@@ -192,9 +192,17 @@ class Oracle:
             refs, starts = ([self._score(model, row) for row in rows] for model in (reference, self.policy))
         kls = [self._kl(start, ref) for start, ref in zip(starts, refs, strict=True)]
         items = list(zip(rows, refs, starts, self._penalised(rows, refs, kls), strict=True))
-        parts, losses, norms = self.option("optimizer_steps", 1), [], []
+        parts, losses, norms, measured = self.option("optimizer_steps", 1), [], [], []
+        has_anchors = all("logprobs" in row for row in rows) and not self.option("recompute_old_logprobs")
+        has_start_pass = not has_anchors or (self.placement != "loss" and self.option("kl_source") != "sampler")
         for part in range(parts):
-            terms = [self._token_losses(*item) for item in items[size * part // parts : size * (part + 1) // parts]]
+            mine = items[size * part // parts : size * (part + 1) // parts]
+            drawn = self.option("draw", lambda count, **_: range(count))(len(mine), step=step, minibatch=part)
+            with torch.no_grad():
+                for row, ref, start, _ in (mine[index] for index in drawn):
+                    measured.append((row, ref, start if has_start_pass else self._score(self.policy, row)))
+            shares = [len(mine) / len(drawn) * (index in drawn) for index in range(len(mine))]
+            terms = [self._token_losses(*item, share) for item, share in zip(mine, shares, strict=True)]
             loss = _aggregate(terms, self.option("aggregation", "token-mean"), self.option("norm_length"))
             self.adam.zero_grad()
             loss.backward()
@@ -206,17 +214,20 @@ class Oracle:
         unit = {"token": "token-mean", "sequence_mean": "seq-mean-token-mean"}.get(
             self.option("kl_unit", "token"), "sum"
         )
+        sequences = sum(len(values) > 0 for values in kls)
+        rows, refs, starts = zip(*measured, strict=True)
+        kls = [self._kl(start, ref) for start, ref in zip(starts, refs, strict=True)]
         mean, coef = _aggregate(kls, unit, None).item(), self.coef
         is_external = self.fixed is not None or self.top_k
         if self.option("kl_target") and (is_external or (source if source is not None else 0) != step):
-            self._adapt(rows, kls, starts, refs, unit)
+            self._adapt(rows, kls, starts, refs, unit, sequences)
         metrics = {"loss": statistics.fmean(losses), "grad_norm": statistics.fmean(norms), "kl/mean": mean}
         return {"step": step, **metrics, "kl/coef": coef, "kl/ref_step": source}
 
-    def _adapt(self, rows, kls, starts, refs, unit):
+    def _adapt(self, rows, kls, starts, refs, unit, sequences):
         kl, target = _aggregate(kls, unit, None).item(), self.option("kl_target")
         if horizon := self.option("kl_horizon"):
-            self.coef *= 1 + _clip(kl / target - 1, 0.2) * sum(len(values) > 0 for values in kls) / horizon
+            self.coef *= 1 + _clip(kl / target - 1, 0.2) * sequences / horizon
             return
         if self.estimator not in DENSE:
             ratios = [
@@ -243,7 +254,7 @@ class Oracle:
             return [gain - self.coef * kl.flip(0).cumsum(0).flip(0) for gain, kl in pairs]
         return [gain for gain, _ in pairs]
 
-    def _token_losses(self, row, ref, start, gain):
+    def _token_losses(self, row, ref, start, gain, share):
         now, sampler = self._score(self.policy, row), _scored(row, row["logprobs"]) if "logprobs" in row else None
         ratio = (now[1] - (start[1] if sampler is None or self.option("recompute_old_logprobs") else sampler)).exp()
         loss = torch.maximum(-gain * ratio, -gain * ratio.clamp(0.8, 1.2))
@@ -256,4 +267,4 @@ class Oracle:
         if self.placement != "loss":
             return loss
         is_weighted = self.estimator not in DENSE and self.option("kl_off_policy_ratio", True)
-        return loss + self.coef * self._kl(now, ref) * (ratio.detach() if is_weighted else 1)
+        return loss + share * self.coef * self._kl(now, ref) * (ratio.detach() if is_weighted else 1)

@@ -184,10 +184,6 @@ class TrainOptions(RegularizerSettings, PromptOptions, JobOptions):
         """Return whether sampling leaves tokens out."""
         return self.top_p < 1 or self.top_k is not None
 
-    @property
-    def uses_kl(self) -> bool:
-        return self.kl_coef != 0 or self.kl_log_always or self.kl_log_initial
-
     def ineffective_options(self, *, distils: bool) -> list[str]:
         """Return a sentence for each option that is set, and that the others leave without effect."""
         reference = " ".join(["ref_model", *SCHEDULE_SETTINGS, "kl_snapshot_dir"])

@@ -42,7 +42,7 @@ def compare(
     teacher = Teacher(borrowed=False, resplit=Resplit.between(teacher=reference, policy=policy))
     tasks = [Task(request._replace(top_k=options.ref_top_k), keep=teacher) for request in requests]
     with reference.scoring():
-        references = run_pass(replay, reference, reference_head, tasks, shares_draws=False).scored
+        references = run_pass([replay], reference, reference_head, tasks, shares_draws=False).scored
 
     requests = [request._replace(estimator=options.kl_estimator, jsd_beta=options.kl_jsd_beta) for request in requests]
     # The divergence to the reference's top k scores the policy's hidden states once more.
@@ -52,7 +52,7 @@ def compare(
         for request, result in zip(requests, references, strict=True)
     ]
     with policy.scoring():
-        policies = run_pass(replay, policy, policy_head, tasks).scored
+        policies = run_pass([replay], policy, policy_head, tasks).scored
 
     scored = []
     for request, (ref_scores, _), (scores, kept) in zip(requests, references, policies, strict=True):

@@ -74,7 +74,7 @@ class Evaluation:
         weights = []
         for start in range(0, len(rollouts), options.batch_size):
             batch = rollouts[start : start + options.batch_size]
-            local = RankBatches(batch, self._sampler.fields, options, trainer.chunks, steps=1)
+            local = RankBatches(batch, self._sampler.fields, options, trainer.chunks, step=None)
             measured = trainer.kl.evaluate(
                 forward_step_func=_forward_step,
                 data_iterator=[iter(local.batches) for _ in trainer.chunks.wrapped],

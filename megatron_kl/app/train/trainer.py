@@ -126,11 +126,13 @@ class Trainer:
 
     def _prepare(self, rollouts: Sequence[Rollout]) -> list[MiniBatch]:
         """Do everything before the first update: the reference's pass, and the advantages."""
-        local = RankBatches(rollouts, self._fields, self._options, self.chunks, steps=self._options.optimizer_steps)
+        self.optimizer.zero_grad()  # here, so that the policy can wait in the gradients' memory during the swap
+        local = RankBatches(rollouts, self._fields, self._options, self.chunks, step=self.kl.steps_done)
         minibatches = self.kl.prepare(
             forward_step_func=self._forward_step,
             data_iterator=[zip(local.rows, local.batches, strict=True) for _ in self.chunks.wrapped],
             num_microbatches=local.counts,
+            kl_shares=local.kl_shares,
             **VARIABLE_SHAPES,
         )
         # One more for filler, whose advantage is 0.
@@ -143,8 +145,9 @@ class Trainer:
         """Take the optimizer steps, and return the gradient's norm for each that wasn't skipped."""
         self.optimizer.set_lr(lr)
         norms = []
-        for minibatch in minibatches:
-            self.optimizer.zero_grad()
+        for index, minibatch in enumerate(minibatches):
+            if index:
+                self.optimizer.zero_grad()
             self.kl.train(minibatch)
             self.is_mid_update = True
             if (norm := self.optimizer.step()) is not None:

@@ -124,6 +124,12 @@ class Chunks:
     def ddp_option(self, name: str) -> bool:
         return bool(getattr(getattr(self.wrapped[0], "ddp_config", None), name, False))
 
+    def grad_buffers(self) -> list[Tensor]:
+        """Return DDP's flat buffers of gradients."""
+        # On a bare module, `buffers` is torch's method.
+        lists = [getattr(chunk, name, ()) for chunk in self.wrapped for name in ("buffers", "expert_parallel_buffers")]
+        return [buffer.grad_data for each in lists if isinstance(each, list) for buffer in each]
+
     def replica_group(self, name: str, tensor: Tensor) -> groups.Group:
         """The ranks that hold this same tensor."""
         is_expert = ".experts." in name or not getattr(tensor, "allreduce", True)

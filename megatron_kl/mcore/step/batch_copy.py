@@ -4,11 +4,12 @@ It goes through `pickle`, in memory. `copy.deepcopy` builds on the same protocol
 TensorDict's, which part the fields that share memory, and it makes several Python calls for each id in a list.
 """
 
+import contextlib
 import dataclasses
 import io
 import pickle
 import types
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
@@ -28,21 +29,46 @@ _SHARED = (Shared, types.ModuleType, torch.nn.Parameter, Dataset, DataLoader, to
 _MODULES_OF_LOCKS = ("_thread", "threading", "multiprocessing.synchronize")
 
 
+class BatchSnapshot:
+    """A snapshot reads a batch's Python objects once. Types, cycles and memory that fields share carry over to copies.
+
+    What a batch only refers to, such as a model or a file, isn't copied.
+    """
+
+    def __init__(self, batch: object) -> None:
+        structure = io.BytesIO()
+        pickler = _Pickler(structure, batch=batch)
+        self._kind = type(batch)
+        with self._refusing():
+            pickler.dump(batch)
+        self._structure = structure.getvalue()
+        self._set_aside = _with_copied_arrays(pickler.set_aside)
+
+    def copy(self, *, is_last: bool = False) -> Any:
+        """Return the batch as it was. The last copy may take the snapshot's own arrays."""
+        set_aside = self._set_aside if is_last else _with_copied_arrays(self._set_aside)
+        with self._refusing():
+            return _Unpickler(io.BytesIO(self._structure), set_aside=set_aside).load()
+
+    @contextlib.contextmanager
+    def _refusing(self) -> Iterator[None]:
+        try:
+            yield
+        except (TypeError, AttributeError, LookupError, RecursionError, pickle.PickleError) as error:
+            raise ValueError(
+                "the forward step runs several times, each on its own copy of the batch, but Python can't copy this "
+                f"{self._kind.__name__}: {error!r}. Put the items of what can be read only once in a list, and give a "
+                "class of your own __getstate__ and __setstate__."
+            ) from error
+
+
 def copy_batch(batch: T) -> T:
-    """Types, cycles and memory that is shared between fields carry over. What a batch only refers to isn't copied."""
-    structure = io.BytesIO()
-    pickler = _Pickler(structure, batch=batch)
-    try:
-        pickler.dump(batch)
-        copies = copy_arrays(value for value in pickler.set_aside if _is_array(value))
-        structure.seek(0)
-        return _Unpickler(structure, set_aside=[copies.get(id(value), value) for value in pickler.set_aside]).load()
-    except (TypeError, AttributeError, LookupError, RecursionError, pickle.PickleError) as error:
-        raise ValueError(
-            f"the forward step runs several times, each on its own copy of the batch, but Python can't copy this "
-            f"{type(batch).__name__}: {error!r}. Put the items of what can be read only once in a list, and give a "
-            "class of your own __getstate__ and __setstate__."
-        ) from error
+    return BatchSnapshot(batch).copy(is_last=True)
+
+
+def _with_copied_arrays(values: list[Any]) -> list[Any]:
+    copies = copy_arrays(filter(_is_array, values))
+    return [copies.get(id(value), value) for value in values]
 
 
 def _is_array(value: object) -> bool:

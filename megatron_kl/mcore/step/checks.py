@@ -1,15 +1,16 @@
 """Refuse settings that conflict or would be ignored, and models and data that `KLRegularizer` can't score."""
 
 import dataclasses
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
-from megatron_kl._support import check_choice, check_temperature
+from megatron_kl._support import check_choice, check_number, check_temperature
 from megatron_kl.distributed import groups
 from megatron_kl.mcore.head.output_layer import defined_by_megatron
 from megatron_kl.mcore.model.chunks import Chunks
 from megatron_kl.ops.divergences import REVERSE_KL
 from megatron_kl.rl.aggregation import check_aggregation
 from megatron_kl.rl.controllers import make_controller
+from megatron_kl.rl.fraction import Share, check_fraction
 from megatron_kl.rl.kl_term import KLTerm
 from megatron_kl.rl.policy_loss import ImportanceSampling
 from megatron_kl.rl.schedules import make_schedule
@@ -127,6 +128,32 @@ def check_settings(settings: RegularizerSettings) -> None:
             "importance_sampling compares recomputed logprobs with the sampler's: set recompute_old_logprobs"
         )
     correction_of(settings)
+    check_fraction(settings.kl_fraction)
+    if settings.kl_fraction != 1 and not settings.uses_kl:
+        raise ValueError("kl_fraction has no effect with a coefficient of 0: set kl_log_always to measure the KL")
+    check_fraction_fits_placement(settings, coef=settings.kl_coef)
+
+
+def check_fraction_fits_placement(settings: RegularizerSettings, *, coef: float) -> None:
+    if settings.kl_fraction != 1 and settings.kl_placement != "loss" and coef > 0:
+        raise ValueError(
+            f"kl_fraction needs the KL in the loss, or only logged. In the {settings.kl_placement}, a reweighted share "
+            "would bias the gradient, because advantages are normalised and clipped."
+        )
+
+
+def checked_shares(shares: Sequence[Share], *, counts: list[int], fraction: float) -> list[Share]:
+    """Return a loop's own `kl_shares`, with their indices in order. `counts` are its optimizer steps' micro-batches."""
+    if fraction == 1:
+        raise ValueError("kl_shares goes with a kl_fraction below 1")
+    if len(shares) != len(counts):
+        raise ValueError(f"kl_shares has {len(shares)} entries, but there are {len(counts)} optimizer steps")
+    checked = []
+    for (indices, weight), count in zip(shares, counts, strict=True):
+        if not 0 < len(indices) == len(set(indices).intersection(range(count))):
+            raise ValueError(f"kl_shares must name one or more of {count} micro-batches, each once, got {indices}")
+        checked.append(Share(indices=sorted(indices), weight=check_number("a weight in kl_shares", weight)))
+    return checked
 
 
 def check_passed_reference(passed: Collection[str], *, term: KLTerm, precomputed: bool) -> None:

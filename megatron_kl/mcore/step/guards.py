@@ -41,13 +41,13 @@ class CallGuard:
         return bool(any_has_changed_mode)
 
     def note_training_pass(self) -> None:
-        gradients = _main_grads(self._chunks) if _why_finalised_once(self._chunks) else []
+        gradients = self._chunks.grad_buffers() if _why_finalised_once(self._chunks) else []
         self._finalised_version = gradients[0]._version if gradients else None
 
     def _holds_finalised_gradients(self) -> bool:
         if self._finalised_version is None:
             return False
-        gradients = _main_grads(self._chunks)
+        gradients = self._chunks.grad_buffers()
         # Zeroing them counts as a new version, which spares an ordinary loop a look at their values.
         return gradients[0]._version == self._finalised_version and any(each.any() for each in gradients)
 
@@ -64,14 +64,6 @@ def _check_same_call(*, lowest: int, highest: int) -> None:
         f"some ranks train minibatch {lowest} and some {highest}, but a minibatch's loss is normalised over all "
         "ranks: shuffle them with the same seed everywhere"
     )
-
-
-def _main_grads(chunks: Chunks) -> list[Tensor]:
-    """Return DDP's buffers."""
-    buffers = [
-        getattr(chunk, name, ()) for chunk in chunks.wrapped for name in ("buffers", "expert_parallel_buffers")
-    ]  # on a bare module, `buffers` is torch's method
-    return [buffer.grad_data for each in buffers if isinstance(each, list) for buffer in each]
 
 
 def _why_finalised_once(chunks: Chunks) -> str | None:
@@ -106,7 +98,7 @@ def kl_above_rounding(per_token: list[Tensor], chunks: Chunks, *, num_tokens: in
 
 def check_equal_models_agree(minibatch: MiniBatch, chunks: Chunks) -> None:
     """The same weights have scored `minibatch` as the reference and as the policy."""
-    per_token = [_divergence(micro) for micro in minibatch.microbatches]
+    per_token = [_divergence(micro) * minibatch.share.weight for micro in minibatch.in_share()]
     if kl := kl_above_rounding(per_token, chunks, num_tokens=minibatch.num_tokens):
         raise ValueError(
             f"the reference has the policy's own weights, yet the KL between them is {kl:.3g}. The model or the "
@@ -116,8 +108,8 @@ def check_equal_models_agree(minibatch: MiniBatch, chunks: Chunks) -> None:
 
 
 def _divergence(micro: MicroBatch) -> Tensor:
-    assert micro.start is not None
-    if micro.start.dense_kl is not None:
-        return micro.start.dense_kl.abs()
+    assert micro.measured is not None
+    if micro.measured.dense_kl is not None:
+        return micro.measured.dense_kl.abs()
     assert micro.ref_logprobs is not None
-    return (micro.start.logprobs - micro.ref_logprobs).square() / 2
+    return (micro.measured.logprobs - micro.ref_logprobs).square() / 2

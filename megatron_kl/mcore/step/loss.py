@@ -7,11 +7,10 @@ import torch
 from torch import Tensor
 
 from megatron_kl.distributed import groups
-from megatron_kl.mcore.head.head import Task
+from megatron_kl.mcore.head.head import HeadResult, Task
 from megatron_kl.mcore.model.chunks import Chunks
-from megatron_kl.mcore.step.microbatch import Current, MicroBatch, MiniBatch, start_scores
+from megatron_kl.mcore.step.microbatch import Current, MicroBatch, MiniBatch, policy_scores
 from megatron_kl.mcore.step.setup import Setup, policy_task
-from megatron_kl.ops.request import Scores
 from megatron_kl.rl.kl_term import KLTerm
 from megatron_kl.rl.meters import flattened
 
@@ -20,19 +19,20 @@ class Loss:
     """One pass over a minibatch takes this loss.
 
     Args:
-        is_start: Whether the pass runs on the starting weights and is the first to, so that it measures them.
+        on_start_weights: Whether the model still has the weights that the rollout batch started with.
 
     Attributes:
-        kl_shares: Each micro-batch's share of the aggregated KL, where that is in the loss.
+        kl_terms: Each micro-batch's part of the aggregated KL, where that is in the loss.
+        coef: Their factor: the coefficient, times the weight that makes up for `kl_fraction`.
     """
 
-    def __init__(self, setup: Setup, minibatch: MiniBatch, term: KLTerm, *, is_start: bool) -> None:
-        self.kl_shares: list[Tensor] = []
-        self.coef = setup.state.controller.value
+    def __init__(self, setup: Setup, minibatch: MiniBatch, term: KLTerm, *, on_start_weights: bool) -> None:
+        self.kl_terms: list[Tensor] = []
+        self.coef = setup.state.controller.value * minibatch.share.weight
         self._setup = setup
         self._minibatch = minibatch
         self._term = term
-        self._is_start = is_start
+        self._on_start_weights = on_start_weights
         self._has_kl = term.placement == "loss" and self.coef > 0
         self._token_counts: list[Tensor] = []  # as the user's loss_func returned them
 
@@ -55,24 +55,33 @@ class Loss:
         """Return the policy ratio's denominator, or None where this pass is its own."""
         if micro.sampler_logprobs is not None and not self._setup.settings.recompute_old_logprobs:
             return micro.sampler_logprobs
-        return None if self._is_start else micro.start_logprobs
+        return micro.start_logprobs
 
-    def without_kl(self, index: int, scores: Scores, loss_func: Callable[..., Any], output: Any, **options: Any) -> Any:
+    def without_kl(
+        self, index: int, result: HeadResult, loss_func: Callable[..., Any], output: Any, **options: Any
+    ) -> Any:
         """Return what the user's `loss_func` returns."""
         micro = self._minibatch.microbatches[index]
-        if self._is_start and micro.start is None:
-            dense_kl = scores.kl if self._term.dense else None
-            micro.start = start_scores(micro, scores.logprobs, dense_kl=dense_kl, correction=self._setup.correction)
+        scores = result.scores
+        assert scores is not None
         self._setup.current = Current(micro, scores, old_logprobs=self._anchor(micro))
+        if micro.measured is None:
+            micro.measured = policy_scores(
+                micro,
+                scores.logprobs,
+                dense_kl=scores.kl if self._term.dense else None,
+                correction=self._setup.correction,
+                on_start_weights=self._on_start_weights,
+            )
         try:
             return loss_func(output, **options)
         finally:
             self._setup.current = None
 
-    def with_kl(self, index: int, scores: Scores, loss_func: Callable[..., Any], output: Any) -> tuple[Any, ...]:
+    def with_kl(self, index: int, result: HeadResult, loss_func: Callable[..., Any], output: Any) -> tuple[Any, ...]:
         """Return what the user's `loss_func` returns, with the KL added where it is placed in the loss."""
         micro = self._minibatch.microbatches[index]
-        loss, num_tokens, report = _unpack(self.without_kl(index, scores, loss_func, output))
+        loss, num_tokens, report = _unpack(self.without_kl(index, result, loss_func, output))
         if micro.penalty is not None and not micro.penalty.taken:
             method = "penalize_rewards" if micro.penalty.per_sequence else "penalize_advantages"
             raise RuntimeError(f"the KL is placed in the {self._term.placement}, but the loop never called {method}()")
@@ -82,10 +91,10 @@ class Loss:
         if num_tokens is None and micro.scale.needs_token_count():
             loss = micro.scale.as_sum(loss)
             num_tokens = micro.num_tokens()
-        if self._has_kl and scores.kl is not None:
-            share = (scores.kl * micro.weights).sum()  # the ops give 0 where masked
-            self.kl_shares.append(share.detach())
-            loss = loss + share * (self.coef * micro.scale.factor(num_tokens))
+        if self._has_kl and result.scores is not None and result.scores.kl is not None:
+            term = (result.scores.kl * micro.weights).sum()  # the ops give 0 where masked
+            self.kl_terms.append(term.detach())
+            loss = loss + term * (self.coef * micro.scale.factor(num_tokens))
         if num_tokens is None:
             return loss, report
         self._token_counts.append(num_tokens)

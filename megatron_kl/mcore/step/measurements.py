@@ -1,4 +1,4 @@
-"""Measure a rollout batch on the weights that it started with: the controller's input, and the sampler's mismatch."""
+"""Measure a rollout batch from the policy's first pass over each token: the KL, and the sampler's mismatch."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, cast
@@ -18,14 +18,13 @@ from megatron_kl.settings import RegularizerSettings
 
 
 class _Measured(NamedTuple):
-    """These per-token values have one shape. What one micro-batch of a rollout batch has, all have."""
+    """These per-token values have one shape. One that some of the micro-batches lack is None."""
 
     mask: Tensor
     seq_tokens: Tensor
     ref_logprobs: Tensor | None
     initial_logprobs: Tensor | None
     sampler_logprobs: Tensor | None
-    # The fields of `StartScores`.
     logprobs: Tensor
     dense_kl: Tensor | None
     importance_weights: Tensor | None
@@ -48,7 +47,9 @@ def measure(
     has_sampler_logprobs: bool,
 ) -> dict[str, float | None]:
     """Show the KL to `controller`, and return `kl/initial` and `mismatch/*`. It is a collective of the whole job."""
-    tokens = _joined(microbatches) if chunks.counts_tokens else None
+    measured = [micro for micro in microbatches if micro.measured is not None and chunks.counts_tokens]
+    in_share = [micro for micro in measured if _has_kl(micro)]
+    tokens = _joined(in_share)
     if tokens is not None:
         _show_controller(controller, tokens, term)
     metrics: dict[str, float | None] = {}
@@ -59,8 +60,14 @@ def measure(
             meter.observe(kl, tokens.mask, seq_tokens=tokens.seq_tokens)
         metrics["kl/initial"] = meter.step()
     if has_sampler_logprobs:
-        metrics.update(_mismatch(tokens, chunks.world))
+        # After an optimizer step, the gap to the sampler is no longer the two engines' alone.
+        on_start_weights = [micro for micro in measured if micro.start_logprobs is not None]
+        metrics.update(_mismatch(on_start_weights, chunks.world))
     return metrics
+
+
+def _has_kl(micro: MicroBatch) -> bool:
+    return micro.ref_logprobs is not None or (micro.measured is not None and micro.measured.dense_kl is not None)
 
 
 def _joined(microbatches: Sequence[MicroBatch]) -> _Measured | None:
@@ -72,14 +79,18 @@ def _joined(microbatches: Sequence[MicroBatch]) -> _Measured | None:
             ref_logprobs=micro.ref_logprobs,
             initial_logprobs=micro.initial_logprobs,
             sampler_logprobs=micro.sampler_logprobs,
-            **micro.start._asdict(),
+            logprobs=scores.logprobs,
+            dense_kl=scores.dense_kl,
+            importance_weights=scores.importance_weights,
+            clipped=scores.clipped,
         )
         for micro in microbatches
-        if micro.start is not None
+        if (scores := micro.measured) is not None
     ]
     if not measured:
         return None
-    return _Measured._make(None if parts[0] is None else flattened(parts) for parts in zip(*measured, strict=True))
+    columns = zip(*measured, strict=True)
+    return _Measured._make(None if any(part is None for part in parts) else flattened(parts) for parts in columns)
 
 
 def _show_controller(controller: KLController, tokens: _Measured, term: KLTerm) -> None:
@@ -95,8 +106,9 @@ def _show_controller(controller: KLController, tokens: _Measured, term: KLTerm) 
         )
 
 
-def _mismatch(tokens: _Measured | None, group: groups.Group) -> dict[str, float]:
+def _mismatch(microbatches: Sequence[MicroBatch], group: groups.Group) -> dict[str, float]:
     meter = Mismatch(group)
+    tokens = _joined(microbatches)
     if tokens is None or tokens.sampler_logprobs is None:
         return meter.reduce()
     weights = tokens.importance_weights

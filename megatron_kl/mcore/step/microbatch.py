@@ -11,13 +11,15 @@ from megatron_kl.mcore.step.loss_scale import LossScale
 from megatron_kl.mcore.step.replay import BATCH_KEYWORDS, Replay
 from megatron_kl.ops.estimators import check_like
 from megatron_kl.ops.request import Request, Scores
+from megatron_kl.rl.fraction import Share
 from megatron_kl.rl.policy_loss import ImportanceSampling
 from megatron_kl.rl.sequences import Sequences
 
 
-class StartScores(NamedTuple):
-    """These were measured on the weights that the rollout batch started with."""
+class PolicyScores(NamedTuple):
+    """The first pass of the policy over a micro-batch measured these."""
 
+    on_start_weights: bool  # whether that was before the rollout batch's first optimizer step
     logprobs: Tensor
     dense_kl: Tensor | None
     importance_weights: Tensor | None
@@ -40,8 +42,8 @@ class MicroBatch:
     Attributes:
         sequences: Reductions over whole sequences, packed or not, across context-parallel ranks.
         sampler_logprobs: The sampler's logprobs, if the forward step passed any.
-        ref_logprobs: The reference's logprobs. They are None if kl_estimator names full, forward or jsd, or if no
-            reference is kept.
+        ref_logprobs: The reference's logprobs. They are None if kl_estimator names full, forward or jsd, if no
+            reference is kept, or if kl_fraction has left this micro-batch out.
         weights: The sum of weights * x over the optimizer step's micro-batches and ranks aggregates x.
         seq_tokens: For each token, the number of scored tokens in its whole sequence.
     """
@@ -58,7 +60,7 @@ class MicroBatch:
     teacher: HeadInput | None = None  # for a dense divergence
     initial_logprobs: Tensor | None = None  # those of step 0, with kl_log_initial
     # The first pass on the policy's weights leads to these.
-    start: StartScores | None = None
+    measured: PolicyScores | None = None
     penalty: Penalty | None = None
 
     @property
@@ -81,12 +83,12 @@ class MicroBatch:
     @property
     def start_logprobs(self) -> Tensor | None:
         """The policy's logprobs on the weights that the rollout batch started with. None where nothing needs them."""
-        return None if self.start is None else self.start.logprobs
+        return self.measured.logprobs if self.measured is not None and self.measured.on_start_weights else None
 
     @property
     def importance_weights(self) -> Tensor | float:
         """The correction for the sampler's mismatch, or 1 without `importance_sampling`."""
-        weights = None if self.start is None else self.start.importance_weights
+        weights = None if self.measured is None else self.measured.importance_weights
         return 1.0 if weights is None else weights
 
     def penalize_rewards(self, rewards: Tensor) -> Tensor:
@@ -114,9 +116,14 @@ class MicroBatch:
         return torch.full((), self.num_scored, dtype=torch.int32, device=self.mask.device)
 
 
-def start_scores(
-    micro: MicroBatch, logprobs: Tensor, *, dense_kl: Tensor | None, correction: ImportanceSampling | None
-) -> StartScores:
+def policy_scores(
+    micro: MicroBatch,
+    logprobs: Tensor,
+    *,
+    dense_kl: Tensor | None,
+    correction: ImportanceSampling | None,
+    on_start_weights: bool,
+) -> PolicyScores:
     """It keeps copies, because the user's loss is handed the originals, and may change them in place."""
     logprobs = logprobs.detach().clone()
     dense_kl = None if dense_kl is None else dense_kl.detach().clone()
@@ -124,7 +131,13 @@ def start_scores(
     clipped = None
     if correction is not None and micro.sampler_logprobs is not None:
         weights, clipped = correction.weights(logprobs - micro.sampler_logprobs, micro.mask, micro.sequences)
-    return StartScores(logprobs=logprobs, dense_kl=dense_kl, importance_weights=weights, clipped=clipped)
+    return PolicyScores(
+        on_start_weights=on_start_weights,
+        logprobs=logprobs,
+        dense_kl=dense_kl,
+        importance_weights=weights,
+        clipped=clipped,
+    )
 
 
 class Current:
@@ -178,3 +191,7 @@ class MiniBatch:
     microbatches: list[MicroBatch]
     num_tokens: int
     num_sequences: int
+    share: Share  # of its micro-batches, which the reference scores
+
+    def in_share(self) -> list[MicroBatch]:
+        return [self.microbatches[index] for index in self.share.indices] if self.microbatches else []

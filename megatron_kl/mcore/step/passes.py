@@ -1,7 +1,7 @@
-"""`run_pass`, the one function that runs Megatron's schedule over a minibatch and scores it."""
+"""`run_pass`, the one function that runs Megatron's schedule over recorded micro-batches and scores them."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +9,7 @@ import torch
 from megatron_kl.mcore.head.head import Head, HeadResult, Task
 from megatron_kl.mcore.model.chunks import Chunks
 from megatron_kl.mcore.model.intercept import Call, intercepted
-from megatron_kl.mcore.step.replay import BATCH_KEYWORDS, Replay
+from megatron_kl.mcore.step.replay import BATCH_KEYWORDS, Replay, placeholder_output
 
 
 class PassResults(NamedTuple):
@@ -19,33 +19,50 @@ class PassResults(NamedTuple):
     scored: list[HeadResult]  # empty after a pass with a `loss`, which has been handed each result
 
 
+class _Turn(NamedTuple):
+    """A turn is one call of the user's forward step, for one chunk."""
+
+    replay: Replay
+    data_iterator: Any
+    runs_model: bool  # otherwise it only moves the data on
+
+
 def run_pass(
-    replay: Replay,
+    replays: Sequence[Replay],
     chunks: Chunks,
     head: Head | None,
     tasks: Sequence[Task],
     *,
+    only: Sequence[Collection[int]] | None = None,
     loss: Callable[..., Any] | None = None,
     forward_only: bool = True,
     shares_draws: bool = True,
 ) -> PassResults:
-    """Run the user's forward step on each recorded micro-batch, with its task in place of the cross-entropy.
+    """Run the user's forward step on recorded micro-batches, each with its task in place of the cross-entropy.
 
     The caller chooses the model's modes and autograd's, and sees to it that an extra pass leaves no trace.
 
     Args:
-        tasks: One for each micro-batch, on the stage that has the `head`.
-        loss: It is called as `loss(index, scores, loss_func, output)` in place of the user's `loss_func`. Without it,
+        replays: Their micro-batches go through the pipeline back to back, so that it fills only once.
+        tasks: One for each micro-batch that runs, on the stage that has the `head`.
+        only: For each replay, the micro-batches to run. By default all do.
+        loss: It is called as `loss(index, result, loss_func, output)` in place of the user's `loss_func`. Without it,
             no loss is taken.
         forward_only: As Megatron's schedule takes it.
         shares_draws: Whether `chunks` have the policy's architecture, and so get the policy's random draws.
     """
-    draws = replay.draws
+    if only is None:
+        only = [range(replay.num_microbatches) for replay in replays]
     remaining = enumerate(tasks)
     scored: list[HeadResult] = []
     awaiting_loss: list[tuple[int, HeadResult]] = []
+    turn: _Turn
 
     def call_model(call: Call) -> Any:
+        draws = turn.replay.draws
+        if not turn.runs_model:
+            with draws.aside():
+                return placeholder_output(call, chunks)
         call = call.without(BATCH_KEYWORDS)._replace(within=draws.in_model if shares_draws else draws.aside)
         if head is None or not call.has_head:
             return call.run()
@@ -58,9 +75,13 @@ def run_pass(
         awaiting_loss.append((index, result))
         return output
 
-    def forward_step(data_iterator: Any, chunk: Any, *args: Any) -> tuple[Any, Any]:
-        with draws.in_forward_step(chunk):
-            output, loss_func = replay.forward_step(data_iterator, chunk, *args)
+    def forward_step(turns: Iterator[_Turn], chunk: Any, *args: Any) -> tuple[Any, Any]:
+        nonlocal turn
+        for turn in turns:
+            with turn.replay.draws.in_forward_step(chunk):
+                output, loss_func = turn.replay.forward_step(turn.data_iterator, chunk, *args)
+            if turn.runs_model:
+                break
         if not awaiting_loss:
             return output, None
         index, result = awaiting_loss.pop()
@@ -68,8 +89,22 @@ def run_pass(
             scored.append(result)
         if loss is None or loss_func is None:
             return output, None
-        return output, functools.partial(loss, index, result.scores, loss_func)
+        return output, functools.partial(loss, index, result, loss_func)
 
-    with intercepted(chunks, call_model), replay.schedule_for(chunks) as schedule:
-        reports = schedule(forward_step_func=forward_step, forward_only=forward_only)
+    with intercepted(chunks, call_model), replays[0].schedule_for(chunks) as schedule:
+        reports = schedule(
+            forward_step_func=forward_step,
+            data_iterator=_turns(replays, only, num_chunks=len(chunks.wrapped)),
+            num_microbatches=sum(map(len, only)),
+            forward_only=forward_only,
+        )
     return PassResults(reports=reports, scored=scored)
+
+
+def _turns(replays: Sequence[Replay], only: Sequence[Collection[int]], *, num_chunks: int) -> list[Iterator[_Turn]]:
+    """Rewind the replays, and return each chunk's turns."""
+    by_chunk: list[list[_Turn]] = [[] for _ in range(num_chunks)]
+    for replay, indices in zip(replays, only, strict=True):
+        for turns, data_iterator in zip(by_chunk, replay.rewind(), strict=True):
+            turns += [_Turn(replay, data_iterator, runs_model=i in indices) for i in range(replay.num_microbatches)]
+    return [iter(turns) for turns in by_chunk]

@@ -41,7 +41,7 @@ def place_penalties(
 def _measured(microbatches: list[MicroBatch], term: KLTerm, *, mask: Tensor, source: str) -> Tensor:
     """Return each token's KL, in one dimension."""
     if term.dense:
-        return _joined(None if micro.start is None else micro.start.dense_kl for micro in microbatches)
+        return _joined(None if micro.measured is None else micro.measured.dense_kl for micro in microbatches)
     if source == "sampler":
         logprobs = _joined(micro.sampler_logprobs for micro in microbatches)
     else:

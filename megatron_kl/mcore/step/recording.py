@@ -8,7 +8,7 @@ from typing import Any, cast
 
 from torch.utils._pytree import tree_leaves, tree_map
 
-from megatron_kl.mcore.step.batch_copy import Shared, copy_batch
+from megatron_kl.mcore.step.batch_copy import BatchSnapshot, Shared
 
 Context = Callable[[], contextlib.AbstractContextManager[object]]
 
@@ -25,7 +25,7 @@ class Recording:
         if any(map(_is_iterator, tree_leaves(source))):
             source = tree_map(self._recorded, source)
         self._source = source
-        self._untouched: list[Any] | None = None
+        self._untouched: BatchSnapshot | None = None
 
     def _recorded(self, leaf: Any) -> Any:
         if not _is_iterator(leaf):
@@ -38,8 +38,8 @@ class Recording:
         for iterator in self._iterators:
             iterator._rewind(may_read_on=may_read_on)
         if self._untouched is not None:
-            return copy_batch(self._untouched)[0]
-        self._untouched = copy_batch([self._source])
+            return self._untouched.copy()[0]
+        self._untouched = BatchSnapshot([self._source])
         return self._source
 
 
@@ -50,14 +50,14 @@ def _is_iterator(value: object) -> bool:
 class _RecordedIterator(Shared):
     """It gives the same items, attributes and results after each `_rewind`. Its public names are the source's.
 
-    It keeps copies, because loaders reuse their buffers, and hands out copies, because forward steps edit their batch.
+    It keeps snapshots, as loaders reuse their buffers, and hands out copies, as forward steps edit their batch.
     """
 
     def __init__(self, source: Iterator[Any], *, reading: Context) -> None:
         self._reading = reading
         self._source = source
         self._may_read_on = True
-        self._results: dict[str, list[Any]] = collections.defaultdict(list)
+        self._results: dict[str, list[BatchSnapshot]] = collections.defaultdict(list)
         self._positions: collections.Counter[str] = collections.Counter()
 
     def __iter__(self) -> "_RecordedIterator":
@@ -90,16 +90,14 @@ class _RecordedIterator(Shared):
         return self._positions[name] == len(self._results[name])
 
     def _replayed(self, name: str, read: Callable[[], Any]) -> Any:
+        # An item is a batch whatever its kind. Anything else may be what a batch only refers to, such as a data set.
+        is_batch = name == "__next__"
         if self._is_new(name):
-            self._results[name].append(_copy(name, read()))
+            self._results[name].append(BatchSnapshot(read() if is_batch else [read()]))
+        copied = self._results[name][self._positions[name]].copy()
         self._positions[name] += 1
-        return _copy(name, self._results[name][self._positions[name] - 1])
+        return copied if is_batch else copied[0]
 
     def _rewind(self, *, may_read_on: bool) -> None:
         self._positions.clear()
         self._may_read_on = may_read_on
-
-
-def _copy(name: str, value: Any) -> Any:
-    """An item is a batch whatever its kind. Anything else may be what a batch only refers to, such as a data set."""
-    return copy_batch(value) if name == "__next__" else copy_batch([value])[0]

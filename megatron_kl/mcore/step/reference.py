@@ -64,6 +64,10 @@ class ReferenceSource:
         chosen = [*make_schedule(settings).chosen(), *self.chosen()]
         if len(chosen) > 1:
             raise ValueError(f"the reference settings {' and '.join(chosen)} conflict: choose one")
+        if settings.kl_fraction != 1 and self.precomputed:
+            raise ValueError(
+                "kl_fraction saves the reference's pass, and a reference that comes with the data has none"
+            )
         if not self.swaps and (settings.kl_log_initial or settings.kl_snapshot_dir):
             raise ValueError(f"kl_log_initial and kl_snapshot_dir need snapshots, and {chosen[0]} keeps none")
         if settings.kl_rest != RegularizerSettings.kl_rest and not self.precomputed:
@@ -96,7 +100,7 @@ class Reference:
     ) -> None:
         source.check(settings)
         self.source = source
-        self.is_kept = settings.kl_coef > 0 or settings.kl_log_always or settings.kl_log_initial
+        self.is_kept = settings.uses_kl
         self.rolling: ModelReference | None = None
         self._settings = settings
         self._policy = policy
@@ -138,7 +142,7 @@ class Reference:
         return self.rolling.source_step == state.steps_done
 
     def score(self, minibatches: list[MiniBatch], state: KLState, *, dense: bool, held_out: bool) -> None:
-        """Give each micro-batch the reference's results, in the modes that the policy is in.
+        """Give each micro-batch in its minibatch's share the reference's results, in the modes that the policy is in.
 
         `dense` keeps hidden states. A `held_out` batch leaves `state` as it is.
         """
@@ -150,7 +154,7 @@ class Reference:
             teacher = Teacher(borrowed=True, resplit=Resplit.between(teacher=self._chunks, policy=self._policy))
         # A loop that names no estimator doesn't know which it will get, so it has the logprobs with either.
         with_logprobs = not dense or self._settings.kl_estimator is None
-        microbatches = [micro for minibatch in minibatches for micro in minibatch.microbatches]
+        microbatches = [micro for minibatch in minibatches for micro in minibatch.in_share()]
         with self._running(state, held_out=held_out):
             results = self._run(minibatches, keep=teacher, with_scores=with_logprobs, fp32_logits=dense)
             for micro, (scores, kept) in zip(microbatches, results, strict=True):
@@ -172,14 +176,23 @@ class Reference:
         with_scores: bool = True,
         fp32_logits: bool = False,
     ) -> list[HeadResult]:
+        # An interleaved schedule takes only some counts of micro-batches, so there each minibatch has its own pass.
+        is_interleaved = len(self._chunks.models) > 1
         results = []
-        for minibatch in minibatches:
+        for together in [[minibatch] for minibatch in minibatches] if is_interleaved else [minibatches]:
             tasks = [
                 Task(micro.request, keep=keep, with_scores=with_scores, fp32_logits=fp32_logits)
-                for micro in minibatch.microbatches
+                for minibatch in together
+                for micro in minibatch.in_share()
             ]
-            ran = run_pass(minibatch.replay, self._chunks, self._head, tasks, shares_draws=self._shares_draws)
-            results += ran.scored
+            results += run_pass(
+                [minibatch.replay for minibatch in together],
+                self._chunks,
+                self._head,
+                tasks,
+                only=[minibatch.share.indices for minibatch in together],
+                shares_draws=self._shares_draws,
+            ).scored
         return results
 
     def check_noise_is_shared(self, minibatch: MiniBatch, state: KLState) -> None:
@@ -200,8 +213,9 @@ class Reference:
         self._shares_draws = False
         with self._running(state, held_out=True):
             with_own_draws = _logprobs(self._run([minibatch]))
-        gaps = [first - second for first, second in zip(with_shared_draws, with_own_draws, strict=True)]
-        if kl_above_rounding([gap.square() / 2 for gap in gaps], self._policy, num_tokens=minibatch.num_tokens):
+        pairs = zip(with_shared_draws, with_own_draws, strict=True)
+        per_token = [(first - second).square() / 2 * minibatch.share.weight for first, second in pairs]
+        if kl_above_rounding(per_token, self._policy, num_tokens=minibatch.num_tokens):
             self._shares_draws = True
             raise ValueError(
                 "the reference and the policy draw different amounts of random numbers, as they do with an adapter's "

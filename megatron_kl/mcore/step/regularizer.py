@@ -22,6 +22,7 @@ from megatron_kl.mcore.step.rollout_batch import RolloutBatch
 from megatron_kl.mcore.step.setup import Setup
 from megatron_kl.mcore.step.survey import Survey, survey
 from megatron_kl.rl.controllers import KLController, make_controller
+from megatron_kl.rl.fraction import Share
 from megatron_kl.settings import KLSettings, RegularizerSettings
 
 
@@ -159,8 +160,13 @@ class KLRegularizer:
             batch.score_reference(held_out=True, may_stand_in=self._reference_may_stand_in())
             batch.prepare_losses()
             return batch.validate()
-        with replay.schedule_for(self._chunks, may_read_on=True) as schedule:
-            return schedule(forward_step_func=replay.forward_step, forward_only=True)
+        with replay.schedule_for(self._chunks) as schedule:
+            return schedule(
+                forward_step_func=replay.forward_step,
+                data_iterator=replay.rewind(may_read_on=True),
+                num_microbatches=replay.num_microbatches,
+                forward_only=True,
+            )
 
     def prepare(
         self,
@@ -169,11 +175,15 @@ class KLRegularizer:
         data_iterator: Any,
         num_microbatches: int | Sequence[int],
         model: Model | None = None,
+        kl_shares: Sequence[Share] | None = None,
         **schedule: Any,
     ) -> list[MiniBatch]:
         """Start a rollout batch, and run the passes that need the reference's weights or the starting ones.
 
         `num_microbatches` may be a list, with an entry for each optimizer step. Other keywords go to the schedule.
+
+        `kl_shares` is for a loop that draws `kl_fraction`'s sequences itself, and puts them in their own micro-batches.
+        For each optimizer step, it has the indices of those micro-batches, and the weight of their KL.
         """
         self._check_no_batch_is_open()
         # The model may still be in evaluation mode from sampling, and these passes need the training pass's noise.
@@ -183,18 +193,26 @@ class KLRegularizer:
                 data_iterator=data_iterator,
                 num_microbatches=num_microbatches,
                 model=model,
+                kl_shares=kl_shares,
                 **schedule,
             )
         self._has_one_pass = False
         return list(batch.minibatches)
 
-    def _open_batch(self, *, model: Model | None = None, **arguments: Any) -> RolloutBatch:
+    def _open_batch(
+        self, *, model: Model | None = None, kl_shares: Sequence[Share] | None = None, **arguments: Any
+    ) -> RolloutBatch:
         self._check_is_ours(model)
         if self.controller.value > 0 and not self._reference.is_kept:
             raise ValueError("no reference was kept, because kl_coef started at 0: set kl_log_always to raise it later")
-        surveyed = self._survey(_replays(**arguments))
+        checks.check_fraction_fits_placement(self.settings, coef=self.controller.value)
+        replays = _replays(**arguments)
+        shares = self._shares([replay.num_microbatches for replay in replays], kl_shares)
+        surveyed = self._survey(replays)
         self._check_batch(surveyed)
         checks.check_passed_sampler(surveyed.passed, self.settings)
+        for minibatch, share in zip(surveyed.minibatches, shares, strict=True):
+            minibatch.share = share
         batch = RolloutBatch(self._setup, surveyed)
         batch.score_reference(held_out=False, may_stand_in=self._reference_may_stand_in())
         batch.prepare_losses()
@@ -283,13 +301,13 @@ class KLRegularizer:
 
         The metrics are equal on all ranks, and None where nothing was measured:
 
-            kl/mean      the estimator's mean on the weights that the batch started with
+            kl/mean      the estimator's mean, with each token as the policy's first pass over it found it
             kl/controller_input  under PI control, the estimate of the true KL that it steers by
             kl/coef      the coefficient that the batch used
             kl/loss      what the KL added to the loss, as a mean over the batch's optimizer steps
             kl/ref_step  the step whose weights were the reference
             kl/initial   with kl_log_initial, k3 to step 0
-            mismatch/*   with the sampler's logprobs, how far those are from the trainer's
+            mismatch/*   with the sampler's logprobs, how far those are from the starting weights'
         """
         batch = self._batch
         if batch is None or batch.trained == 0:
@@ -302,7 +320,8 @@ class KLRegularizer:
         if not self._has_one_pass:
             self._guard.check_same_on_all_ranks(STEP)
         measured = batch.finish(self.controller)
-        metrics = self._state.finish(updated=bool(updated))
+        num_sequences = sum(minibatch.num_sequences for minibatch in batch.minibatches)
+        metrics = self._state.finish(updated=bool(updated), num_sequences=num_sequences)
         self._batch = None
         return {**metrics, **measured}
 
@@ -325,6 +344,14 @@ class KLRegularizer:
         """Take what `dist_checkpointing.load` made of `sharded_state_dict`. A fixed coefficient keeps its setting."""
         self._state.load_state_dict(loaded)
         self._batch = None
+
+    def _shares(self, counts: list[int], drawn: Sequence[Share] | None) -> list[Share]:
+        """Return which of each optimizer step's `counts` micro-batches the reference scores."""
+        if drawn is not None:
+            return checks.checked_shares(drawn, counts=counts, fraction=self.settings.kl_fraction)
+        is_interleaved = len(self._chunks.models) > 1
+        multiple = self._chunks.config.microbatch_group_size_per_vp_stage if is_interleaved else 1
+        return [self._state.draw_share(count, minibatch=index, multiple=multiple) for index, count in enumerate(counts)]
 
     def _survey(self, replays: list[Replay]) -> Survey:
         return survey(self._chunks, replays, self.settings, vocab_size=self._vocab_size, errors=self._errors)

@@ -59,10 +59,9 @@ class Replay:
 
         def in_place_of_model(call: Call) -> Tensor:
             with self.draws.aside():  # the model's call ends a section, as it does in the other passes
-                if not call.has_head:
-                    return torch.zeros(0, device=chunks.device)
-                calls.append(_recorded(call.arguments()))
-                return torch.zeros_like(calls[-1]["labels"], dtype=torch.float32)
+                if call.has_head:
+                    calls.append(_recorded(call.arguments()))
+                return placeholder_output(call, chunks)
 
         with torch.no_grad(), intercepted(chunks, in_place_of_model):
             self._read(chunks)
@@ -72,7 +71,7 @@ class Replay:
 
     def _read(self, chunks: Chunks) -> None:
         """A refusal waits for the last micro-batch, because other stages may join this one's broadcasts of data."""
-        iterators = self._rewind(may_read_on=True)
+        iterators = self.rewind(may_read_on=True)
         refusal = None
         for _ in range(self.num_microbatches):
             for iterator, chunk in zip(iterators, chunks.wrapped, strict=True):
@@ -86,27 +85,28 @@ class Replay:
         if refusal is not None:
             raise refusal
 
-    def _rewind(self, *, may_read_on: bool) -> list[Any]:
+    def rewind(self, *, may_read_on: bool = False) -> list[Any]:
         """Start a pass, and return what the forward step gets for each chunk."""
         self.draws.start_pass()
         return [recording.from_the_start(may_read_on=may_read_on) for recording in self._recordings]
 
     @contextlib.contextmanager
-    def schedule_for(self, chunks: Chunks, *, may_read_on: bool = False) -> Iterator[Callable[..., list[Any]]]:
-        """Yield Megatron's schedule for one pass. It lacks only `forward_step_func` and `forward_only`."""
-        schedule = functools.partial(
-            _schedule_of(chunks),
-            data_iterator=self._rewind(may_read_on=may_read_on),
-            model=chunks.wrapped,
-            num_microbatches=self.num_microbatches,
-            **self._schedule,
-        )
+    def schedule_for(self, chunks: Chunks) -> Iterator[Callable[..., list[Any]]]:
+        """Yield Megatron's schedule for one pass, with the model and the loop's own keywords filled in."""
+        schedule = functools.partial(_schedule_of(chunks), model=chunks.wrapped, **self._schedule)
         with chunks.safe_p2p(), contextlib.ExitStack() as stack:
             # The loop's own communicator takes its buffers' dtype from the policy's config, and a teacher's may differ.
             communicator = self._schedule.get("p2p_communicator")
             if communicator is not None and chunks.config is not self._policy_config:
                 stack.enter_context(patched(communicator, config=chunks.config))
             yield schedule
+
+
+def placeholder_output(call: Call, chunks: Chunks) -> Tensor:
+    """Return what the forward step gets where the model doesn't run."""
+    if not call.has_head:
+        return torch.zeros(0, device=chunks.device)
+    return torch.zeros_like(call.arguments()["labels"], dtype=torch.float32)
 
 
 def _recorded(arguments: Arguments) -> Arguments:

@@ -9,7 +9,7 @@ from megatron_kl.mcore.model.modes import Modes
 from megatron_kl.mcore.step.checks import check_extra_passes, term_for_batch
 from megatron_kl.mcore.step.loss import Loss
 from megatron_kl.mcore.step.measurements import measure
-from megatron_kl.mcore.step.microbatch import MiniBatch, start_scores
+from megatron_kl.mcore.step.microbatch import MiniBatch, policy_scores
 from megatron_kl.mcore.step.passes import run_pass
 from megatron_kl.mcore.step.placement import place_penalties
 from megatron_kl.mcore.step.setup import Setup, policy_task
@@ -19,7 +19,7 @@ from megatron_kl.rl.meters import Totals
 
 
 class RolloutBatch:
-    """Each token is measured once, on the weights that the batch starts with. Every method is a collective.
+    """Each token is measured once, by the policy's first pass over it. Every method is a collective.
 
     Attributes:
         trained: How many optimizer steps it has had.
@@ -38,6 +38,8 @@ class RolloutBatch:
         self._term = setup.term
         if self._has_reference:
             self._term = term_for_batch(setup.term, setup.settings, passed=survey.passed, precomputed=precomputed)
+        # Without the sampler's logprobs, the policy ratio's anchor has to come from the starting weights.
+        self._needs_anchors = setup.settings.recompute_old_logprobs or not survey.has_sampler_logprobs
         self._reference_is_policy = False
         self._unmeasured: list[MiniBatch] = []
         self._kl_loss = Totals(["kl_loss"], setup.chunks.world)
@@ -52,11 +54,12 @@ class RolloutBatch:
         setup = self._setup
         if self._has_reference:
             setup.reference.score(self.minibatches, setup.state, dense=self._term.dense, held_out=held_out)
-        self._reference_is_policy = may_stand_in and not self._term.dense and setup.reference.is_policy(setup.state)
+        has_all_logprobs = not self._term.dense and setup.settings.kl_fraction == 1
+        self._reference_is_policy = may_stand_in and has_all_logprobs and setup.reference.is_policy(setup.state)
         self.modes = setup.chunks.modes()
         self._unmeasured = list(self.minibatches)
         for micro in self._microbatches:
-            micro.start = None
+            micro.measured = None
 
     def prepare_losses(self) -> None:
         """Score the starting weights as far as the losses need that, and place the penalties."""
@@ -66,7 +69,7 @@ class RolloutBatch:
         has_penalties = self._term.placement != "loss" and coef > 0 and self._has_reference and has_source
         if has_penalties and settings.kl_source == "learner":
             self.score_start_weights()
-        else:
+        elif self._needs_anchors:
             # The first optimizer step runs on the starting weights anyway, and measures itself.
             self.score_start_weights(skip=self.minibatches[0])
         if has_penalties:
@@ -74,9 +77,8 @@ class RolloutBatch:
 
     def score_start_weights(self, *, skip: MiniBatch | None = None) -> None:
         """Measure the minibatches that are still due. The model must hold the weights that the batch began with."""
-        anchors_are_given = self._survey.has_sampler_logprobs and not self._setup.settings.recompute_old_logprobs
         due = [minibatch for minibatch in self._unmeasured if minibatch is not skip]
-        if not due or (anchors_are_given and not self._has_reference):
+        if not due:
             return
         with self._setup.chunks.leaving_no_trace():
             for minibatch in due:
@@ -91,24 +93,26 @@ class RolloutBatch:
         else:
             check_extra_passes(setup.chunks)
             tasks = [policy_task(micro, self._term) for micro in minibatch.microbatches]
-            scored = run_pass(minibatch.replay, setup.chunks, setup.head, tasks).scored
+            scored = run_pass([minibatch.replay], setup.chunks, setup.head, tasks).scored
             results = [(scores.logprobs, scores.kl) for scores, _ in scored if scores is not None]
         for micro, (logprobs, dense_kl) in zip(minibatch.microbatches, results, strict=True):
             assert logprobs is not None
-            micro.start = start_scores(micro, logprobs, dense_kl=dense_kl, correction=setup.correction)
+            micro.measured = policy_scores(
+                micro, logprobs, dense_kl=dense_kl, correction=setup.correction, on_start_weights=True
+            )
 
     def train(self, minibatch: MiniBatch) -> list[Any]:
         """Run forward and backward, and return what Megatron's schedule returns."""
         setup = self._setup
         is_first = self.trained == 0
-        if is_first:
+        if is_first and self._needs_anchors:
             self.score_start_weights(skip=minibatch)
-        loss = Loss(setup, minibatch, self._term, is_start=is_first and minibatch in self._unmeasured)
+        loss = Loss(setup, minibatch, self._term, on_start_weights=is_first)
         tasks = loss.tasks()
-        results = run_pass(minibatch.replay, setup.chunks, setup.head, tasks, loss=loss.with_kl, forward_only=False)
+        results = run_pass([minibatch.replay], setup.chunks, setup.head, tasks, loss=loss.with_kl, forward_only=False)
         self.trained += 1
-        if loss.kl_shares and setup.chunks.counts_tokens:
-            self._kl_loss.add(kl_loss=loss.coef * torch.stack(loss.kl_shares).double())
+        if loss.kl_terms and setup.chunks.counts_tokens:
+            self._kl_loss.add(kl_loss=loss.coef * torch.stack(loss.kl_terms).double())
         loss.check_token_counts(setup.chunks, has_weighted_mask=self._survey.has_weighted_mask)
         return results.reports
 
@@ -116,8 +120,8 @@ class RolloutBatch:
         """Run forward alone, with the user's loss as it is, and return what Megatron's schedule returns."""
         setup = self._setup
         (minibatch,) = self.minibatches
-        loss = Loss(setup, minibatch, self._term, is_start=minibatch in self._unmeasured)
-        return run_pass(minibatch.replay, setup.chunks, setup.head, loss.tasks(), loss=loss.without_kl).reports
+        loss = Loss(setup, minibatch, self._term, on_start_weights=True)
+        return run_pass([minibatch.replay], setup.chunks, setup.head, loss.tasks(), loss=loss.without_kl).reports
 
     def finish(self, controller: KLController) -> dict[str, float | None]:
         """Show the batch's KL to `controller`, and return the metrics besides its own. Its `step` comes after this."""

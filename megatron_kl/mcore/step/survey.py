@@ -18,6 +18,7 @@ from megatron_kl.mcore.step.loss_scale import LossScale
 from megatron_kl.mcore.step.microbatch import MicroBatch, MiniBatch
 from megatron_kl.mcore.step.replay import BATCH_KEYWORDS, NothingToScoreError, Replay
 from megatron_kl.rl.aggregation import aggregation_weights
+from megatron_kl.rl.fraction import Share
 from megatron_kl.rl.meters import flattened
 from megatron_kl.settings import RegularizerSettings
 
@@ -102,7 +103,8 @@ def _minibatches(
         if step:
             scale = LossScale(chunks=chunks, num_microbatches=replay.num_microbatches, total_tokens=count.tokens)
             _set_weights(step, step_lengths, settings, count=count, scale=scale)
-        minibatches.append(MiniBatch(replay, step, num_tokens=count.tokens, num_sequences=count.sequences))
+        whole = Share(indices=range(replay.num_microbatches), weight=1.0)
+        minibatches.append(MiniBatch(replay, step, num_tokens=count.tokens, num_sequences=count.sequences, share=whole))
     return minibatches
 
 

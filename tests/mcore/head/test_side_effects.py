@@ -45,7 +45,7 @@ def _trial(folder):
         return torch.get_rng_state(), dict(tensor_parallel.get_cuda_rng_tracker().get_states())
 
     before = streams()
-    assert KLRegularizer(loop.model)._policy.head.obstacle is None
+    assert KLRegularizer(loop.model)._setup.head.obstacle is None
     torch.testing.assert_close(streams(), before)
     assert (hooked, layer.calls, layer.training, layer.gradient_accumulation_fusion) == ([], 0, True, True)
     assert all(p.grad is None and not p.main_grad.any() for p in loop.chunks.last.parameters())
