@@ -127,7 +127,7 @@ class RollingReference:
         if self._average is not None and share is not None:
             self._weights.fold_into(self._average, share=share)
             self._averaged = True
-        is_snapshot = self.step in self._needed_next()
+        is_snapshot = self.step == self.source_step or self.step in self._needed_next()
         idle = [] if is_snapshot else self._idle_device_memory()
         with self._weights.borrow(idle) as on_device, self._policy_kept_in(on_device or self._backup):
             yield
@@ -189,7 +189,7 @@ class RollingReference:
         return self._find(-1 if self._external else self.source_step)
 
     def _find(self, step: int | None) -> Snapshot:
-        return self._policy if step == self.step else self._slots[self._labels.index(step)]
+        return self._backup if step == self.step else self._slots[self._labels.index(step)]
 
     def _show(self, snapshot: Snapshot, *, share: float | None = None) -> None:
         if snapshot is not self._policy or self._displaced:
