@@ -158,7 +158,8 @@ class RunState(KLState):
         has_same_weights = batch.old_is_policy and batch.steps == 0
         self.first_step.count(mask, logprobs=logprobs.current, old_logprobs=logprobs.old if has_same_weights else None)
 
-    def finish(self, updated: bool = True) -> dict[str, float]:
+    def finish(self, updated: bool = True, *, num_sequences: int | None = None) -> dict[str, float]:
         """End the rollout batch on every rank, and return those of its metrics that exist."""
         self.controller.group = dist.group.WORLD  # some hosts rebuild their groups
-        return {name: value for name, value in super().finish(updated).items() if value is not None}
+        metrics = super().finish(updated, num_sequences=num_sequences)
+        return {name: value for name, value in metrics.items() if value is not None}

@@ -55,6 +55,8 @@ def check_for_rl_host(settings: HostSettings, host: str, *, allow_dense: bool = 
     dense = is_dense(settings.kl_estimator or None)
     if settings.kl_ref_checkpoint is not None:
         raise ValueError(f"{host} loads a fixed reference itself: use its own option, not kl_ref_checkpoint")
+    if settings.kl_fraction != 1:
+        raise ValueError(f"{host} runs its reference on all of a batch, so kl_fraction can't save any of that")
     if dense and not allow_dense:
         raise ValueError(
             f"{host} passes only logprobs between its passes, so it can't have kl_estimator {settings.kl_estimator}"
