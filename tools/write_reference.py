@@ -5,101 +5,119 @@ python tools/write_reference.py
 
 import argparse
 import dataclasses
-import importlib
 import inspect
+import pkgutil
 import textwrap
 import typing
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import megatron_kl
 from megatron_kl import flags, settings
 from megatron_kl.app import cli
+from megatron_kl.app.options.job import JobOptions
 
 PAGE = Path(__file__).parents[1] / "docs" / "reference.md"
 INTRODUCTION = """# Reference
 
-This page lists every public name, setting and flag. `tools/write_reference.py` writes it from the code,
-so don't edit it.
-
-- [Settings](#settings)
-- [Functions and classes](#functions-and-classes)
-- [Types that they take or return](#types-that-they-take-or-return)
-- [CPU mode and the hosts](#cpu-mode-and-the-hosts)
-- [Commands](#commands)
+This page lists the [settings](#settings), what you call [in Python](#python), and the [commands](#commands)' flags.
+`tools/write_reference.py` writes it from the code, so don't edit it.
 """
-TYPES = (
-    "mcore.step.microbatch.Current",
-    "mcore.step.microbatch.MicroBatch",
-    "mcore.step.inputs.Inputs",
-    "mcore.step.microbatch.MiniBatch",
-    "rl.sequences.Sequences",
-    "rl.controllers.KLController",
-    "rl.snapshots.Replicated",
-    "rl.dispatch.Dispatch",
-    "rl.flow.TrainPair",
-    "rl.flow.Transition",
-)
-ENTRY_POINTS = (
-    "cpu.enable",
-    "cpu.enable_megatron_lm",
-    "cpu.is_active",
-    *(
-        f"hosts.{host}.{name}"
-        for host in ("megatron_lm", "megatron_rl", "verl", "slime")
-        for name in ("install", "uninstall")
+# The page has these sections, in this order. Every name that the package exports stands in one of them.
+SECTIONS = {
+    "The ops": "score_logits score_hidden Scores kl_estimate register_estimator vocab_parallel_cross_entropy",
+    "A Megatron loop": "KLRegularizer Current MicroBatch MiniBatch Sequences cpu.enable",
+    "Controllers": "FixedKLController PIKLController AdaptiveKLController KLController",
+    "References": "RollingReference ReferenceSchedule reference_step",
+    "Losses and batches": (
+        "clipped_policy_loss aggregation_weights kl_penalized_advantages scaled_step dispatch Dispatch"
     ),
-)
-
-
-def find(path: str) -> Any:
-    module, _, name = f"megatron_kl.{path}".rpartition(".")
-    return getattr(importlib.import_module(module), name)
+    "Flow policies": "FlowSchedule Transition flatten_trajectories TrainPair",
+    "Hosts": "hosts.megatron_lm.install hosts.verl.install hosts.slime.install",
+}
+# Users get these types from us and never build them, so the page shows neither a constructor nor this module.
+RECEIVED = {
+    "Scores": "ops.request",
+    "Current": "mcore.step.microbatch",
+    "MicroBatch": "mcore.step.microbatch",
+    "MiniBatch": "mcore.step.microbatch",
+    "Sequences": "rl.sequences",
+    "KLController": "rl.controllers",
+    "Dispatch": "rl.dispatch",
+    "Transition": "rl.flow",
+    "TrainPair": "rl.flow",
+}
+# All fields of these are for users.
+RECORDS = ("Scores", "Transition", "TrainPair")
+# Only these methods and properties are for users.
+MEMBERS = {
+    "KLRegularizer": (
+        "forward_backward prepare train step evaluate discard current controller steps_done "
+        "sharded_state_dict load_state_dict"
+    ),
+    "Current": "logprobs entropy kl old_logprobs",
+    "MicroBatch": "labels mask start_logprobs importance_weights penalize_rewards penalize_advantages aggregate",
+    "Sequences": "sum to_go spread",
+    "KLController": "observe step update state_dict load_state_dict",
+    "RollingReference": "swapped advance equals_policy source_step state_dict load_state_dict",
+    "Dispatch": "indices step_size restore",
+    "FlowSchedule": "model_input transition",
+    "Transition": "log_prob kl",
+}
 
 
 def signature(function: Any) -> str:
-    """Without annotations, whose text differs between versions of Python and torch."""
+    """Leave out the annotations, whose text differs between versions of Python and torch."""
     parameters = inspect.signature(function).parameters.values()
-    plain = [each.replace(annotation=each.empty) for each in parameters if each.name not in ("self", "misspelt")]
-    return str(inspect.Signature(plain))
+    return str(inspect.Signature([each.replace(annotation=each.empty) for each in parameters if each.name != "self"]))
 
 
 def docstring(thing: Any) -> str:
-    text = inspect.cleandoc(thing.__doc__ or "")
-    is_automatic = inspect.isclass(thing) and text.startswith(f"{thing.__name__}(")
-    return "" if is_automatic else text
+    return inspect.cleandoc(thing.__doc__)
 
 
-def members(kind: type) -> Iterator[str]:
-    for name, member in vars(kind).items():
-        if name.startswith("_"):
-            continue
-        if isinstance(member, property):
-            yield f".{name}\n{textwrap.indent(docstring(member), '    ')}"
-        elif inspect.isfunction(member):
-            yield f".{name}{signature(member)}\n{textwrap.indent(docstring(member), '    ')}"
+def member(kind: type, name: str) -> str:
+    thing = getattr(kind, name)
+    call = "" if isinstance(thing, property) else signature(thing)
+    return f".{name}{call}\n{textwrap.indent(docstring(thing), '    ')}"
 
 
-def entry(title: str, thing: Any) -> str:
-    call = textwrap.fill(f"{thing.__name__}{signature(thing)}", width=120, subsequent_indent="    ")
-    parts = [call, docstring(thing)]
-    inherited = ""
-    if inspect.isclass(thing):
-        parts += members(thing)
-        public_bases = [base.__name__ for base in thing.__mro__[1:-1] if base.__module__.startswith("megatron_kl")]
-        if bases := [f"`{name}`" for name in public_bases if not name.startswith("_")]:
-            inherited = f"It also has all that {' and '.join(bases)} {'has' if len(bases) == 1 else 'have'}.\n\n"
-    body = "\n\n".join(part.rstrip() for part in parts if part)
-    return f"### {title}\n\n{inherited}```text\n{body}\n```\n"
+def entry(name: str) -> str:
+    path = f"{RECEIVED[name]}.{name}" if name in RECEIVED else name
+    thing = pkgutil.resolve_name(f"megatron_kl.{path}")
+    parts = [docstring(thing), *(member(thing, each) for each in MEMBERS.get(name, "").split())]
+    if name not in RECEIVED:
+        parts.insert(0, textwrap.fill(f"{name}{signature(thing)}", width=120, subsequent_indent="    "))
+    elif name in RECORDS:
+        parts.insert(0, " ".join(f".{field}" for field in inspect.signature(thing).parameters))
+    bases = [base.__name__ for base in getattr(thing, "__bases__", ()) if base.__name__ in RECEIVED]
+    parts += [f"It also has the members of {base}." for base in bases]
+    body = "\n\n".join(parts)
+    return f"#### {name}\n\n```text\n{body}\n```\n"
 
 
-def table(headings: list[str], rows: list[list[str]]) -> str:
-    lines = [headings, ["---"] * len(headings), *rows]
-    return "".join(f"| {' | '.join(cell.replace('|', '/') for cell in line)} |\n" for line in lines)
+def python_section() -> Iterator[str]:
+    listed = " ".join(SECTIONS.values()).split()
+    if missing := set(megatron_kl.__all__) - set(listed):
+        raise ValueError(f"add {', '.join(sorted(missing))} to SECTIONS")
+    yield "## Python\n"
+    yield "Import these from `megatron_kl`. You receive the types that have no signature here, and never build them.\n"
+    for title, names in SECTIONS.items():
+        yield f"### {title}\n"
+        yield from map(entry, names.split())
 
 
-def row(field: dataclasses.Field, *, as_flag: bool) -> list[str]:
+def table(heading: str, rows: Iterable[list[str]]) -> str:
+    lines = [f"| {' | '.join(cell.replace('|', '/') for cell in row)} |\n" for row in rows]
+    return f"| {heading} | Default | Meaning |\n|---|---|---|\n{''.join(lines)}"
+
+
+def default(value: Any) -> str:
+    return "" if value is None else f"`{value}`"
+
+
+def row(name: str, field: dataclasses.Field) -> list[str]:
     kinds = [field.type, *typing.get_args(field.type)]
     choices = [
         choice for kind in kinds if typing.get_origin(kind) is typing.Literal for choice in typing.get_args(kind)
@@ -107,57 +125,66 @@ def row(field: dataclasses.Field, *, as_flag: bool) -> list[str]:
     meaning = field.metadata["help"]
     if choices:
         meaning += f" ({', '.join(f'`{choice}`' for choice in choices)})"
-    name = flags.flag(field.name) if as_flag else field.name
-    return [f"`{name}`", "" if field.default is None else f"`{field.default}`", meaning]
+    return [f"`{name}`", default(field.default), meaning]
+
+
+def own_fields(kind: type, *, without: Iterable[type] = ()) -> list[dataclasses.Field]:
+    """Return the fields that a user may set, less those that `kind` inherits unchanged from a class in `without`."""
+    inherited = [field for base in without for field in dataclasses.fields(base)]
+    return [field for field in dataclasses.fields(kind) if field.metadata and field not in inherited]
 
 
 def settings_section() -> Iterator[str]:
-    shared = dataclasses.fields(settings.KLSettings)
     yield "## Settings\n"
     yield (
         "A setting such as `kl_coef` is a keyword of `KLRegularizer`, the flag `--kl-coef` of `train` and of "
         "Megatron-LM's scripts, and a key in `MEGATRON_KL` and in slime's YAML file.\n"
     )
     sections = {
-        "Everywhere": shared,
-        "Only in KLRegularizer and train": dataclasses.fields(settings.RegularizerSettings),
-        "In the hosts": dataclasses.fields(settings.HostSettings),
+        "Everywhere": own_fields(settings.KLSettings),
+        "Only in KLRegularizer and train": own_fields(settings.RegularizerSettings, without=[settings.KLSettings]),
+        "In the hosts": own_fields(settings.HostSettings, without=[settings.KLSettings]),
     }
     for title, fields in sections.items():
-        own = [field for field in fields if fields is shared or field not in shared]
         yield f"### {title}\n"
-        yield table(["Setting", "Default", "Meaning"], [row(field, as_flag=False) for field in own])
+        yield table("Setting", [row(field.name, field) for field in fields])
+
+
+def flag_rows(fields: Iterable[dataclasses.Field]) -> list[list[str]]:
+    return [row(flags.flag(field.name), field) for field in fields]
+
+
+def argument_rows(parser: argparse.ArgumentParser) -> Iterator[list[str]]:
+    for action in parser._actions:
+        if not isinstance(action, argparse._HelpAction):
+            word = action.option_strings[0] if action.option_strings else action.dest.upper()
+            yield [f"`{word}`", default(action.default), action.help.removesuffix(" (default: %(default)s)")]
 
 
 def commands_section() -> Iterator[str]:
     yield "## Commands\n"
-    yield "Each switch of `train`, `score` and `bench` also has a `--no-` form.\n"
+    yield (
+        "`train`, `score` and `bench` also read their options from a YAML file, `--config FILE`, which flags override. "
+        "Each of their switches has a `--no-` form.\n"
+    )
+    yield "### Flags of both train and score\n"
+    yield table("Argument", flag_rows(own_fields(JobOptions)))
     _, parsers = cli.build_parser()
     for name, parser in parsers.items():
         yield f"### megatron-kl {name}\n\nWhat it is for: {parser.description}.\n"
-        kind, _ = cli.WITH_OPTIONS.get(name, (None, None))
-        fields = {field.name: field for field in dataclasses.fields(kind) if field.metadata} if kind else {}
-        rows = []
-        for action in parser._actions:
-            if action.dest in fields:
-                rows.append(row(fields[action.dest], as_flag=True))
-            elif not isinstance(action, argparse._HelpAction):
-                word = action.option_strings[0] if action.option_strings else action.dest.upper()
-                meaning = action.help.removesuffix(" (default: %(default)s)")
-                rows.append([f"`{word}`", "" if action.default is None else f"`{action.default}`", meaning])
+        if name == "train":
+            yield "It also takes the [settings](#settings) as flags.\n"
+        if name in cli.WITH_OPTIONS:
+            kind, _ = cli.WITH_OPTIONS[name]
+            rows = flag_rows(own_fields(kind, without=[JobOptions, settings.RegularizerSettings]))
+        else:
+            rows = list(argument_rows(parser))
         if rows:
-            yield table(["Argument", "Default", "Meaning"], rows)
+            yield table("Argument", rows)
 
 
 def page() -> str:
-    parts = [INTRODUCTION, *settings_section()]
-    parts.append("## Functions and classes\n\nImport each of these from `megatron_kl`.\n")
-    parts += [entry(name, getattr(megatron_kl, name)) for name in sorted(megatron_kl.__all__, key=str.lower)]
-    parts.append("## Types that they take or return\n")
-    parts += [entry(f"megatron_kl.{path}", find(path)) for path in TYPES]
-    parts.append("## CPU mode and the hosts\n")
-    parts += [entry(f"megatron_kl.{path}", find(path)) for path in ENTRY_POINTS]
-    return "\n".join([*parts, *commands_section()])
+    return "\n".join([INTRODUCTION, *settings_section(), *python_section(), *commands_section()])
 
 
 if __name__ == "__main__":
