@@ -8,7 +8,6 @@ from tests.support.loops import Loop, lm_loss
 from tests.support.models import VOCAB, load, logprobs, make_rollouts, with_keep_sets, with_top_k
 from tests.support.strict_device import counting, on_strict_ranks
 
-MOST_LAUNCHES = 105
 TOP_K = ["ref_top_ids", "ref_top_logprobs"]
 CORRECTED = {"recompute_old_logprobs": True, "importance_sampling": "sequence-truncate"}
 # The settings, and what the forward step passes besides the mask.
@@ -21,6 +20,9 @@ CASES = {
     "keep sets": ({}, ["keep_ids"]),
     "top-k": ({"kl_estimator": "forward", "ref_precomputed": True}, TOP_K),
 }
+# Each is about 5% above today's count, since versions of torch differ by a few.
+MOST_LAUNCHES = {"default": 85, "rl": 87, "exact": 69, "advantage": 106, "reward": 100, "keep sets": 400, "top-k": 303}
+MOST_LAUNCHES_IN_PARALLEL = 89
 
 
 def _step(loop, kl, fields, *, microbatches):
@@ -41,19 +43,16 @@ def _launches(counts):
     return [event for event in ours if not event.caller.line.startswith("megatron_kl.app.model.")]
 
 
-def _counts(folder, rows, layout, cases, **config):
+def _added_launches(folder, rows, layout, name, **config):
     loop = Loop(folder, rows, {"dtype": "fp32", **layout}, **config)
-    added = {}
-    for name in cases:
-        settings, fields = CASES[name]
-        kl = KLRegularizer(loop.model, vocab_size=VOCAB, **settings)
-        _step(loop, kl, fields, microbatches=1)  # at step 0 the reference is the policy, which saves work
-        one, two = (_step(loop, kl, fields, microbatches=count) for count in (1, 2))
-        assert two.of("launch", by="ours", inside="schedules:forward_backward") or loop.chunks.last is None
-        assert not two.of("sync", by="ours", inside="schedules:forward_backward"), name
-        assert len(two.of("sync", by="ours")) == len(one.of("sync", by="ours")) > 0, (name, two.of("sync", by="ours"))
-        added[name] = len(_launches(two)) - len(_launches(one))
-    return added
+    settings, fields = CASES[name]
+    kl = KLRegularizer(loop.model, vocab_size=VOCAB, **settings)
+    _step(loop, kl, fields, microbatches=1)  # at step 0 the reference is the policy, which saves work
+    one, two = (_step(loop, kl, fields, microbatches=count) for count in (1, 2))
+    assert two.of("launch", by="ours", inside="schedules:forward_backward") or loop.chunks.last is None
+    assert not two.of("sync", by="ours", inside="schedules:forward_backward")
+    assert len(two.of("sync", by="ours")) == len(one.of("sync", by="ours")) > 0, two.of("sync", by="ours")
+    return len(_launches(two)) - len(_launches(one))
 
 
 @pytest.fixture(scope="module")
@@ -68,12 +67,13 @@ def model_and_rows(tiny):
         return folder, with_keep_sets(with_top_k(rows, model, 4))
 
 
-def test_a_micro_batch_adds_no_sync_and_few_launches(model_and_rows):
-    (added,) = on_strict_ranks(1, _counts, *model_and_rows, {}, list(CASES))
-    assert 0 < max(added[name] for name in ("default", "rl", "exact", "reward")) <= MOST_LAUNCHES, added
+@pytest.mark.parametrize("name", CASES)
+def test_a_micro_batch_adds_no_sync_and_few_launches(model_and_rows, name):
+    (added,) = on_strict_ranks(1, _added_launches, *model_and_rows, {}, name)
+    assert 0 < added <= MOST_LAUNCHES[name]
 
 
 @pytest.mark.parametrize("layout", [{"tp": 2, "sequence_parallel": True}, {"pp": 2, "packed": True}], ids=str)
 def test_nor_does_it_in_parallel_layouts(model_and_rows, layout):
-    added = on_strict_ranks(2, _counts, *model_and_rows, layout, ["default"], calculate_per_token_loss=True)
-    assert max(each["default"] for each in added) <= MOST_LAUNCHES, added
+    added = on_strict_ranks(2, _added_launches, *model_and_rows, layout, "default", calculate_per_token_loss=True)
+    assert 0 < min(added) <= max(added) <= MOST_LAUNCHES_IN_PARALLEL

@@ -326,7 +326,8 @@ def _failures():
 
 @functools.cache
 def failures():
-    return on_strict_ranks(2, _failures, world_backend="undefined")[0]
+    first, second = on_strict_ranks(2, _failures, world_backend="undefined")
+    return second | first
 
 
 @pytest.mark.parametrize("name", CHECKS)
