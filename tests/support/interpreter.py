@@ -1,10 +1,21 @@
-"""Triton's interpreter patches its language again at every call of a device function, which is most of its time."""
+"""Spare Triton's interpreter the work that takes most of its time and changes no result."""
+
+import dataclasses
+import functools
 
 from triton.runtime import interpreter
 
 
-def patch_once_for_each_launch():
-    """The patch depends only on the function's module, and lasts until the launch ends."""
+def speed_up():
+    _patch_once_for_each_launch()
+    _cache_numpy_dtypes()
+    builder = interpreter.interpreter_builder
+    # It repeats each integer operation in 64 bits, for an assertion that it then drops unless it is debugging.
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
+
+
+def _patch_once_for_each_launch():
+    """It patches its language at every call of a device function, though the patch lasts until the launch ends."""
     patch = interpreter._patch_lang
     launch = interpreter.GridExecutor.__call__
     patched = {}
@@ -20,3 +31,10 @@ def patch_once_for_each_launch():
 
     interpreter._patch_lang = patch_once
     interpreter.GridExecutor.__call__ = launch_afresh
+
+
+def _cache_numpy_dtypes():
+    """It builds its table of dtypes at every look-up."""
+    look_up = interpreter._get_np_dtype
+    cached = functools.cache(look_up)
+    interpreter._get_np_dtype = lambda kind: look_up(kind) if kind.scalar.is_ptr() else cached(kind.scalar)

@@ -17,12 +17,15 @@ job.import_megatron()
 
 import megatron_kl.app.train.loop
 import megatron_kl.ops.kernels.triton_backend  # noqa: F401
-from tests.support import checkpoint_queue, interpreter
+from tests.support import checkpoint_queue, commands, interpreter, loops  # noqa: F401
 
-interpreter.patch_once_for_each_launch()
+interpreter.speed_up()
 checkpoint_queue.fork_instead()
 
 with contextlib.suppress(ImportError):
+    import peft  # noqa: F401
+with contextlib.suppress(ImportError):
     import verl.workers.engine_workers  # noqa: F401
 gc.freeze()
+gc.set_threshold(700)  # ranks get Python's default back
 atexit.register(gc.unfreeze)  # or Triton would list its frozen objects as leaks

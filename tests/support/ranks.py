@@ -21,7 +21,8 @@ import torch.distributed as dist
 
 OLD_MEGATRON = importlib.metadata.version("megatron-core").startswith("0.16")
 ROOT = Path(__file__).parents[2]
-os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+_PATHS = [str(ROOT), str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")]
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _PATHS))
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["tests.support.preload"])
 

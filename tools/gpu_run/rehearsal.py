@@ -47,7 +47,7 @@ def bare_python(folder: Path) -> Path:
 def simulate_device() -> None:
     from tests.support import interpreter, strict_device
 
-    interpreter.patch_once_for_each_launch()
+    interpreter.speed_up()
     strict_device.enable()
 
     from megatron_kl.app.bench import machine

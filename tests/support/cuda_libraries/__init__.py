@@ -1,4 +1,6 @@
-"""Ranks on the strict device, where Megatron finds Transformer Engine or Apex. This is a simulation: see docs/internals/gpu.md.
+"""Ranks on the strict device, where Megatron finds Transformer Engine or Apex.
+
+This is a simulation: see docs/internals/gpu.md.
 
 Megatron looks for them once, as it is imported. So these ranks are forked from a server of their own.
 """
@@ -29,7 +31,7 @@ def _start_server(import_library, folder):
     from tests.support import interpreter
 
     strict_device.enable()
-    interpreter.patch_once_for_each_launch()
+    interpreter.speed_up()
     import_library(folder)
     job.import_megatron()
     checkpoint_queue.fork_instead()

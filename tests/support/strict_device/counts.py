@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import sys
 from typing import NamedTuple
 
@@ -82,12 +83,17 @@ def counting():
         _open.remove(counts)
 
 
+@functools.cache
+def _has_owner(module):
+    return module.partition(".")[0] in _OWNERS and not module.startswith(__package__)
+
+
 def _caller():
     frames = []
     frame = sys._getframe(1)
     while frame is not None:
         module = frame.f_globals.get("__name__", "")
-        if module.partition(".")[0] in _OWNERS and not module.startswith(__package__):
+        if _has_owner(module):
             frames.append((module, frame))
         frame = frame.f_back
     if not frames:
