@@ -46,6 +46,7 @@ def container(tmp_path):
     return {"PYTHONPATH": os.pathsep.join(folders), "CUDA_VISIBLE_DEVICES": ""}
 
 
+@pytest.mark.slow(both_versions=True)
 def test_the_quick_start_trains_and_doctor_names_what_is_hidden(container, tmp_path):
     train = ["train", "--config", "examples/quickstart.yaml", "--output", str(tmp_path / "run")]
     commands = [["doctor"], [*train, "--tp", "1", "--pp", "1", "--steps", "2", "--batch-size", "8"]]

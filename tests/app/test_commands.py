@@ -20,6 +20,7 @@ from tests.support.ranks import OLD_MEGATRON, on_ranks, run, torchrun_command
 MODULE = [sys.executable, "-m", "megatron_kl"]
 
 
+@pytest.mark.slow
 def test_the_built_in_task_is_learnt_under_torchrun_and_logged(tmp_path):
     words = [
         "train",
@@ -58,6 +59,7 @@ def test_a_launcher_without_a_guard_trains_with_its_own_estimator_and_saves(tmp_
     assert (tmp_path / "run" / "checkpoints" / "step_0000002").is_dir()
 
 
+@pytest.mark.slow
 def test_wandb_offline(tmp_path, monkeypatch):
     pytest.importorskip("wandb")
     words = arguments("train", **BUILT_IN, steps=2, output=tmp_path, wandb_project="kl", save_interval=0)

@@ -56,6 +56,7 @@ def _tensor_parallel():
     _both_ops("auto", "k3", group=dist.group.WORLD)
 
 
+@pytest.mark.slow(both_versions=True)
 def test_fullgraph_with_the_collectives():
     on_ranks(2, _tensor_parallel, cpu_mode=False)  # which switches compilation off
 

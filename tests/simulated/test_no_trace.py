@@ -205,6 +205,7 @@ def _each_feature(folders):
             KLRegularizer(loop.model)
 
 
+@pytest.mark.slow(both_versions=True)
 def test_a_job_with_a_negligible_coefficient_is_the_job_without_us(tiny):
     folders = {"dense": tiny("llama", num_hidden_layers=2), "moe": tiny("qwen3_moe", num_hidden_layers=2)}
     with transformer_engine_ranks() as on_ranks:

@@ -58,6 +58,7 @@ def float64_steps(folder):
         yield scored, {"old_log_probs": torch.cat(old), "ref_log_prob": torch.cat(ref)}, norms
 
 
+@pytest.mark.slow
 def test_the_workers_follow_float64(tiny):
     folder = tiny(num_hidden_layers=2, vocab_size=128)  # our builder would pad another, and verl counts padding in
     (steps,) = on_strict_ranks(1, _steps, folder)

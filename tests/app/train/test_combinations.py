@@ -8,6 +8,7 @@ SEEDS = range(4)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.slow(both_versions=True)
 def test_a_random_combination_agrees_with_float64(tiny, tmp_path, seed):
     case = combinations.draw(seed)
     print(case)

@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 
+import pytest
 import torch.distributed as dist
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
@@ -80,6 +81,7 @@ def _agent(output, notes):
     elastic_launch(config, _rank)(output, notes)
 
 
+@pytest.mark.slow(both_versions=True)
 def test_a_run_that_is_killed_again_and_again_ends_as_an_uninterrupted_one(tmp_path):
     # A rank that waited out its own time limit of 600 s would make the launch fail.
     on_ranks(1, _agent, tmp_path / "run", tmp_path, timeout=280)

@@ -112,6 +112,7 @@ def _faults(tmp):
     assert _checkpoints(tmp / "half") == []
 
 
+@pytest.mark.slow(both_versions=True)
 def test_a_run_that_fails_or_is_stopped_after_every_step_ends_as_an_uninterrupted_one(tmp_path):
     on_ranks(2, _faults, tmp_path)
 

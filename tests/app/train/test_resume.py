@@ -79,6 +79,7 @@ def test_a_resume_is_exact_in_the_same_layout_and_close_in_another(
     ],
     ids=["fp16-ema", "bf16-experts", "sampled"],
 )
+@pytest.mark.slow(both_versions=True)
 def test_other_state_is_exact_too(tiny, tmp_path, options, changes):
     options = {**options, **changes, **({"model": tiny("qwen3_moe")} if "ep" in changes else {})}
     whole = train(2, tmp_path / "whole", steps=8, **options)

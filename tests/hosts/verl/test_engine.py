@@ -198,6 +198,7 @@ def _engine(folder, other, saved):
     torch.testing.assert_close([worker.step() for _ in range(2)], whole[3:], rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_the_engine_at_tp2_cp2_parity_controller_rolling_reference_and_resume(tiny, tmp_path):
     on_ranks(4, _engine, tiny(**SIZES), tiny(drift=0.02, **SIZES), tmp_path)
 
@@ -267,6 +268,7 @@ def test_the_reward_controller_keeps_verls_numbers_and_is_saved(tmp_path):
     ("value", "status", "said"),
     [(None, 0, "stock"), ("kl_target=0.1", 0, "is active"), ("kl_traget=0.1", 1, "Did you mean kl_target")],
 )
+@pytest.mark.slow
 def test_the_entry_point_is_inert_active_or_loud(value, status, said):
     assert "megatron_kl" in importlib.metadata.entry_points(group="verl.plugins").names, "install the package"
     code = "from verl.trainer.ppo.core_algos import kl_penalty as f\n"

@@ -79,6 +79,7 @@ def _fused_head_alone(folder, case):
         ("mtp", 1),
     ],
 )
+@pytest.mark.slow
 def test_with_the_fused_head_alone_every_metric_is_stock_verls(folder, case, ranks):
     on_ranks(ranks, _fused_head_alone, folder, case)
 

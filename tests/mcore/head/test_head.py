@@ -138,6 +138,7 @@ def _from_logits(folder, layout):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS, ids=str)
+@pytest.mark.slow(both_versions=True)
 def test_heads_that_only_look_plain_are_scored_from_their_logits(tiny, layout):
     on_ranks(2, _from_logits, tiny(num_hidden_layers=2), layout)
 

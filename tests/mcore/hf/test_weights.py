@@ -62,6 +62,7 @@ def test_architectures_at_tp2_pp2_against_another_architecture(tiny, tmp_path, k
 
 @pytest.mark.download
 @pytest.mark.parametrize(("ranks", "layout"), [(3, {"tp": 3}), (2, {"pp": 2})], ids=["tp3", "pp2"])
+@pytest.mark.slow
 def test_smollm2(tmp_path, ranks, layout):
     files = ModelFiles(SMOL)
     ids = files.tokenizer.encode(
