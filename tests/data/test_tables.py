@@ -22,7 +22,7 @@ def contents(tmp_path, name, content):
     ("name", "content", "message"),
     [
         ("a.html", "Hello\n", ".html files aren't read"),
-        ("a.YAML.gz", gzip.compress(b"prompt: hi\n"), ".yaml files aren't read"),
+        ("a.YAML.gz", gzip.compress(b"prompt: hi\n", mtime=0), ".yaml files aren't read"),
         ("README.md", "# A data set\n", ".md files aren't read"),
         ("a.xlsx", b"PK\x03\x04", ".xlsx files aren't read"),
         *[("a.csv", content, "line 1: found no header") for content in (PAGE, POINTER, '{"prompt": "hi"}')],
