@@ -149,6 +149,8 @@ def test_every_flag_parses_and_keeps_its_default(command):
     parser, _ = cli.build_parser()
     shortest = [command, *SHORTEST[command].split()]
     _, options = cli.parse(shortest)
+    if command == "train":
+        options = options.resolved(distils=False)  # some defaults depend on the data
     for flag, (default, choices) in table(f"megatron-kl {command}").items():
         for words in spellings(flag, default, choices):
             parser.parse_args([*shortest, *words])
