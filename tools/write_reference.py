@@ -26,7 +26,9 @@ This page lists the [settings](#settings), what you call [in Python](#python), a
 """
 # The page has these sections, in this order. Every name that the package exports stands in one of them.
 SECTIONS = {
-    "The ops": "score_logits score_hidden Scores kl_estimate register_estimator vocab_parallel_cross_entropy",
+    "The ops": (
+        "score_logits score_hidden loss_from_hidden Scores kl_estimate register_estimator vocab_parallel_cross_entropy"
+    ),
     "A Megatron loop": "KLRegularizer Current MicroBatch MiniBatch Sequences cpu.enable",
     "Controllers": "FixedKLController PIKLController AdaptiveKLController KLController",
     "References": "RollingReference ReferenceSchedule reference_step",
