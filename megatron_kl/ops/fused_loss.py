@@ -16,9 +16,9 @@ from torch.autograd.graph import Node
 
 from megatron_kl._support import warn_once
 from megatron_kl.distributed import groups
-from megatron_kl.ops import records
 from megatron_kl.ops.checks import check_inputs, check_options_fit
 from megatron_kl.ops.chunk_head import ChunkHead
+from megatron_kl.ops.gathered.arrange import arranged
 from megatron_kl.ops.hidden import Hidden, _live_tokens, _Ranks
 from megatron_kl.ops.kernels.per_token import require
 from megatron_kl.ops.logits import saves_through_hooks
@@ -97,12 +97,12 @@ def score_with_loss(
     source = source.checked(request.labels, vocab_size=vocab_size, group=tp_group)
     check_inputs(request)
     _check_loss(per_token, per_token_args, labels=request.labels)
-    notice = check_options_fit(request, source.summary(), vocab_size=vocab_size, group=tp_group).notice
-    if notice is not None:
-        warn_once(notice)
+    checked = check_options_fit(request, source.summary(), vocab_size=vocab_size, group=tp_group)
+    if checked.notice is not None:
+        warn_once(checked.notice)
 
     shape = request.labels.shape
-    request = request.flattened()
+    request = arranged(request.flattened()._replace(vocab_size=checked.vocab_size))
     live = request.live()
     if source.drop_masked:
         tokens = _live_tokens(live, count=request.num_scored)
@@ -123,14 +123,14 @@ def score_with_loss(
         estimator=request.estimator,
         grad_scale=grad_scale,
     )
-    request = _take(request, tokens)
+    request = request.take(tokens)
     args = [_flat(arg, shape).index_select(0, tokens) if isinstance(arg, Tensor) else arg for arg in per_token_args]
     seed = live.new_ones((), dtype=torch.float32) if grad_scale is None else grad_scale.detach()
     chunks = []
     with _without_saving_hooks():
         for span in head.spans():
             logits = head.logits(span)
-            scores = score(logits, _take(request, span), vocab_size=vocab_size, tp_group=tp_group)
+            scores = score(logits, request.take(span), vocab_size=vocab_size, tp_group=tp_group)
             own_args = [arg[span] if isinstance(arg, Tensor) else arg for arg in args]
             chunk = _take_loss(scores, per_token, own_args, seed=seed, has_masked=not source.drop_masked)
             if logits.logits.requires_grad:
@@ -167,18 +167,6 @@ def _check_loss(per_token: PerToken, per_token_args: Sequence[Any], *, labels: T
             )
         if arg.device != labels.device:
             raise ValueError(f"{name} is on device {arg.device}, but labels is on {labels.device}")
-
-
-def _take(request: Request, tokens: slice | Tensor) -> Request:
-    """Return the flat request of some tokens. With keep sets, the host waits for the device."""
-    taken = records.take(request._replace(keep_ids=None, keep_offsets=None, gathered=None), tokens)
-    if request.keep_ids is None or request.keep_offsets is None:
-        return taken
-    sizes = request.keep_offsets.diff()[tokens]
-    offsets = torch.nn.functional.pad(sizes.cumsum(0), (1, 0))
-    shifts = (request.keep_offsets[:-1][tokens] - offsets[:-1]).repeat_interleave(sizes)
-    places = shifts + torch.arange(len(shifts), device=shifts.device)
-    return taken._replace(keep_ids=request.keep_ids[places], keep_offsets=offsets)
 
 
 def _flat(values: Tensor, shape: torch.Size) -> Tensor:

@@ -1,6 +1,6 @@
 """`megatron-kl bench`, and the targets that tools/gpu_check.py reads from its results."""
 
-import dataclasses
+import collections
 import json
 import runpy
 import statistics
@@ -10,12 +10,13 @@ import types
 import pytest
 import torch
 
+from megatron_kl._support import patched
 from megatron_kl.app import bench, cli, job
-from megatron_kl.app.bench import accuracy, formulas, id_sets, logits_peers, machine, plots
-from megatron_kl.app.bench.problem import Case, Problem, cases
+from megatron_kl.app.bench import accuracy, formulas, id_sets, logits_peers, machine, meters, plots
+from megatron_kl.app.bench.problem import Problem, cases
 from megatron_kl.app.options import BenchOptions
 from tests.support.commands import arguments
-from tests.support.ranks import OLD_MEGATRON, ROOT, run, torchrun_command
+from tests.support.ranks import OLD_MEGATRON, ROOT, on_ranks, run, torchrun_command
 
 TINY = {"tokens": 12, "vocab": 64, "hidden": 8, "rounds": 1, "masked": 0.25, "dtypes": "fp32", "only": "^$"}
 ROUNDING = 2e-5
@@ -73,11 +74,16 @@ def test_a_size_is_an_integer_or_a_list_in_flags_and_yaml(tmp_path):
         ("--keep-size=0", "--keep-size must be an integer >= 1, got 0"),
         ("--top-k=151936", "--top-k must be less than --vocab 151936, got 151936"),
         ("--rest=tail", "--rest needs --ref-top-k"),
+        ("--layers=2", "--layers needs --op step"),
+        ("--op=step --layers=0", "--layers must be an integer >= 1"),
+        ("--op=step --tokens=8,16", "no sweeps, so --tokens takes one value"),
+        ("--op=step --hidden=100", "a multiple of 64, got 100"),
+        ("--op=step --keep-size=4", "--keep-size has no effect with --op step"),
     ],
 )
 def test_bad_lists_are_refused_when_parsed(word, message):
     with pytest.raises(ValueError, match=message):
-        cli.parse(["bench", word])
+        cli.parse(["bench", *word.split()])
 
 
 def test_every_vocabulary_of_a_sweep_must_split_over_the_ranks():
@@ -122,9 +128,7 @@ def test_a_sweep_records_each_case_and_draws_a_line_for_each_contender(results):
     assert {"trl", "liger_kernel", "transformer_engine", "megatron.core"} < found["versions"].keys()
     assert found["machine"]["cpu_capability"] == torch.backends.cpu.get_cpu_capability()
 
-    names = [field.name for field in dataclasses.fields(Case)]
-    by_case = {Case(**{name: table[name] for name in names}): table for table in tables}
-    figure = plots.draw(by_case, caption="")
+    figure = plots.draw(tables, caption="")
     assert [axes.get_ylabel() for axes in figure.axes] == ["median ms", "% of copy bandwidth", "extra MiB"] * 2
     lines = figure.axes[3].lines
     assert len(lines) == len(tables[0]["rows"])
@@ -168,7 +172,8 @@ def test_trl_is_given_the_same_problem(results, options, error):
     assert trls["package"] == "trl", table["skipped"]
     assert trls[error] < ROUNDING
     assert trls["grad_error"] < ROUNDING
-    assert [row["name"] for row in ours] == ["megatron-kl", "megatron-kl, recompute", "megatron-kl, plain logprob"]
+    kinds = ["", ", recompute", ", loss inside", ", plain logprob"]
+    assert [row["name"] for row in ours] == [f"megatron-kl{kind}" for kind in kinds]
     for row in ours:
         assert not row["entropy"]
         assert_accurate(row)
@@ -350,6 +355,39 @@ def test_with_tensor_parallelism(tmp_path):
     assert peer["grad_error"] < ROUNDING
 
 
+def _steps(output):
+    from megatron.core.models.gpt import GPTModel
+
+    passes = collections.Counter()
+
+    def count(module, args, output):
+        passes[torch.is_grad_enabled()] += isinstance(module, GPTModel)
+
+    def milliseconds(work):
+        """This clock counts the model's passes, and takes a pass with gradient for 3."""
+        passes.clear()
+        work()
+        return 3 * passes[True] + passes[False]
+
+    torch.nn.modules.module.register_module_forward_hook(count)
+    sizes = {"tokens": 4, "vocab": 64, "hidden": 64, "layers": 1, "masked": 0.25, "rounds": 1}
+    with patched(meters, milliseconds=milliseconds, peak_bytes=lambda work: work() or 0):
+        bench.main(cli.parse(arguments("bench", op="step", **sizes, output=output))[1])
+
+
+@pytest.mark.slow
+def test_a_step_is_timed_without_the_kl_with_it_and_with_an_eighth_of_it(tmp_path):
+    on_ranks(2, _steps, tmp_path / "step")
+    (table,) = json.loads((tmp_path / "step.json").read_text())["tables"]
+    rows = {row["name"]: row for row in table["rows"]}
+    assert list(rows) == ["without a KL", "with the KL", "kl_fraction=0.125"]
+    assert [row["median_ms"] for row in rows.values()] == [96, 96 + 32, 96 + 4]
+    assert [row["time_ratio"] for row in rows.values()] == pytest.approx([1, 4 / 3, 25 / 24])
+    assert rows["without a KL"]["kl_mean"] is None
+    assert rows["with the KL"]["kl_mean"] > 0
+    assert (tmp_path / "step.png").stat().st_size > 5000
+
+
 def test_a_peer_that_lacks_the_estimator_is_skipped_with_the_reason(results):
     (exact,) = results(estimator="full", only="verl")["tables"]
     assert exact["skipped"] == {"verl logprob + entropy": "it has no exact KL"}
@@ -361,18 +399,20 @@ def _write_results(path, times, notes=()):
     rows = []
     for name, time in times.items():
         backend = "auto" if name.startswith("megatron-kl") else None
-        rows.append({"name": name, "backend": backend, "median_ms": time, "bandwidth_share": 0.5})
+        rows.append({"name": name, "backend": backend, "median_ms": time, "bandwidth_share": 0.5, "entropy": False})
     path.write_text(json.dumps({"tables": [{"rows": rows, "notes": list(notes)}]}))
 
 
 def test_the_gpu_targets_against_transformer_engine_and_liger(tmp_path):
     targets_table = runpy.run_path(str(ROOT / "tools" / "gpu_run" / "targets.py"))["targets_table"]
     heads = {"megatron-kl": 40, "Liger TP head": 50, "Liger head": 60}
+    heads.update({bench.ours.LOSS_INSIDE: 40, "Liger fused CE, mean loss, no KL": 36})
     _write_results(tmp_path / "logits.json", {"megatron-kl, in place": 2.0, "Transformer Engine": 1.9})
     _write_results(tmp_path / "hidden.json", heads)
     table = targets_table(tmp_path, rehearse=False)
     assert "| Transformer Engine's CE / ours with entropy | 0.95 | >= 1 | NO |" in table
     assert "| Liger's faster head / score_hidden | 1.25 | >= 1.2 | yes |" in table
+    assert "| Liger's fused CE / loss_from_hidden | 0.9 | >= 1 | NO |" in table
     assert "yes" not in targets_table(tmp_path, rehearse=True)
 
     fallback = {"megatron-kl": 40, "Liger TP head": 160}

@@ -12,6 +12,7 @@ PEERS = ("liger-kernel", "trl", "verl")
 _LOGITS = {"tokens": 8192, "vocab": 131072}
 _HEAD = {"op": "hidden", "tokens": 16384, "vocab": 151936, "hidden": 4096}
 _DISTIL = {"tokens": 8192, "vocab": 151936, "entropy": False, "backend": "triton"}
+_STEP = {"op": "step", "tokens": 4096, "vocab": 32768, "hidden": 2048, "layers": 6, "rounds": 3}
 _NO_PEERS = {"only": "^$"}
 
 
@@ -29,6 +30,8 @@ JOBS = (
     Job("shard", bench={"tokens": 4096, "vocab": 18992, **_NO_PEERS, "cuda_graph": True, "rounds": 20}),
     Job("logits", bench=_LOGITS),
     Job("hidden", bench={**_HEAD, "only": "verl fused|Liger|TRL|Cut"}),
+    Job("hidden-jsd", bench={**_DISTIL, **_HEAD, "tokens": 8192, "estimator": "jsd", "only": "Liger fused|TRL"}),
+    Job("step", seconds=90, bench=_STEP),
     Job("tests", seconds=150, alone=True),
     Job("training", seconds=90),
     Job("top-k-teacher", bench={**_DISTIL, "estimator": "forward", "ref_top_k": 64, "rest": "truncate", "top_k": 64}),

@@ -13,6 +13,7 @@ from gpu_run import plan
 PATIENCE = 5  # the limits only end a hang here: a CPU's speed says nothing about a GPU's.
 ENVIRONMENT = {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1", "OMP_NUM_THREADS": "1"}
 TINY = {"tokens": 2, "vocab": 128, "hidden": 128, "rounds": 1, "passes": "train"}
+TINY_STEP = {"layers": 1}
 TINY_TRAINING = ["--steps=2", "--batch-size=16", "--max-new-tokens=2"]
 
 
@@ -56,3 +57,14 @@ def simulate_device() -> None:
     # These two would take most of the time.
     machine.buffer_bytes = lambda device: 1 << 16
     gc.collect = lambda *_: 0
+
+
+def shorten_step() -> None:
+    """A step's 32 micro-batches would take minutes in Triton's interpreter."""
+    from megatron_kl.app import job
+
+    job.import_megatron()
+    from megatron_kl.app.bench import step
+
+    step.OPTIMIZER_STEPS = 1
+    step.MICRO_BATCHES = 1

@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 
 WITH_TP = ("Megatron", "verl logprob", "Liger vocab", "Transformer Engine")
+LOSS_INSIDE = "megatron-kl, loss inside"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,10 +33,10 @@ class Results:
         self.rows = table["rows"]
         self.notes = table["notes"]
 
-    def get(self, name: str, field: str = "median_ms") -> float | None:
-        """From the first row of that name: the one with entropy, where there are two."""
+    def get(self, name: str, field: str = "median_ms", *, entropy: bool = True) -> float | None:
+        """From the first row of that name: the one with entropy, where there are two, unless `entropy` is off."""
         for row in self.rows:
-            if row["name"] == name:
+            if row["name"] == name and (entropy or not row["entropy"]):
                 return row[field]
         return None
 
@@ -85,6 +86,10 @@ def hidden_targets(folder: Path) -> list[Target]:
     masked = Results(folder / "hidden-masked.json")
     ours = whole.get("megatron-kl")
     verl = whole.get("verl fused head")
+    jsd = Results(folder / "hidden-jsd.json")
+    with_loss = whole.get(LOSS_INSIDE, entropy=False)
+    liger_loss = whole.get("Liger fused CE, mean loss, no KL")
+    liger_jsd = jsd.get("Liger fused JSD, mean loss")
     gemms = "bare GEMMs, all rows"  # the yardstick that both runs share
     whole_cost = ratio(alone.get("megatron-kl"), alone.get(gemms))
     masked_cost = ratio(masked.get("megatron-kl"), masked.get(gemms))
@@ -92,14 +97,28 @@ def hidden_targets(folder: Path) -> list[Target]:
         Target("score_hidden / three bare GEMMs", whole_cost, at_most=1.1),
         Target("verl's fused head / score_hidden", ratio(verl, ours), at_least=1.2),
         Target("Liger's faster head / score_hidden", ratio(whole.fastest_liger_head(), ours), at_least=1.2),
+        Target("Liger's fused CE / loss_from_hidden", ratio(liger_loss, with_loss), at_least=1),
+        Target("the JSD: Liger's fused JSD / loss_from_hidden", ratio(liger_jsd, jsd.get(LOSS_INSIDE)), at_least=1),
         Target("half masked / none masked", ratio(masked_cost, whole_cost), at_most=0.55),
         Target("recompute / verl's fused head", ratio(whole.get("megatron-kl, recompute"), verl), at_most=1.1),
     ]
 
 
+def step_targets(folder: Path) -> list[Target]:
+    step = Results(folder / "step.json")
+    return [
+        Target("a step with the KL / without", step.get("with the KL", field="time_ratio"), at_most=1.38),
+        Target("the same with kl_fraction=0.125", step.get("kl_fraction=0.125", field="time_ratio"), at_most=1.08),
+    ]
+
+
+def all_targets(folder: Path) -> list[Target]:
+    return [*logits_targets(folder), *hidden_targets(folder), *step_targets(folder)]
+
+
 def targets_table(folder: Path, *, rehearse: bool) -> str:
     lines = ["| Target | Measured | Wanted | Met |", "|-|-|-|-|"]
-    for target in [*logits_targets(folder), *hidden_targets(folder)]:
+    for target in all_targets(folder):
         if rehearse:
             target = dataclasses.replace(target, value=None)
         lines.append(target.as_row())

@@ -16,6 +16,9 @@ def benchmark(job: plan.Job, folder: Path, *, barred: dict[str, str], rehearse: 
     from megatron_kl.app.options import BenchOptions
 
     options = {**job.bench, **rehearsal.TINY} if rehearse else job.bench
+    if rehearse and job.name == "step":
+        options.update(rehearsal.TINY_STEP)
+        rehearsal.shorten_step()
     watch = bench.measure.PeerSupervision(barred=barred, announce=supervisor.announce_peer)
     bench.run(BenchOptions(**options, output=str(folder / job.name)), watch)
 

@@ -1,6 +1,7 @@
-"""Time the ops beside the installed peers, on the same inputs in one run."""
+"""Time the ops beside the installed peers, or a whole step with and without the KL, in one run."""
 
 import dataclasses
+from collections.abc import Iterator
 
 import torch.distributed as dist
 
@@ -34,39 +35,54 @@ def _contenders(options: BenchOptions, case: Case) -> list[Contender]:
     return sorted(contenders, key=lambda contender: not contender.entropy)
 
 
-def _versions(contenders: list[Contender]) -> dict[str, str | None]:
-    packages = {"triton", *(contender.package for contender in contenders)}
+def _tables_of_ops(options: BenchOptions, supervision: measure.PeerSupervision | None) -> Iterator[display.Table]:
+    with verl_modules.alone():
+        for case in cases(options, ranks=dist.get_world_size()):
+            yield measure.compare(Problem(options, case), _contenders(options, case), supervision)
+
+
+def _tables_of_steps(options: BenchOptions) -> Iterator[display.Table]:
+    job.import_megatron()
+    from megatron_kl.app.bench import step
+
+    yield step.compare(options)
+
+
+def _versions(options: BenchOptions) -> dict[str, str | None]:
+    packages = {"triton", "megatron_kl"}
+    if options.op == "step":
+        packages |= {"megatron.core", "transformer_engine"}
+    else:
+        case = cases(options, ranks=dist.get_world_size())[0]  # the cases differ only in sizes, dtype and passes
+        packages |= {contender.package for contender in _contenders(options, case)}
     return {package: machine.version(package) for package in sorted(packages)}
 
 
-def run(
-    options: BenchOptions, supervision: measure.PeerSupervision | None = None
-) -> tuple[dict[Case, display.Table], str]:
+def run(options: BenchOptions, supervision: measure.PeerSupervision | None = None) -> tuple[list[display.Table], str]:
     """Return the tables and their caption, in a job that has started. Each is printed and saved once measured."""
     device = groups.device_for(dist.group.WORLD)
     if options.cuda_graph and device.type != "cuda":
         raise ValueError("--cuda-graph needs a GPU")
-    planned = cases(options, ranks=dist.get_world_size())
     backends = {name: ours.resolve_backend(name, device) for name in options.backends}
     hardware = machine.describe(device)
     caption = display.caption(hardware, backends)
-    contenders = _contenders(options, planned[0])  # the cases differ only in sizes, dtype and passes
 
-    tables: dict[Case, display.Table] = {}
-    with verl_modules.alone():
-        for case in planned:
-            tables[case] = measure.compare(Problem(options, case), contenders, supervision)
-            if dist.get_rank() == 0:
-                print(display.as_text(tables[case], caption), flush=True)
-            if options.output and dist.get_rank() == 0:
-                results = {
-                    "options": dataclasses.asdict(options),
-                    "machine": hardware,
-                    "backends": backends,
-                    "versions": _versions(contenders),
-                    "tables": list(tables.values()),
-                }
-                output.write_results(options.output, results)
+    is_step = options.op == "step"
+    as_text = display.step_as_text if is_step else display.as_text
+    tables = []
+    for table in _tables_of_steps(options) if is_step else _tables_of_ops(options, supervision):
+        tables.append(table)
+        if dist.get_rank() == 0:
+            print(as_text(table, caption), flush=True)
+        if options.output and dist.get_rank() == 0:
+            results = {
+                "options": dataclasses.asdict(options),
+                "machine": hardware,
+                "backends": backends,
+                "versions": _versions(options),
+                "tables": tables,
+            }
+            output.write_results(options.output, results)
     return tables, caption
 
 

@@ -20,11 +20,25 @@ def _memory(peak_bytes: int | None, logits_bytes: int) -> str:
     return f"{peak_bytes / 2**20:.0f} ({peak_bytes / logits_bytes:.2f})"
 
 
+def _times(row: Row) -> str:
+    return f"{_time(row['median_ms'])} ({_time(row['p10_ms'])}-{_time(row['p90_ms'])})"
+
+
+def _step_cells(row: Row) -> dict[str, str]:
+    return {
+        "Step": row["name"],
+        "Median ms (10%-90%)": _times(row),
+        "Time / without a KL": _cell(row["time_ratio"], ".3f"),
+        "Extra MiB": _cell(row["peak_bytes"] and row["peak_bytes"] / 2**20, ".0f"),
+        "Last kl/mean": _cell(row["kl_mean"], ".1e"),
+    }
+
+
 def _cells(table: Table, row: Row) -> dict[str, str]:
     cells = {
         "Contender": row["name"],
         "Entropy": "yes" if row["entropy"] else "no",
-        "Median ms (10%-90%)": f"{_time(row['median_ms'])} ({_time(row['p10_ms'])}-{_time(row['p90_ms'])})",
+        "Median ms (10%-90%)": _times(row),
         "Time / ours": _cell(row["time_ratio"], ".2f"),
         "Extra MiB (x logits)": _memory(row["peak_bytes"], table["logits_bytes"]),
         "Collectives": _cell(row["collectives"], "d"),
@@ -40,8 +54,7 @@ def _cells(table: Table, row: Row) -> dict[str, str]:
     return cells
 
 
-def _grid(table: Table) -> list[str]:
-    rows = [_cells(table, row) for row in table["rows"]]
+def _grid(rows: list[dict[str, str]]) -> list[str]:
     headings = list(rows[0])
     lines = [headings, ["-"] * len(headings), *(list(row.values()) for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
@@ -61,4 +74,9 @@ def as_text(table: Table, caption: str) -> str:
     in_place = f"in place {table['inplace_bandwidth'] / 1e9:.0f} GB/s"
     skipped = [f"Skipped {name}: {why}" for name, why in table["skipped"].items()]
     heading = [table["title"], f"{caption}, {copy}, {in_place}"]
-    return "\n".join([*heading, "", *_grid(table), "", *table["notes"], *skipped, ""])
+    grid = _grid([_cells(table, row) for row in table["rows"]])
+    return "\n".join([*heading, "", *grid, "", *table["notes"], *skipped, ""])
+
+
+def step_as_text(table: Table, caption: str) -> str:
+    return "\n".join([table["title"], caption, "", *_grid([_step_cells(row) for row in table["rows"]]), ""])

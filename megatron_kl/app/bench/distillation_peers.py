@@ -84,5 +84,5 @@ def peers(case: Case) -> tuple[Contender, ...]:
     if case.ref_top_k is not None:
         return (_VERL,) if forward_from_logits and case.rest == "truncate" else ()
     if case.op == "hidden":
-        return (hidden_peers.TRL_DIVERGENCE,)
+        return hidden_peers.DIVERGENCES
     return _MEGATRON if forward_from_logits else ()

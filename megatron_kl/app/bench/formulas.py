@@ -10,13 +10,17 @@ _LOW_VAR_CAP = 10
 
 
 class Outputs(NamedTuple):
-    """Outputs holds the per-token results. None stands for one that isn't computed."""
+    """Outputs holds the per-token results. None stands for one that isn't computed.
+
+    A head that has its loss inside it gives that `loss`, and only that has a gradient.
+    """
 
     logprobs: Tensor | None = None
     entropy: Tensor | None = None
     kl: Tensor | None = None
     top_ids: Tensor | None = None
     top_logprobs: Tensor | None = None
+    loss: Tensor | None = None
 
     @property
     def differentiable(self) -> tuple[Tensor | None, ...]:

@@ -67,6 +67,26 @@ def _liger(problem: Problem) -> Function:
     return run
 
 
+def _liger_with_loss(problem: Problem) -> Function:
+    head = import_module("liger_kernel.transformers.fused_linear_cross_entropy").LigerFusedLinearCrossEntropyLoss()
+    return lambda hidden, weight: Outputs(loss=head(weight, hidden, problem.masked_labels))
+
+
+def _liger_divergence(problem: Problem) -> Function:
+    head = import_module("liger_kernel.ops").LigerFusedLinearJSDFunction
+
+    def run(hidden: Tensor, weight: Tensor) -> Outputs:
+        return Outputs(loss=head.apply(hidden, weight, *problem.ref_operands, problem.masked_labels, problem.case.beta))
+
+    return run
+
+
+def _liger_compiled_divergence(problem: Problem) -> Function:
+    module = import_module("liger_kernel.chunked_loss.jsd_loss")
+    head = module.LigerFusedLinearJSDLoss(weight_hard_loss=0.0, weight_soft_loss=1.0, beta=problem.case.beta)
+    return lambda hidden, weight: Outputs(loss=head(hidden, weight, *problem.ref_operands, problem.masked_labels))
+
+
 @cache
 def _start_ligers_native_kernels(*, tokens: int, hidden: int, width: int) -> bool:
     """Liger sizes their workspace once in a process. False means that it will fall back to plain torch."""
@@ -168,13 +188,20 @@ def _megatron_peer(name: str, *, entropy: bool) -> Contender:
     return Contender(name=name, build=build, package="megatron.core", entropy=entropy, kl="any")
 
 
-TRL_DIVERGENCE = Contender(
-    name="TRL chunked divergence, no logprobs",
-    build=_trl_divergence,
-    package="trl",
-    entropy=False,
-    kl="exact",
-    tensor_parallel=False,
+# These take a mean over the tokens inside the head, so they have no per-token result to check.
+_liger_mean = partial(Contender, package="liger_kernel", entropy=False, tensor_parallel=False, checked=False)
+
+DIVERGENCES = (
+    _liger_mean(name="Liger fused JSD, mean loss", build=_liger_divergence, kl="exact", needs="triton"),
+    _liger_mean(name="Liger compiled JSD, mean loss", build=_liger_compiled_divergence, kl="exact"),
+    Contender(
+        name="TRL chunked divergence, no logprobs",
+        build=_trl_divergence,
+        package="trl",
+        entropy=False,
+        kl="exact",
+        tensor_parallel=False,
+    ),
 )
 PEERS = (
     _megatron_peer("Megatron head + CE + entropy", entropy=True),
@@ -185,7 +212,8 @@ PEERS = (
     Contender(name="TRL chunked head", build=_trl, package="trl", entropy=True, kl="any", tensor_parallel=False),
     Contender(name="bare GEMMs, all rows", build=_bare_gemms, package="torch", entropy=True, kl="any", checked=False),
     _megatron_peer("Megatron head + CE", entropy=False),
-    TRL_DIVERGENCE,
+    _liger_mean(name="Liger fused CE, mean loss, no KL", build=_liger_with_loss, needs="triton"),
+    *DIVERGENCES,
     Contender(
         name="Cut Cross-Entropy",
         build=_cut_cross_entropy,

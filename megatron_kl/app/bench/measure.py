@@ -46,11 +46,13 @@ class _Entry:
 
 
 def _call(problem: Problem, contender: Contender, function: Function, inputs: list[Tensor]) -> Results:
-    """Every output gets a per-token upstream gradient."""
+    """Every output gets a per-token upstream gradient, unless the contender has taken its loss itself."""
     with torch.set_grad_enabled(problem.case.backward):
         outputs = function(*inputs)
         if not contender.plain:
             outputs = with_kl(outputs, problem.case.estimator, problem.ref_logprobs)
+    if outputs.loss is not None and problem.case.backward:
+        return outputs, torch.autograd.grad(outputs.loss, inputs)[0]
     roots = []
     root_grads = []
     for output, upstream in zip(outputs.differentiable, problem.upstream, strict=True):
@@ -167,8 +169,8 @@ def _rows(problem: Problem, entries: list[_Entry], copy_bandwidth: float) -> lis
     baselines: dict[bool, float] = {}  # the first median with entropy, and the first without
     for entry in entries:
         contender = entry.contender
-        samples = torch.tensor(entry.samples, dtype=torch.float64)
-        median = samples.quantile(0.5).item()
+        times = meters.summary(entry.samples)
+        median = times["median_ms"]
         baseline = baselines.setdefault(contender.entropy, median)
         share = None
         # The yardstick and keep sets move less than the passes that are counted.
@@ -180,10 +182,7 @@ def _rows(problem: Problem, entries: list[_Entry], copy_bandwidth: float) -> lis
             "backend": contender.backend,
             "package": contender.package,
             "version": machine.version(contender.package),
-            "median_ms": median,
-            "p10_ms": samples.quantile(0.1).item(),
-            "p90_ms": samples.quantile(0.9).item(),
-            "samples_ms": entry.samples,
+            **times,
             "time_ratio": median / baseline,
             "bandwidth_share": share,
             **entry.measurements,

@@ -8,6 +8,7 @@ import re
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -35,6 +36,12 @@ def milliseconds(work: Callable[[], object]) -> float:
         elapsed = 1000 * (time.perf_counter() - start)
     slowest = groups.all_reduce(torch.tensor(elapsed, device=device), dist.group.WORLD, op=dist.ReduceOp.MAX)
     return slowest.item()
+
+
+def summary(samples: list[float]) -> dict[str, Any]:
+    """Return a row's fields for these times."""
+    p10, median, p90 = (torch.tensor(samples, dtype=torch.float64).quantile(q).item() for q in (0.1, 0.5, 0.9))
+    return {"median_ms": median, "p10_ms": p10, "p90_ms": p90, "samples_ms": samples}
 
 
 def _resident(field: str) -> int:

@@ -1,6 +1,7 @@
 """Enter this package's ops as contenders."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,10 +11,13 @@ from megatron_kl.app.bench.contenders import Contender, Function
 from megatron_kl.app.bench.formulas import Outputs
 from megatron_kl.app.bench.problem import Case, Problem
 from megatron_kl.app.options import BenchOptions
+from megatron_kl.ops.fused_loss import loss_from_hidden
 from megatron_kl.ops.kernels.registry import choose_backend
+from megatron_kl.ops.request import Scores
 from megatron_kl.ops.score import score_hidden, score_logits
 
 OURS = "megatron-kl"
+LOSS_INSIDE = f"{OURS}, loss inside"
 
 
 def resolve_backend(name: str, device: torch.device) -> str:
@@ -47,19 +51,39 @@ def _request(problem: Problem) -> dict[str, Any]:
     return request
 
 
-def _build(problem: Problem, *, plain: bool, **settings: Any) -> Function:
+def _outputs(scores: Scores) -> Outputs:
+    return Outputs(
+        logprobs=scores.logprobs,
+        entropy=scores.entropy,
+        kl=scores.kl,
+        top_ids=scores.top_ids,
+        top_logprobs=scores.top_logprobs,
+    )
+
+
+def _build(problem: Problem, *, plain: bool = False, **settings: Any) -> Function:
     op: Any = score_hidden if problem.case.op == "hidden" else score_logits
 
     def run(*operands: Tensor) -> Outputs:
         request = {} if plain else _request(problem)
         scores = op(*operands, problem.labels, mask=problem.mask, tp_group=problem.group, **request, **settings)
-        return Outputs(
-            logprobs=scores.logprobs,
-            entropy=scores.entropy,
-            kl=scores.kl,
-            top_ids=scores.top_ids,
-            top_logprobs=scores.top_logprobs,
-        )
+        return _outputs(scores)
+
+    return run
+
+
+def _weighted_sum(scores: Scores, *upstream: Tensor) -> Tensor:
+    """This loss gives each score the upstream gradient that the other contenders' scores get."""
+    pairs = zip(_outputs(scores).differentiable, upstream, strict=True)
+    return functools.reduce(torch.add, [values * weights for values, weights in pairs if values is not None])
+
+
+def _build_with_loss(problem: Problem, **settings: Any) -> Function:
+    def run(hidden: Tensor, weight: Tensor) -> Outputs:
+        keywords = {"mask": problem.mask, "tp_group": problem.group, **_request(problem), **settings}
+        upstream = problem.upstream.unbind()
+        loss, scores = loss_from_hidden(hidden, weight, problem.labels, _weighted_sum, upstream, **keywords)
+        return _outputs(scores)._replace(loss=loss)
 
     return run
 
@@ -68,15 +92,17 @@ def contenders(options: BenchOptions, case: Case) -> list[Contender]:
     """Return our rows. With and without entropy, the first is what the others are compared with."""
     rows = []
 
-    def add(name: str, *, entropy: bool, graph: bool = False, plain: bool = False, **settings: Any) -> None:
+    def add(
+        name: str, build: Callable[..., Function] = _build, *, entropy: bool, graph: bool = False, **settings: Any
+    ) -> None:
         for backend in options.backends:
             contender = Contender(
                 name=name if len(options.backends) == 1 else f"{name} [{backend}]",
-                build=functools.partial(_build, plain=plain, entropy=entropy, backend=backend, **settings),
+                build=functools.partial(build, entropy=entropy, backend=backend, **settings),
                 package="megatron_kl",
                 entropy=entropy,
                 kl="any",
-                plain=plain,
+                plain=settings.get("plain", False),
                 graph=graph,
                 backend=backend,
             )
@@ -91,12 +117,15 @@ def contenders(options: BenchOptions, case: Case) -> list[Contender]:
     add(lead, entropy=options.entropy, **fastest)
     if case.op == "hidden":
         add(f"{OURS}, recompute", entropy=options.entropy, recompute=True)
+        add(LOSS_INSIDE, _build_with_loss, entropy=options.entropy)
     else:
         add(OURS, entropy=options.entropy)
     if options.cuda_graph and case.op == "logits":
         add(f"{OURS}, CUDA graph", entropy=options.entropy, graph=True, **fastest)
     if options.entropy:
         add(lead, entropy=False, **fastest)
+    if options.entropy and case.op == "hidden":
+        add(LOSS_INSIDE, _build_with_loss, entropy=False)
     if options.top_k is not None:
         add(f"{lead}, with its top {options.top_k}", entropy=False, top_k=options.top_k, **fastest)
     if case.distils:

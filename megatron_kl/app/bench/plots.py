@@ -17,15 +17,15 @@ _PEER_COLOURS = ("tab:orange", "tab:green", "tab:red", "tab:purple", "tab:brown"
 _PEER_MARKERS = "s^vD<>P"
 
 
-def draw(results: dict[Case, Table], caption: str) -> Any:
+def draw(tables: list[Table], caption: str) -> Any:
     """Return a matplotlib figure. A sweep is drawn against the size that has the most values."""
-    counts = {name: len({getattr(case, name) for case in results}) for name in BENCH_SIZES}
+    counts = {name: len({table[name] for table in tables}) for name in BENCH_SIZES}
     swept = max(BENCH_SIZES, key=counts.__getitem__)
     figure = require("matplotlib.figure", "plot").Figure(layout="constrained")
     if counts[swept] == 1:
-        _draw_bars(figure, list(results.values()))
+        _draw_bars(figure, tables)
     else:
-        _draw_sweeps(figure, results, swept)
+        _draw_sweeps(figure, tables, swept)
     figure.suptitle(textwrap.fill(caption, width=140), fontsize=9)
     return figure
 
@@ -56,17 +56,18 @@ def _draw_bars(figure: Any, tables: list[Table]) -> None:
         memory.set_xlabel("extra MiB")
 
 
-def _draw_sweeps(figure: Any, results: dict[Case, Table], swept: str) -> None:
+def _draw_sweeps(figure: Any, tables: list[Table], swept: str) -> None:
     """Draw a strip of panels for each combination of the other settings."""
     sweeps = defaultdict(list)
-    for case, table in results.items():
+    for table in tables:
+        case = Case(**{field.name: table[field.name] for field in dataclasses.fields(Case)})
         sweeps[case.title(without=swept)].append(table)
-    styles = _styles(list(results.values()))
+    styles = _styles(tables)
     figure.set_size_inches(15, 0.5 + 4 * len(sweeps))
     strips = figure.subfigures(nrows=len(sweeps), squeeze=False)[:, 0]
-    for strip, (title, tables) in zip(strips, sweeps.items(), strict=True):
+    for strip, (title, sweep) in zip(strips, sweeps.items(), strict=True):
         strip.suptitle(title, fontsize=10)
-        _draw_sweep(strip, sorted(tables, key=lambda table: table[swept]), swept, styles)
+        _draw_sweep(strip, sorted(sweep, key=lambda table: table[swept]), swept, styles)
 
 
 def _styles(tables: list[Table]) -> dict[str, dict[str, Any]]:

@@ -102,7 +102,7 @@ def cases(options: BenchOptions, ranks: int) -> list[Case]:
             raise ValueError(f"--vocab {vocab} isn't divisible by the {ranks} ranks")
     divergence = _divergence(options)
     combinations = itertools.product(
-        options.dtypes.split(","),
+        options.dtype_names,
         _BACKWARD[options.passes],
         options.sizes("hidden"),
         options.sizes("vocab"),

@@ -3,6 +3,7 @@
 import itertools
 import json
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -29,17 +30,17 @@ CONFIG = {
 }
 
 
-def write_model(folder: Path, seed: int) -> None:
+def write_model(folder: Path, seed: int, config: dict[str, Any] = CONFIG) -> None:
     """Write a random Llama with its tokenizer, as a Hugging Face folder. Its policy starts out almost uniform."""
     generator = torch.Generator().manual_seed(seed)
     tensors = {
         name: torch.ones(shape)
         if len(shape) == 1
         else torch.randn(shape, generator=generator) * (1 if "embed" in name else 0.02)
-        for name, shape in hf_shapes(Architecture.from_config(CONFIG)).items()
+        for name, shape in hf_shapes(Architecture.from_config(config)).items()
     }
     require("safetensors.torch", "train").save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
-    (folder / "config.json").write_text(json.dumps(CONFIG))
+    (folder / "config.json").write_text(json.dumps(config))
     tokenizers = require("tokenizers", "train")
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({digit: i for i, digit in enumerate(DIGITS)}, []))
     tokenizer.decoder = tokenizers.decoders.Fuse()

@@ -3,13 +3,22 @@
 import dataclasses
 import re
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 from megatron_kl._support import check_choice, check_integer
 from megatron_kl.flags import flag
 from megatron_kl.settings import Rest, option
 
 BENCH_SIZES = ("tokens", "vocab", "hidden")
+_OP_DEFAULTS = {"tokens": 1024, "vocab": 151936, "hidden": 4096, "dtypes": "bf16", "estimator": "k3"}
+_STEP_DEFAULTS = {"tokens": 256, "vocab": 4096, "hidden": 256, "layers": 2, "estimator": "k3+"}
+_ONLY_FOR_OPS = ("passes", "only", "cuda_graph", "jsd_beta", "ref_top_k", "rest", "keep_size", "top_k", "entropy")
+STEP_HEAD_SIZE = 64
+
+
+def _by_op(name: str, text: str) -> Any:
+    """Return a field whose default depends on --op."""
+    return option(None, f"{text}; by default {_OP_DEFAULTS[name]}, and {_STEP_DEFAULTS[name]} for --op step")
 
 
 def _check_distinct(name: str, values: Sequence[object]) -> None:
@@ -20,20 +29,25 @@ def _check_distinct(name: str, values: Sequence[object]) -> None:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class BenchOptions:
-    op: Literal["logits", "hidden"] = option("logits", "time score_logits or score_hidden")
-    tokens: int | tuple[int, ...] = option(1024, "rows; a list such as 256,1024,4096 gives a sweep")
-    vocab: int | tuple[int, ...] = option(
-        151936, "the whole vocabulary, or a list; under torchrun each rank holds a shard"
+    op: Literal["logits", "hidden", "step"] = option(
+        "logits", "time score_logits, the heads on hidden states, or a model's whole step with and without the KL"
     )
-    hidden: int | tuple[int, ...] = option(4096, "the hidden size, or a list, for --op hidden")
-    dtypes: str = option("bf16", "any of bf16, fp16 and fp32, with commas between")
+    tokens: int | tuple[int, ...] = _by_op(
+        "tokens", "rows, or a micro-batch's tokens; a list such as 256,1024,4096 gives a sweep"
+    )
+    vocab: int | tuple[int, ...] = _by_op("vocab", "the whole vocabulary, or a list; an op's ranks each hold a shard")
+    hidden: int | tuple[int, ...] = _by_op("hidden", "the hidden size, or a list, for a head or a model")
+    layers: int | None = option(None, f"the model's layers, for --op step; by default {_STEP_DEFAULTS['layers']}")
+    dtypes: str | None = option(
+        None, "any of bf16, fp16 and fp32, with commas between; by default bf16, but fp32 for --op step on a CPU"
+    )
     passes: Literal["train", "forward", "both"] = option("train", "train is forward and backward")
     masked: float = option(0.0, "the share of rows that are masked")
     only: str | None = option(None, "a regular expression for the peers to run")
     rounds: int = option(5, "timed rounds, after one to warm up")
     cuda_graph: bool = option(False, "also replay score_logits as a CUDA graph")
     output: str | None = option(None, "write OUTPUT.json and OUTPUT.png")
-    estimator: str = option("k3", "a sampled estimator's name, or full, forward or jsd for an exact divergence")
+    estimator: str = _by_op("estimator", "a sampled estimator's name, or full, forward or jsd for an exact divergence")
     backend: str = option("auto", "our ops' back end, or several with commas between; the first is the baseline")
     jsd_beta: float | None = option(None, "the reference's weight in --estimator jsd; by default 0.5")
     ref_top_k: int | None = option(None, "give full, forward or jsd only the reference's top K logprobs")
@@ -42,10 +56,19 @@ class BenchOptions:
     top_k: int | None = option(None, "add a row of ours that also finds the policy's top K")
     entropy: bool = option(True, "run the rows that compute the entropy too")
 
+    def __post_init__(self) -> None:
+        for name, default in (_STEP_DEFAULTS if self.op == "step" else _OP_DEFAULTS).items():
+            if getattr(self, name) is None:
+                object.__setattr__(self, name, default)
+
     def sizes(self, name: str) -> tuple[int, ...]:
         """Return the one or more values of tokens, vocab or hidden."""
         value = getattr(self, name)
         return tuple(value) if isinstance(value, tuple | list) else (value,)
+
+    @property
+    def dtype_names(self) -> list[str]:
+        return [] if self.dtypes is None else self.dtypes.split(",")
 
     @property
     def backends(self) -> list[str]:
@@ -59,7 +82,11 @@ class BenchOptions:
             for size in self.sizes(name):
                 check_integer(flag(name), size)
             _check_distinct(name, self.sizes(name))
-        if self.op != "hidden" and len(self.sizes("hidden")) > 1:
+        if self.op == "step":
+            self._check_step()
+        elif self.layers is not None:
+            raise ValueError("--layers needs --op step")
+        if self.op == "logits" and len(self.sizes("hidden")) > 1:
             raise ValueError("a sweep over --hidden needs --op hidden")
         check_integer("--rounds", self.rounds)
         smallest_vocab = min(self.sizes("vocab"))
@@ -69,7 +96,7 @@ class BenchOptions:
                 raise ValueError(f"{flag(name)} must be less than --vocab {smallest_vocab}, got {size}")
         if self.rest is not None and self.ref_top_k is None:
             raise ValueError("--rest needs --ref-top-k")
-        for name in self.dtypes.split(","):
+        for name in self.dtype_names:
             check_choice("--dtypes", name, ("bf16", "fp16", "fp32"))
         if "" in self.backends:
             raise ValueError(f"--backend needs a name, or several with commas between, got {self.backend!r}")
@@ -80,3 +107,20 @@ class BenchOptions:
             re.compile(self.only or "")
         except re.error as error:
             raise ValueError(f"--only is no regular expression: {error}") from None
+
+    def _check_step(self) -> None:
+        for name in _ONLY_FOR_OPS:
+            if getattr(self, name) != getattr(BenchOptions, name):
+                raise ValueError(f"{flag(name)} has no effect with --op step")
+        lists = {
+            **{name: self.sizes(name) for name in BENCH_SIZES},
+            "dtypes": self.dtype_names,
+            "backend": self.backends,
+        }
+        for name, values in lists.items():
+            if len(values) > 1:
+                raise ValueError(f"--op step has no sweeps, so {flag(name)} takes one value")
+        check_integer("--layers", self.layers)
+        (hidden,) = self.sizes("hidden")
+        if hidden % STEP_HEAD_SIZE:
+            raise ValueError(f"--op step needs a --hidden that is a multiple of {STEP_HEAD_SIZE}, got {hidden}")
