@@ -66,7 +66,7 @@ def fine_tune(args) -> None:
     from megatron_kl.app.model import build
     from megatron_kl.app.model.folder import ModelFiles
     from megatron_kl.app.model.layout import Layout
-    from megatron_kl.app.train.optimizer import Optimizer
+    from megatron_kl.app.model.optimizer import Optimizer
     from megatron_kl.mcore.hf.export import export
 
     layout = Layout(tp=TP, pp=PP, dtype="fp32")

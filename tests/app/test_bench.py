@@ -356,12 +356,12 @@ def test_with_tensor_parallelism(tmp_path):
 
 
 def _steps(output):
-    from megatron.core.models.gpt import GPTModel
+    from megatron.core.transformer.transformer_block import TransformerBlock
 
     passes = collections.Counter()
 
     def count(module, args, output):
-        passes[torch.is_grad_enabled()] += isinstance(module, GPTModel)
+        passes[torch.is_grad_enabled()] += isinstance(module, TransformerBlock)
 
     def milliseconds(work):
         """This clock counts the model's passes, and takes a pass with gradient for 3."""

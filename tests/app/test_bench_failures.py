@@ -23,7 +23,7 @@ def _tables(watch=None, **options):
     machine.buffer_bytes = lambda device: 1 << 16
     gc.collect = lambda: None
     tables, _ = bench.run(BenchOptions(**{**TINY, "backend": "torch", **options}), watch)
-    return list(tables.values())
+    return tables
 
 
 def peer(name, fail_at=None, failure=None):

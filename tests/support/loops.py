@@ -18,7 +18,7 @@ class Loop:
         from megatron.core import parallel_state, tensor_parallel
 
         from megatron_kl.app.model import build
-        from megatron_kl.app.train.optimizer import Optimizer
+        from megatron_kl.app.model.optimizer import Optimizer
 
         self.layout, self.folder = Layout(**(layout or {})), folder
         if not parallel_state.model_parallel_is_initialized():

@@ -19,8 +19,8 @@ from megatron_kl.app.bench import meters
 from megatron_kl.app.model import build, builtin
 from megatron_kl.app.model.batches import VARIABLE_SHAPES
 from megatron_kl.app.model.layout import Layout
+from megatron_kl.app.model.optimizer import Optimizer
 from megatron_kl.app.options.bench import STEP_HEAD_SIZE, BenchOptions
-from megatron_kl.app.train.optimizer import Optimizer
 from megatron_kl.mcore.step.regularizer import KLRegularizer
 from megatron_kl.rl.policy_loss import clipped_policy_loss
 

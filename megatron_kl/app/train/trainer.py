@@ -12,10 +12,10 @@ from torch import Tensor
 from megatron_kl.app.model.batches import VARIABLE_SHAPES
 from megatron_kl.app.model.build import build_model, reference_layout
 from megatron_kl.app.model.folder import ModelFiles
+from megatron_kl.app.model.optimizer import Optimizer
 from megatron_kl.app.options import TrainOptions
 from megatron_kl.app.train.learning_rate import learning_rate
 from megatron_kl.app.train.loss_metrics import LossMetrics
-from megatron_kl.app.train.optimizer import Optimizer
 from megatron_kl.app.train.rank_batches import RankBatches
 from megatron_kl.app.train.rollout_metrics import response_metrics, signal_metrics
 from megatron_kl.app.train.timings import Timings

@@ -105,7 +105,7 @@ def _faults(tmp):
     assert "the fault came" in _with_a_fault(tmp / "log", RunFolder, "log", call=1, fault=_raise, ranks=(0,), **SAMPLED)
     assert _checkpoints(tmp / "log") == ["step_0000002"]
     # Between a batch's optimizer steps, the weights are those of no step.
-    from megatron_kl.app.train.optimizer import Optimizer
+    from megatron_kl.app.model.optimizer import Optimizer
 
     halves = {**SAMPLED, "optimizer_steps": 2}
     assert _with_a_fault(tmp / "half", Optimizer, "zero_grad", call=3, fault=_raise, ranks=(0, 1), **halves)

@@ -152,7 +152,7 @@ def test_sigterm_a_failed_save_and_bad_checkpoints_leave_the_run_usable(tmp_path
 
 
 def _poisoned(options):
-    from megatron_kl.app.train.optimizer import Optimizer
+    from megatron_kl.app.model.optimizer import Optimizer
 
     step, weights = Optimizer.step, []
 
