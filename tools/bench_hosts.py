@@ -1,4 +1,4 @@
-"""Time and peak memory of each host's real step, with and without its adapter, at a vocabulary of 49152.
+"""Measure the time and peak memory of each host's real step, with and without its adapter, at a vocabulary of 49152.
 
     python tools/bench_hosts.py
 

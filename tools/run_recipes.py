@@ -30,7 +30,7 @@ from tests.support.ranks import on_ranks
 
 
 def _on_a_rank(host, job, settings):
-    """The job's result, or the reason why megatron-kl refused it."""
+    """Return the job's result, or the reason why megatron-kl refused it."""
     silence = os.open(os.devnull, os.O_WRONLY)
     os.dup2(silence, sys.stdout.fileno())
     os.dup2(silence, sys.stderr.fileno())
@@ -44,7 +44,7 @@ def _on_a_rank(host, job, settings):
 
 
 def outcomes(host: str, job) -> tuple[str, str]:
-    """With the fused head alone, and with the KL settings."""
+    """Return the outcomes with the fused head alone, and with the KL settings."""
 
     def attempt(settings, judge):
         try:

@@ -23,7 +23,7 @@ def divergence(name, log_p, log_q):
 
 
 def add_to_the_loss(name):
-    """By float64 autograd on the gathered logits."""
+    """It is taken by float64 autograd on the gathered logits."""
     from megatron.core.models.gpt import GPTModel
 
     stock = GPTModel.forward

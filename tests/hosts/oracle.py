@@ -1,4 +1,4 @@
-"""What an RL host's step should give, from transformers in float64."""
+"""Compute what an RL host's step should give, with transformers in float64."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -13,7 +13,7 @@ TEMPERATURE = 0.7
 
 
 class Models(NamedTuple):
-    """Three folders. The `sampler` stands for stale weights, or for another engine."""
+    """Each is a folder. The `sampler` stands for stale weights, or for another engine."""
 
     policy: Path
     reference: Path
@@ -26,7 +26,7 @@ class Models(NamedTuple):
 
 
 def scored(model, temperature=TEMPERATURE):
-    """The logprobs of the scored tokens, under a model or its folder."""
+    """Return the logprobs of the scored tokens, under a model or its folder."""
     if isinstance(model, Path):
         return scored(load(model), temperature).detach()
     return torch.cat([logprobs(model, row, temperature) for row in ROWS])[MASK]
@@ -37,12 +37,12 @@ def k3(p, q):
 
 
 def true_kl(p, q, sampler):
-    """For each token that `sampler` drew, an unbiased estimate of KL(p || q). Its gradient is unbiased too."""
+    """For each token that `sampler` drew, return an unbiased estimate of KL(p || q). Its gradient is unbiased too."""
     return (p - sampler).exp() * k3(p, q)
 
 
 def add_unnamed_noise(model):
-    """Noise in training that no attribute gives away."""
+    """Add noise in training that no attribute gives away."""
     model.decoder.register_forward_hook(
         lambda layer, _, hidden: hidden + 0.1 * layer.training * torch.randn_like(hidden)
     )

@@ -1,4 +1,4 @@
-"""A fine-tuning script for megatron.training that knows nothing of the KL: packed, with multi-turn masks."""
+"""This fine-tuning script for megatron.training knows nothing of the KL. It packs, and has multi-turn masks."""
 
 import functools
 

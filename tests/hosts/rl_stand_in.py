@@ -1,4 +1,4 @@
-"""A small trainer with the patch points of Megatron RL, so that the adapter's own logic is tested without a checkout.
+"""This small trainer has Megatron RL's patch points, so that the adapter's logic is tested without a checkout.
 
 It runs the real Megatron model on one rank, one sample at a time. tests/hosts/rl_driver.py runs Megatron RL itself.
 """
@@ -91,7 +91,7 @@ class Trainer:
         self.skipped = False
 
     def rollout(self, *, sampler=None, meanwhile=None):
-        """Returns each optimizer step's metrics. They leave the gradient in the model, and move no weight."""
+        """Return each optimizer step's metrics. They leave the gradient in the model, and move no weight."""
         self.old, self.reference = prepare_data_for_update(self.model, self.ref_state_dict)
         self.sampler = None if sampler is None else load(sampler)
         steps = torch.arange(len(TOKENS)).split(self.args.global_batch_size) * self.args.grpo_iterations

@@ -1,4 +1,4 @@
-"""slime's real parser and actor, as tools/run_recipes.py runs them, on the recipe in the arguments."""
+"""Run slime's real parser and actor, as tools/run_recipes.py does, on the recipe in the arguments."""
 
 import multiprocessing
 import os

@@ -1,4 +1,4 @@
-"""slime's real passes, loss, training step and checkpoints at TP2 x CP2, in the order that its actor calls them.
+"""Run slime's real passes, loss, training step and checkpoints at TP2 x CP2, in its actor's order.
 
 slime_driver.py MODEL OTHER_MODEL FOLDER
 """
@@ -66,7 +66,7 @@ class InCpuMode(accelerator.cuda.CUDAAccelerator):
 
 
 def top_p_sets():
-    """As slime's rollouts hold them. A tool's token has an empty set, and some sets lack their token."""
+    """Return sets as slime's rollouts hold them. A tool's token has an empty set, and some sets lack their token."""
     rng = random.Random(0)
     columns = {"rollout_top_p_token_ids": [], "rollout_top_p_token_offsets": []}
     for row in ROWS:

@@ -1,4 +1,4 @@
-"""A small trainer with the patch points of slime, so that the adapter's own logic is tested without a checkout.
+"""This small trainer has the patch points of slime, so that the adapter's own logic is tested without a checkout.
 
 It runs the real Megatron model on one rank, one sample at a time. tests/hosts/slime_driver.py runs slime itself.
 """

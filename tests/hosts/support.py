@@ -1,4 +1,4 @@
-"""What the hosts' tests share. Checkouts are named by environment variables, and never belong to this repository."""
+"""The hosts' tests share these. Checkouts are named by environment variables, and never belong to this repository."""
 
 import contextlib
 import json
@@ -27,7 +27,7 @@ TINY_GPT = f"""--num-layers 2 --hidden-size {HIDDEN} --num-attention-heads 4 --s
 
 
 def checkouts(variable):
-    """Parameters for each folder in `variable`, or one that is skipped by name."""
+    """Return a parameter for each folder in `variable`, or one that is skipped by name."""
     found = [
         pytest.param(Path(name), id=Path(name).name) for name in os.environ.get(variable, "").split(os.pathsep) if name
     ]
@@ -35,7 +35,7 @@ def checkouts(variable):
 
 
 def environment(*trees):
-    """For a process that imports from `trees`. Megatron builds its dataset helper with the python3 on the path."""
+    """Return the variables for importing from `trees`. Megatron builds its dataset helper with the path's python3."""
     return {
         # Ours first, because a checkout has a package `tests` too.
         "PYTHONPATH": os.pathsep.join([os.environ["PYTHONPATH"], *map(str, trees)]),
@@ -46,7 +46,7 @@ def environment(*trees):
 
 @contextlib.contextmanager
 def no_warning_of_ours():
-    """Such as that the host's head runs, or that a reference requires a gradient. A missing compiler is no fault."""
+    """Fail on a warning of ours, such as that the host's head runs. A missing compiler is no fault."""
     _support._warned.clear()
     yield
     unexpected = [message for message in _support._warned if "slower back end" not in message]
@@ -54,7 +54,7 @@ def no_warning_of_ours():
 
 
 def logged(output):
-    """Megatron's iteration lines, as dictionaries of numbers."""
+    """Return Megatron's iteration lines, as dictionaries of numbers."""
     lines = [line for line in output.splitlines() if re.search(r"iteration +\d+/", line)]
     return [
         {name.strip(): float(value) for name, value in re.findall(r"\|([^:|]+): *([-+.\dE]+) (?=\|)", line)}
@@ -67,7 +67,7 @@ def column(rows, name):
 
 
 def with_and_without(adapter, work):
-    """The variants of `work` for `measure`. An adapter without hooks only passes each call on."""
+    """Return the variants of `work` for `measure`. An adapter without hooks only passes each call on."""
 
     def stock():
         with _support.patched(adapter, hooks=None):

@@ -1,4 +1,4 @@
-"""The launch scripts in examples/hosts, with a trainer that only prints what it was given."""
+"""Test the launch scripts in examples/hosts, with a trainer that only prints what it was given."""
 
 import json
 import os

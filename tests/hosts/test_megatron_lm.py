@@ -1,4 +1,4 @@
-"""Megatron-LM's own training loop: from the megatron-core wheel, and from checkouts in MEGATRON_LM_CHECKOUTS."""
+"""Test Megatron-LM's own loop, from the megatron-core wheel, and from checkouts in MEGATRON_LM_CHECKOUTS."""
 
 import argparse
 import contextlib
@@ -45,7 +45,7 @@ def pretrain(*words, launcher=True, ranks=4):
 
 
 def check_resume(launch, folder, *from_third):
-    """Six iterations, and the last three again from the checkpoint after the third."""
+    """Run six iterations, and the last three again from the checkpoint after the third."""
     whole = launch("--train-iters", 6, *KL, "--save", folder, "--save-interval", 3)
     assert column(whole, "kl/ref_step") == [0, 0, 0, 1, 2, 3]
     assert min(column(whole, "kl/mean")[1:]) > 1e-3
@@ -119,7 +119,7 @@ def test_a_beta_without_jsd_is_refused():
 
 
 def _from_the_variable(words, settings):
-    """Returns the logged rows, and each iteration's count of tokens."""
+    """Return the logged rows, and each iteration's count of tokens."""
     cpu.enable_megatron_lm()
     from megatron.training import training
 

@@ -1,4 +1,4 @@
-"""Megatron RL's train_rl.py, from the checkouts in MEGATRON_LM_CHECKOUTS."""
+"""Test Megatron RL's train_rl.py, from the checkouts in MEGATRON_LM_CHECKOUTS."""
 
 import tempfile
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""The Megatron RL adapter's own logic, in a stand-in for that host, on the real Megatron and against float64."""
+"""Test the Megatron RL adapter's own logic, in a stand-in for that host, on the real Megatron and against float64."""
 
 import pytest
 import torch

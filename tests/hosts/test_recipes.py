@@ -1,4 +1,4 @@
-"""tools/run_recipes.py, on recipes of our own."""
+"""Test tools/run_recipes.py on recipes of our own."""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""slime, from the checkout in SLIME_CHECKOUT, on the patched Megatron commit that it pins, in SLIME_MEGATRON."""
+"""Test slime, from the checkout in SLIME_CHECKOUT, on the patched Megatron commit that it pins, in SLIME_MEGATRON."""
 
 import sys
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""The part of slime's adapter that needs no slime, on the real Megatron and against transformers in float64."""
+"""Test the part of slime's adapter that needs no slime, on the real Megatron and against transformers in float64."""
 
 import argparse
 
@@ -20,7 +20,7 @@ ROWS = [2, 3, 4, 5, 8, 9, 10]
 
 
 def shifted(samples):
-    """slime's labels without context parallelism."""
+    """Return slime's labels without context parallelism."""
     return torch.cat([F.pad(sample[1:], (0, 1)) for sample in samples])
 
 

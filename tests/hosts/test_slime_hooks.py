@@ -1,4 +1,4 @@
-"""The slime adapter's own logic, in a stand-in for slime, on the real Megatron and against float64."""
+"""Test the slime adapter's own logic, in a stand-in for slime, on the real Megatron and against float64."""
 
 import math
 import os

@@ -1,1 +1,1 @@
-"""The parts of tools/run_recipes.py."""
+"""These are the parts of tools/run_recipes.py."""

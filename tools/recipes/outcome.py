@@ -1,4 +1,4 @@
-"""What a recipe's job gives, and how that compares with the stock job."""
+"""Record what a recipe's job gives, and compare that with the stock job."""
 
 from typing import NamedTuple
 
@@ -43,7 +43,7 @@ def head_of(ours: Result) -> str:
 
 
 def notices() -> list[str]:
-    """Those that say that the host's own head runs."""
+    """Collect the warnings that say that the host's own head runs."""
     from megatron_kl import _support
 
     return [message for message in _support._warned if "own head runs" in message]

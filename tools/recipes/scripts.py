@@ -1,4 +1,4 @@
-"""The command line that a recipe's shell script would launch."""
+"""Find the command line that a recipe's shell script would launch."""
 
 import os
 import shutil
@@ -33,7 +33,7 @@ _VARIABLES = {
 
 
 def launched_by(script: Path, checkout: Path) -> list[str]:
-    """The words of the trainer's launch. If there is none, the error has the script's last words."""
+    """Return the words of the trainer's launch. If there is none, the error has the script's last words."""
     with tempfile.TemporaryDirectory() as name:
         home = Path(name)
         (home / "bin").mkdir()

@@ -1,4 +1,4 @@
-"""A slime recipe's own flags, scaled down to a tiny model on at most two ranks."""
+"""Scale a slime recipe's own flags down to a tiny model on at most two ranks."""
 
 import re
 from pathlib import Path
@@ -73,5 +73,5 @@ def job_of(script: Path, words: list[str], tiny) -> Job:
 
 
 def key_of(job: Job) -> str:
-    """Equal for jobs that would run alike."""
+    """Return a key that is equal for jobs that would run alike."""
     return repr(job)

@@ -1,4 +1,4 @@
-"""slime's real parser and actor, without Ray or SGLang and on fixed rollouts. Each rank is a fork of this import."""
+"""Run slime's real parser and actor on fixed rollouts, without Ray or SGLang. Each rank is a fork of this import."""
 
 import importlib.abc
 import importlib.machinery
@@ -78,7 +78,7 @@ def _without_a_cluster() -> None:
 
 
 def _rollouts(args) -> dict:
-    """Of two optimizer steps."""
+    """Return a rollout batch of two optimizer steps."""
     tokens = [torch.tensor(row["prompt_ids"] + row["response_ids"]) for row in ROWS]
     masks = [torch.tensor(row["loss_mask"]) for row in ROWS]
     rewards = [row["reward"] - 0.5 for row in ROWS]

@@ -1,4 +1,4 @@
-"""A verl recipe's own configuration, scaled down to a tiny model on at most two ranks."""
+"""Scale a verl recipe's own configuration down to a tiny model on at most two ranks."""
 
 import copy
 import functools
@@ -82,7 +82,7 @@ def job_of(script: Path, words: list[str], tiny) -> Job:
 
 
 def key_of(job: Job) -> str:
-    """Equal for jobs that would run alike."""
+    """Return a key that is equal for jobs that would run alike."""
     read = [job.config.get(name) for name in ("algorithm", "distillation", "model", "engine", "optim")]
     if roles := job.config.get("actor_rollout_ref"):
         sampling = ("name", "temperature", "top_k", "top_p", "calculate_log_probs", "log_prob_use_dynamic_bsz")

@@ -1,4 +1,4 @@
-"""verl's real workers and its trainer's own steps, without Ray and on fixed rollouts. For use on a rank."""
+"""Run verl's real workers and its trainer's own steps on fixed rollouts, without Ray. Import this on a rank."""
 
 import copy
 import functools
@@ -37,7 +37,7 @@ RESPONSE = 12
 
 
 def _build_module(engine, *, is_multimodal: bool):
-    """In place of Megatron Bridge, which needs Transformer Engine."""
+    """This takes the place of Megatron Bridge, which needs Transformer Engine."""
     model_parallel_cuda_manual_seed(0)
     torch.manual_seed(0)
     config = engine.engine_config
@@ -73,7 +73,7 @@ def _build_module(engine, *, is_multimodal: bool):
 
 
 def _from_the_rank_that_has_it(method, data):
-    """As Ray's worker group returns it."""
+    """Return the result as Ray's worker group does."""
     results = [None] * dist.get_world_size()
     dist.all_gather_object(results, method(data))
     return next(result for result in results if result is not None)
@@ -112,7 +112,7 @@ def _rollouts(config) -> DataProto:
 
 
 def _trainer(config):
-    """verl's, with one worker in place of its cluster."""
+    """Return verl's trainer, with one worker in place of its cluster."""
     roles = config.actor_rollout_ref
     trainer = object.__new__(ray_trainer.RayPPOTrainer)
     trainer.config = config
@@ -135,7 +135,7 @@ def _trainer(config):
 
 
 def _rl_step(config):
-    """One rollout batch of two optimizer steps."""
+    """Run one rollout batch of two optimizer steps."""
     trainer, engine = _trainer(config)
     algorithm = config.algorithm
     torch.manual_seed(0)
@@ -159,7 +159,7 @@ def _rl_step(config):
 
 
 def _sft_step(config):
-    """On the worker that verl's SFT trainer makes."""
+    """Train on the worker that verl's SFT trainer makes."""
     sections = {"model_config": "model", "engine_config": "engine", "optimizer_config": "optim"}
     parts = {name: verl_config.omega_conf_to_dataclass(config[section]) for name, section in sections.items()}
     parts["checkpoint_config"] = verl_config.omega_conf_to_dataclass(config.checkpoint)

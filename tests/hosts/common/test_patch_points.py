@@ -1,4 +1,4 @@
-"""How a hook takes the place of a host's function, in a host of a few lines."""
+"""Test how a hook takes the place of a host's function, in a host of a few lines."""
 
 import importlib
 import sys

@@ -1,4 +1,4 @@
-"""The record of a rollout batch, without a host or a model."""
+"""Test the record of a rollout batch, without a host or a model."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""What the RL hosts share, on the real Megatron. CI can't import Megatron RL or slime, but it runs this."""
+"""Test what the RL hosts share, on the real Megatron. CI can't import Megatron RL or slime, but it runs this."""
 
 import argparse
 
@@ -65,7 +65,7 @@ def test_the_dense_divergences_of_a_host_that_slices_its_logits_and_regroups_its
 
 
 def _gradient_of_megatron_rls_loss(folder, settings):
-    """Two tokens with probabilities 0.8 and 0.2, sampled by 0.6 and 0.4, and a uniform reference."""
+    """Two tokens have probabilities 0.8 and 0.2, and are sampled by 0.6 and 0.4. The reference is uniform."""
     from megatron_kl.hosts.megatron_rl import MegatronRLHooks
 
     def without_advantages(**_):

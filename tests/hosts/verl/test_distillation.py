@@ -1,4 +1,4 @@
-"""verl's top-k distillation, in its real workers."""
+"""Test verl's top-k distillation in its real workers."""
 
 import functools
 import math
@@ -30,7 +30,7 @@ METRICS = "loss loss_min loss_max student_mass student_mass_min teacher_mass_max
 
 
 def run_steps(job, teacher):
-    """Each step's metrics and gradients."""
+    """Return each step's metrics and gradients."""
     was_packed = []
 
     def without_a_padding_mask(_, args, kwargs):

@@ -1,4 +1,4 @@
-"""verl's real Megatron engine and trainer. The model is set by hand, because verl's loader needs Transformer Engine."""
+"""Test verl's real Megatron engine and trainer. The model is set by hand, as verl's loader needs Transformer Engine."""
 
 import copy
 import functools
@@ -34,7 +34,7 @@ def nested(rows, dtype=None):
 
 
 def teachers_top_k(folder, tokens, *, count):
-    """As verl's teacher servers give them: for each position the next token's, and zeros for the last."""
+    """Return what verl's teacher servers give: for each position the next token's, and zeros for the last."""
     model = load(folder, torch.float32)
     with torch.no_grad():
         best = [model(torch.tensor([row[:-1]])).logits[0].log_softmax(-1).topk(count) for row in tokens]
@@ -45,7 +45,7 @@ def teachers_top_k(folder, tokens, *, count):
 
 
 def make_engine(folder, *, forward_only=False, split=2):
-    """With TP and CP both of size `split`."""
+    """Make an engine with TP and CP both of size `split`."""
     import transformers
     from omegaconf import OmegaConf
     from verl.trainer.config import CheckpointConfig
@@ -96,7 +96,7 @@ def make_engine(folder, *, forward_only=False, split=2):
 
 
 class Worker:
-    """One rollout batch, as verl's actor worker runs it."""
+    """A Worker runs a rollout batch as verl's actor worker does."""
 
     def __init__(self, folder, other, settings=None, *, split=2):
         from verl.workers.config import ActorConfig
@@ -118,7 +118,7 @@ class Worker:
         self.worker.set_loss_fn(functools.partial(ppo_loss, config=config))
 
     def distil(self, teacher):
-        """A rollout batch with verl's top-k loss."""
+        """Run a rollout batch with verl's top-k loss."""
         from verl.trainer.distillation.losses import distillation_ppo_loss
         from verl.workers.config import DistillationLossConfig
 

@@ -1,4 +1,4 @@
-"""The KL in verl's real workers and driver: it acts with its true gradient, or is refused."""
+"""In verl's real workers and driver, the KL acts with its true gradient, or is refused."""
 
 import functools
 import types

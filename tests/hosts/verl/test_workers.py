@@ -1,4 +1,4 @@
-"""verl's real workers in its trainer's order, and its start-up."""
+"""Test verl's real workers in its trainer's order, and its start-up."""
 
 import json
 import os
@@ -28,7 +28,7 @@ def folder(tiny):
 
 
 def assert_same(ours, stock):
-    """Every metric of stock verl's. Ours may add some."""
+    """Compare every metric of stock verl's. Ours may add some."""
     for got, wanted in zip(ours, stock, strict=True):
         assert dist.get_rank() > 0 or {"grad_norm", "kl_loss", "loss"} < wanted.keys()
         torch.testing.assert_close({name: got[name] for name in wanted}, wanted, rtol=2e-4, atol=2e-5)

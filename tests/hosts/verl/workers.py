@@ -1,4 +1,4 @@
-"""verl's real workers on a CPU and without Ray, called in its trainer's order. For use on a rank.
+"""Run verl's real workers on a CPU and without Ray, in its trainer's order. Import this on a rank.
 
 verl builds its models with Megatron Bridge, which needs Transformer Engine. The engines here differ from verl's only
 in building them with ours, in fp32.
@@ -44,7 +44,7 @@ class _ValueHead(torch.nn.Linear):
 
 
 class _Adapters:
-    """What the engine asks of Megatron Bridge's PEFT object."""
+    """This does what the engine asks of Megatron Bridge's PEFT object."""
 
     @contextlib.contextmanager
     def disable_adapter(self, chunks):
@@ -198,7 +198,7 @@ class Job:
         return critic
 
     def step(self, number, *, reference=True, sampler=None, bypass=False, before_update=None, **sizes):
-        """One rollout batch of two optimizer steps. Returns its logprobs, and its metrics but time and memory.
+        """Run one rollout batch of two optimizer steps. Return its logprobs, and its metrics but time and memory.
 
         `sampler` is the folder of the model that drew the tokens. With `epochs=0`, the actor isn't updated.
         """
@@ -266,7 +266,7 @@ class Job:
         return results
 
     def gradients(self):
-        """Adam's running mean of this rank's."""
+        """Return Adam's running mean of this rank's gradients."""
         parts = self.worker.actor.engine.optimizer.chained_optimizers
         return [state["exp_avg"].clone() for part in parts for state in part.optimizer.state.values()]
 
