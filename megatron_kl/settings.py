@@ -14,6 +14,7 @@ BackendName = Literal["auto", "triton", "native", "torch"]
 Rest = Literal["tail", "renormalize", "truncate"]
 Placement = Literal["loss", "reward", "advantage"]
 RewardLevel = Literal["token", "sequence"]
+PlainLoss = Literal["cross-entropy", "zero"]
 Source = Literal["learner", "sampler"]
 Correction = Literal["token-truncate", "token-mask", "sequence-truncate", "sequence-mask"]
 Aggregation = Literal["token-mean", "seq-mean-token-mean", "seq-mean-token-sum", "seq-mean-token-sum-norm"]
@@ -88,6 +89,9 @@ class HostSettings(KLSettings):
     kl_coef: float | None = option(None, "the KL coefficient, or its starting value; by default the host's own")  # type: ignore[assignment]
     kl_vocab_size: int | None = option(None, "the true vocabulary size, to keep padding out of the softmax")
     kl_ref_checkpoint: str | None = option(None, "for pre-training and SFT: the reference is this checkpoint folder")
+    kl_plain_loss: bool = option(
+        False, "for pre-training and SFT: the script's loss is the plain cross-entropy, so take it inside the head"
+    )
     kl_off_policy_ratio: bool | None = option(
         None, "for RL: weight kl_estimator in the loss by the policy's ratio to the sampler; on unless set to false"
     )

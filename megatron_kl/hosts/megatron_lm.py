@@ -126,6 +126,7 @@ def _regularizer(model: Any, settings: HostSettings) -> KLRegularizer:
     regularizer = KLRegularizer(
         model,
         vocab_size=settings.kl_vocab_size,
+        plain_loss="cross-entropy" if settings.kl_plain_loss else None,
         ref_checkpoint=settings.kl_ref_checkpoint,
         **values_of(dataclasses.replace(settings, kl_coef=coef, kl_estimator=estimator), KLSettings),
     )

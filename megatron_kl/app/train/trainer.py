@@ -21,8 +21,9 @@ from megatron_kl.app.train.rollout_metrics import response_metrics, signal_metri
 from megatron_kl.app.train.timings import Timings
 from megatron_kl.data.rollouts import Rollout
 from megatron_kl.distributed import groups
-from megatron_kl.mcore.step.microbatch import MiniBatch
+from megatron_kl.mcore.step.microbatch import Current, MicroBatch, MiniBatch
 from megatron_kl.mcore.step.regularizer import KLRegularizer
+from megatron_kl.ops.request import Scores
 from megatron_kl.rl.advantages import group_advantages
 from megatron_kl.rl.policy_loss import clipped_policy_loss
 from megatron_kl.settings import RegularizerSettings, values_of
@@ -139,6 +140,9 @@ class Trainer:
         self._advantages = torch.zeros(len(rollouts) + 1, device=self.chunks.device)
         if rollouts[0].reward is not None:
             self._advantages[:-1] = self._compute_advantages(rollouts, minibatches, local.rows)
+        microbatches = (micro for minibatch in minibatches for micro in minibatch.microbatches)
+        for micro, rows in zip(microbatches, local.rows, strict=False):  # only the last stage has any
+            micro.declare_loss(self._token_loss, self._token_advantages(micro, rows))
         return minibatches
 
     def _update(self, minibatches: list[MiniBatch], lr: float) -> list[float]:
@@ -175,16 +179,23 @@ class Trainer:
         rows, batch = next(data)
         return model(**batch), functools.partial(self._loss, rows)
 
+    def _token_advantages(self, micro: MicroBatch | Current, rows: Tensor) -> Tensor:
+        return micro.penalize_advantages(micro.sequences.spread(self._advantages[rows]))
+
+    def _token_loss(
+        self, scores: Scores | Current, old_logprobs: Tensor, importance_weights: Tensor | float, advantages: Tensor
+    ) -> Tensor:
+        options = self._options
+        clipped = clipped_policy_loss(scores.logprobs, old_logprobs, advantages, options.clip_low, options.clip_high)
+        if not options.entropy_coef:
+            return importance_weights * clipped
+        assert scores.entropy is not None
+        return importance_weights * clipped - options.entropy_coef * scores.entropy
+
     def _loss(self, rows: Tensor, _: Tensor) -> tuple[Tensor, Tensor, dict[str, Any]]:
         micro = self.kl.current
-        assert micro.entropy is not None
-        options = self._options
-        advantages = micro.penalize_advantages(micro.sequences.spread(self._advantages[rows]))
-        per_token = micro.importance_weights * clipped_policy_loss(
-            micro.logprobs, micro.old_logprobs, advantages, options.clip_low, options.clip_high
-        )
-        if options.entropy_coef:
-            per_token = per_token - options.entropy_coef * micro.entropy
+        advantages = self._token_advantages(micro, rows)
+        per_token = self._token_loss(micro, micro.old_logprobs, micro.importance_weights, advantages)
         if self.chunks.counts_tokens:
             self._metrics.add(micro, loss=per_token, advantages=advantages)
         loss, num_tokens = micro.aggregate(per_token)

@@ -53,6 +53,8 @@ def check_for_rl_host(settings: HostSettings, host: str, *, allow_dense: bool = 
     make_schedule(settings)
     check_divergence_settings(settings, host)
     dense = is_dense(settings.kl_estimator or None)
+    if settings.kl_plain_loss:
+        raise ValueError(f"kl_plain_loss is for pre-training and SFT, and {host}'s loss is a policy gradient")
     if settings.kl_ref_checkpoint is not None:
         raise ValueError(f"{host} loads a fixed reference itself: use its own option, not kl_ref_checkpoint")
     if settings.kl_fraction != 1:

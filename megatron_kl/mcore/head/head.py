@@ -12,6 +12,7 @@ from torch import Tensor
 from megatron_kl._support import announce, patched, warn_once
 from megatron_kl.distributed import groups
 from megatron_kl.mcore.head import mtp, scoring
+from megatron_kl.mcore.head.declared_loss import DeclaredLoss, score_with_declared_loss
 from megatron_kl.mcore.head.lazy_logits import AutogradMode, LazyLogits, NeedsWholeVocabularyError, computed
 from megatron_kl.mcore.head.operands import HeadInput, unrounded
 from megatron_kl.mcore.head.output_layer import defined_by_megatron, projections
@@ -35,6 +36,7 @@ class Task(NamedTuple):
     request: Request
     teacher: HeadInput | None = None  # what reached the reference's head, for a dense divergence
     keep: Teacher | None = None  # in the reference's pass, where to keep what reaches this head
+    loss: DeclaredLoss | None = None  # in a training pass. A head that isn't fused has no use for it.
     with_scores: bool = True
     fp32_logits: bool = False
 
@@ -149,7 +151,7 @@ class Head:
                 results.append(HeadResult(scores=None, kept=kept))
                 return torch.zeros_like(labels, dtype=torch.float32)
             head_input = unrounded(head_input) if task.fp32_logits else head_input
-            scores = self.score(head_input, task.request, teacher=task.teacher)
+            scores = self.score(head_input, task.request, teacher=task.teacher, loss=task.loss)
             results.append(HeadResult(scores=scores, kept=kept))
             return -scores.logprobs
 
@@ -202,7 +204,14 @@ class Head:
             self._give_up(why_computed(trace))
         return sequence_first(computed(logits, needed_for="a loss"))
 
-    def score(self, head_input: HeadInput, request: Request, *, teacher: HeadInput | None = None) -> Scores:
+    def score(
+        self,
+        head_input: HeadInput,
+        request: Request,
+        *,
+        teacher: HeadInput | None = None,
+        loss: DeclaredLoss | None = None,
+    ) -> Scores:
         """The request's tensors are [b, s] or [b, s, K], and so are the results."""
         chunks = self._chunks
         tp_group = chunks.tp if groups.size(chunks.tp) > 1 else None
@@ -216,6 +225,8 @@ class Head:
             hidden, request = scoring.hidden_source(
                 head_input, teacher, request, chunks=chunks, settings=self._settings
             )
+            if loss is not None:
+                return score_with_declared_loss(hidden, request, loss, vocab_size=self.vocab_size, tp_group=tp_group)
             return score(hidden, request, vocab_size=self.vocab_size, tp_group=tp_group)
         is_gathered = tp_group is not None and logits.shape[-1] >= self.model.vocab_size
         source = scoring.logits_source(logits, teacher, tp_group=tp_group, is_gathered=is_gathered)

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Collection, Sequence
+from typing import get_args
 
 from megatron_kl._support import check_choice, check_number, check_temperature
 from megatron_kl.distributed import groups
@@ -14,7 +15,7 @@ from megatron_kl.rl.fraction import Share, check_fraction
 from megatron_kl.rl.kl_term import KLTerm
 from megatron_kl.rl.policy_loss import ImportanceSampling
 from megatron_kl.rl.schedules import make_schedule
-from megatron_kl.settings import RegularizerSettings
+from megatron_kl.settings import PlainLoss, RegularizerSettings
 
 
 def check_model(chunks: Chunks) -> None:
@@ -132,6 +133,14 @@ def check_settings(settings: RegularizerSettings) -> None:
     if settings.kl_fraction != 1 and not settings.uses_kl:
         raise ValueError("kl_fraction has no effect with a coefficient of 0: set kl_log_always to measure the KL")
     check_fraction_fits_placement(settings, coef=settings.kl_coef)
+
+
+def check_plain_loss(plain_loss: str | None, settings: RegularizerSettings) -> None:
+    if plain_loss is None:
+        return
+    check_choice("plain_loss", plain_loss, get_args(PlainLoss))
+    if not settings.kl_fused_head or settings.kl_placement != "loss":
+        raise ValueError("plain_loss takes the loss inside the head, so it needs kl_fused_head and kl_placement loss")
 
 
 def check_fraction_fits_placement(settings: RegularizerSettings, *, coef: float) -> None:

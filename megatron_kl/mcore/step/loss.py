@@ -7,10 +7,12 @@ import torch
 from torch import Tensor
 
 from megatron_kl.distributed import groups
+from megatron_kl.mcore.head.declared_loss import DeclaredLoss
 from megatron_kl.mcore.head.head import HeadResult, Task
 from megatron_kl.mcore.model.chunks import Chunks
 from megatron_kl.mcore.step.microbatch import Current, MicroBatch, MiniBatch, policy_scores
 from megatron_kl.mcore.step.setup import Setup, policy_task
+from megatron_kl.ops.request import Scores
 from megatron_kl.rl.kl_term import KLTerm
 from megatron_kl.rl.meters import flattened
 
@@ -36,7 +38,7 @@ class Loss:
         self._has_kl = term.placement == "loss" and self.coef > 0
         self._token_counts: list[Tensor] = []  # as the user's loss_func returned them
 
-    def tasks(self) -> list[Task]:
+    def tasks(self, *, for_training: bool) -> list[Task]:
         """Return what the head has to compute for each micro-batch."""
         tasks = []
         for micro in self._minibatch.microbatches:
@@ -48,8 +50,31 @@ class Loss:
                     ref_logprobs=micro.ref_logprobs,
                     old_logprobs=self._term.ratio_to(self._anchor(micro)),
                 )
-            tasks.append(task._replace(request=request))
+            tasks.append(task._replace(request=request, loss=self._declared(micro) if for_training else None))
         return tasks
+
+    def _declared(self, micro: MicroBatch) -> DeclaredLoss | None:
+        """Return the micro-batch's whole loss, if the loop has declared its own part and each token's stands alone."""
+        if micro.declared is not None:
+            if self._setup.correction is not None and micro.measured is None:
+                return None  # its importance weights are still to come from this pass
+            own_loss, args = micro.declared
+            own_weights: Tensor | float = micro.weights
+        elif self._setup.plain_loss is not None:
+            own_loss, args = _cross_entropy, ()
+            own_weights = 0.0 if self._setup.plain_loss == "zero" else 1 / micro.scale.factor(micro.num_scored)
+        else:
+            return None
+
+        def per_token(scores: Scores, own_weights: Any, weights: Tensor, anchor: Tensor | None, *args: Any) -> Tensor:
+            old_logprobs = scores.logprobs.detach() if anchor is None else anchor
+            losses = own_weights * own_loss(scores, old_logprobs, *args)
+            if self._has_kl and scores.kl is not None:
+                return losses.addcmul(scores.kl, weights, value=self.coef)
+            return losses
+
+        all_args = (own_weights, micro.weights, self._anchor(micro), micro.importance_weights, *args)
+        return DeclaredLoss(per_token, all_args, grad_scale=micro.scale.final_gradient())
 
     def _anchor(self, micro: MicroBatch) -> Tensor | None:
         """Return the policy ratio's denominator, or None where this pass is its own."""
@@ -125,6 +150,10 @@ class Loss:
             f"loss_func counted {tokens:.0f} tokens, but {self._minibatch.num_tokens} are scored, so the KL's "
             f"gradient would be misweighted. {advice}"
         )
+
+
+def _cross_entropy(scores: Scores, *_: Any) -> Tensor:
+    return -scores.logprobs
 
 
 def _unpack(result: Any) -> tuple[Tensor, Tensor | None, Any]:

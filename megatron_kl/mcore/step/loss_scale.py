@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import torch
 from torch import Tensor
 
 from megatron_kl.distributed import groups
@@ -33,6 +34,13 @@ class LossScale:
             return self.num_microbatches * replicas / cp_size
         divisor = num_tokens.clamp(min=1) if isinstance(num_tokens, Tensor) else max(num_tokens, 1)
         return divisor * float(self.num_microbatches * replicas)
+
+    def final_gradient(self) -> Tensor:
+        """Return the gradient that a globally normalised loss gets, once it is returned with its count of tokens."""
+        config = self.chunks.config
+        unit = max(self.total_tokens, 1) if config.calculate_per_token_loss else groups.size(self.chunks.data_parallel)
+        gradient = torch.full((), unit, dtype=torch.float32, device=self.chunks.device)
+        return gradient if config.grad_scale_func is None else config.grad_scale_func(gradient).reshape(())
 
     def needs_token_count(self) -> bool:
         """Say whether `(loss, report)` would leave an auxiliary loss's gradient too large, by the number of tokens.

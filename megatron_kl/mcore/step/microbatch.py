@@ -1,6 +1,7 @@
 """What the last pipeline stage knows of each micro-batch, and the view of it that `loss_func` gets."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -62,6 +63,8 @@ class MicroBatch:
     # The first pass on the policy's weights leads to these.
     measured: PolicyScores | None = None
     penalty: Penalty | None = None
+    # The loop may set this, by `declare_loss`.
+    declared: tuple[Callable[..., Tensor], tuple[Any, ...]] | None = None
 
     @property
     def labels(self) -> Tensor:
@@ -110,6 +113,14 @@ class MicroBatch:
         """Return the (loss, num_tokens) for `loss_func`, so that the step's loss is the global aggregate."""
         total = (torch.where(self.mask, per_token, 0) * self.weights).sum()
         return total * self.scale.factor(self.num_scored), self.num_tokens()
+
+    def declare_loss(self, per_token: Callable[..., Tensor], *args: Any) -> None:
+        """Between `prepare` and `train`, say what `loss_func` will return, so that the head can take the loss at once.
+
+        That is `aggregate(per_token(scores, old_logprobs, importance_weights, *args))`. `per_token` and `args` are as
+        for `loss_from_hidden`. The backward pass raises if the gradient is another.
+        """
+        self.declared = (per_token, args)
 
     def num_tokens(self) -> Tensor:
         """Return the number of scored tokens, as Megatron's schedule takes it."""

@@ -23,7 +23,7 @@ from megatron_kl.mcore.step.setup import Setup
 from megatron_kl.mcore.step.survey import Survey, survey
 from megatron_kl.rl.controllers import KLController, make_controller
 from megatron_kl.rl.fraction import Share
-from megatron_kl.settings import KLSettings, RegularizerSettings
+from megatron_kl.settings import KLSettings, PlainLoss, RegularizerSettings
 
 
 class KLRegularizer:
@@ -47,6 +47,8 @@ class KLRegularizer:
             or a multimodal or PEFT model around one.
         vocab_size: The tokenizer's true size, if the model's is padded.
         entropy: Also compute `current.entropy`.
+        plain_loss: Declare that `loss_func` returns the masked sum of the "cross-entropy" with its count of tokens, or
+            "zero". The head then takes the loss at once, as `loss_from_hidden` does. Any other gradient is an error.
         ref_checkpoint: The reference is this folder: a Megatron distributed checkpoint, or Hugging Face weights.
         ref_model: The reference is these chunks, in the policy's layout. They may be of any size and architecture
             that has the same tokenizer. If they are padded to another width, `vocab_size` is needed.
@@ -62,6 +64,7 @@ class KLRegularizer:
         *,
         vocab_size: int | None = None,
         entropy: bool = False,
+        plain_loss: PlainLoss | None = None,
         ref_checkpoint: str | Path | None = None,
         ref_model: Model | None = None,
         ref_context: Context | None = None,
@@ -70,6 +73,7 @@ class KLRegularizer:
     ) -> None:
         self.settings = RegularizerSettings(**settings)
         checks.check_settings(self.settings)
+        checks.check_plain_loss(plain_loss, self.settings)
         self._chunks = chunks = Chunks(model)
         self._vocab_size = _true_vocab_size(chunks, vocab_size)
         with groups.failing_together(chunks.world):
@@ -92,6 +96,7 @@ class KLRegularizer:
             term=checks.term_of(self.settings),
             correction=checks.correction_of(self.settings),
             entropy=entropy,
+            plain_loss=plain_loss,
             reference=self._reference,
             state=self._state,
         )

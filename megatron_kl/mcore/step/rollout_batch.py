@@ -108,7 +108,7 @@ class RolloutBatch:
         if is_first and self._needs_anchors:
             self.score_start_weights(skip=minibatch)
         loss = Loss(setup, minibatch, self._term, on_start_weights=is_first)
-        tasks = loss.tasks()
+        tasks = loss.tasks(for_training=True)
         results = run_pass([minibatch.replay], setup.chunks, setup.head, tasks, loss=loss.with_kl, forward_only=False)
         self.trained += 1
         if loss.kl_terms and setup.chunks.counts_tokens:
@@ -121,7 +121,8 @@ class RolloutBatch:
         setup = self._setup
         (minibatch,) = self.minibatches
         loss = Loss(setup, minibatch, self._term, on_start_weights=True)
-        return run_pass([minibatch.replay], setup.chunks, setup.head, loss.tasks(), loss=loss.without_kl).reports
+        tasks = loss.tasks(for_training=False)
+        return run_pass([minibatch.replay], setup.chunks, setup.head, tasks, loss=loss.without_kl).reports
 
     def finish(self, controller: KLController) -> dict[str, float | None]:
         """Show the batch's KL to `controller`, and return the metrics besides its own. Its `step` comes after this."""

@@ -9,7 +9,7 @@ from megatron_kl.mcore.step.microbatch import Current, MicroBatch
 from megatron_kl.mcore.step.reference import Reference
 from megatron_kl.rl.kl_term import KLTerm
 from megatron_kl.rl.policy_loss import ImportanceSampling
-from megatron_kl.settings import RegularizerSettings
+from megatron_kl.settings import PlainLoss, RegularizerSettings
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -20,6 +20,7 @@ class Setup:
     term: KLTerm  # as the settings give it. A batch may make its default more exact.
     correction: ImportanceSampling | None
     entropy: bool
+    plain_loss: PlainLoss | None
     reference: Reference
     state: KLState
     current: Current | None = None  # while the user's loss_func runs

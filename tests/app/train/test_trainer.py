@@ -27,7 +27,7 @@ class ScheduledOracle(Oracle):
         metrics = {**super()._step(step), "lr": RATES[step]}
         return metrics | {name: torch.cat(values).double().mean().item() for name, values in self.seen.items()}
 
-    def _token_losses(self, row, ref, start, gain):
+    def _token_losses(self, row, ref, start, gain, share):
         everything, chosen = self._score(self.policy, row)
         sampler = torch.tensor(row["logprobs"])[torch.tensor(row["loss_mask"]).bool()]
         ratio = (chosen - sampler).exp().detach().requires_grad_()
@@ -35,7 +35,7 @@ class ScheduledOracle(Oracle):
         self.seen["clipped"].append((ratio.grad == 0) & (gain != 0))
         entropy = -(everything.exp() * everything).sum(-1)
         self.seen["entropy"].append(entropy.detach())
-        return super()._token_losses(row, ref, start, gain) - self.option("entropy_coef") * entropy
+        return super()._token_losses(row, ref, start, gain, share) - self.option("entropy_coef") * entropy
 
 
 def test_a_schedule_and_an_entropy_bonus_match_float64_across_a_resume(tiny, tmp_path):
