@@ -62,7 +62,7 @@ MEMBERS = {
     "MicroBatch": "labels mask start_logprobs importance_weights penalize_rewards penalize_advantages aggregate",
     "Sequences": "sum to_go spread",
     "KLController": "observe step update state_dict load_state_dict",
-    "RollingReference": "swapped advance equals_policy source_step state_dict load_state_dict",
+    "RollingReference": "swapped show_initial advance equals_policy source_step snapshots state_dict load_state_dict",
     "Dispatch": "indices step_size restore",
     "FlowSchedule": "model_input transition",
     "Transition": "log_prob kl",
