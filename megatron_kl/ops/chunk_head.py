@@ -14,7 +14,7 @@ from megatron_kl.ops.logits import Logits
 
 # Each chunk reads the weight three times, and reads and writes its fp32 gradient. This many rows hide that.
 _GPU_CHUNK = 2048
-_CPU_CHUNK = 1024
+_CPU_CHUNK = 512
 _FP16_PEAK_EXPONENT = 14  # fp16 ends just below 2^16
 _LEAST_PEAK = 2.0**-60  # keeps the scale, and its product with the weight's gradient, far from fp32's end
 

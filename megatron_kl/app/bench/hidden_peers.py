@@ -192,7 +192,7 @@ def _megatron_peer(name: str, *, entropy: bool) -> Contender:
 _liger_mean = partial(Contender, package="liger_kernel", entropy=False, tensor_parallel=False, checked=False)
 
 DIVERGENCES = (
-    _liger_mean(name="Liger fused JSD, mean loss", build=_liger_divergence, kl="exact", needs="triton"),
+    _liger_mean(name="Liger fused JSD, mean loss", build=_liger_divergence, kl="exact", needs="gpu"),
     _liger_mean(name="Liger compiled JSD, mean loss", build=_liger_compiled_divergence, kl="exact"),
     Contender(
         name="TRL chunked divergence, no logprobs",

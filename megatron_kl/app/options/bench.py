@@ -11,7 +11,7 @@ from megatron_kl.settings import Rest, option
 
 BENCH_SIZES = ("tokens", "vocab", "hidden")
 _OP_DEFAULTS = {"tokens": 1024, "vocab": 151936, "hidden": 4096, "dtypes": "bf16", "estimator": "k3"}
-_STEP_DEFAULTS = {"tokens": 256, "vocab": 4096, "hidden": 256, "layers": 2, "estimator": "k3+"}
+_STEP_DEFAULTS = {"tokens": 128, "vocab": 4096, "hidden": 256, "layers": 2, "estimator": "k3+"}
 _ONLY_FOR_OPS = ("passes", "only", "cuda_graph", "jsd_beta", "ref_top_k", "rest", "keep_size", "top_k", "entropy")
 STEP_HEAD_SIZE = 64
 
