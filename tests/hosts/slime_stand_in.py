@@ -4,6 +4,7 @@ It runs the real Megatron model on one rank, one sample at a time. tests/hosts/s
 """
 
 import argparse
+import collections
 import os
 import sys
 
@@ -142,19 +143,42 @@ def train(rollout_id, args, model, data_iterator):
     return train_one_step(args, model, data_iterator)[0]
 
 
+class _TensorBackuperNormal:
+    """It keeps weights on the host, by tag, and lists the tags that it has copied back into the model."""
+
+    def __init__(self, model):
+        self._model = model
+        self._backups = collections.defaultdict(dict)
+        self.uploads = []
+
+    def get(self, tag):
+        return self._backups[tag]
+
+    def backup(self, tag):
+        self._backups[tag].update({name: each.detach().clone() for name, each in self._model.named_parameters()})
+
+    def restore(self, tag):
+        self.uploads.append(tag)
+        for name, parameter in self._model.named_parameters():
+            parameter.data.copy_(self._backups[tag][name])
+
+
 class Actor:
     """`settings` is the YAML file's mapping. Other keywords are slime's arguments."""
 
-    def __init__(self, models, settings, *, edit=None, **changes):
+    def __init__(self, models, settings, *, edit=None, resumed_from=None, **changes):
         for point in ADAPTER.patch_points:
             sys.modules[point.module] = sys.modules[__name__]
         self.loop = Loop(models.policy, [], edit=edit)
         self.policy = models.policy
-        self.reference = models.reference
         self.args = argparse.Namespace(**DEFAULTS | changes, megatron_kl=settings, loop=self.loop, grad_norm=1.0)
         self.hooks = hooks.SlimeHooks(self.args)
+        self.hooks.resumed_from = resumed_from
         ADAPTER.install(self.hooks)
         initialize_model_and_optimizer(self.args)
+        self.backups = _TensorBackuperNormal(self.loop.model[0])
+        self.loop.load(models.reference)
+        self.backups.backup("ref")
 
     def rollout(self, number=0, *, sampler=None, old_policy=True):
         """`old_policy` is False to skip that pass, or else the folder of other weights for it."""
@@ -173,7 +197,7 @@ class Actor:
             data["rollout_log_probs"] = [logprobs(model, row, oracle.TEMPERATURE).detach().float() for row in rows]
         data_iterator = [argparse.Namespace(rollout_data=data)]
         os.environ["ROUTING_REPLAY_STAGE"] = "fallthrough"
-        self.loop.load(self.reference)
+        self.backups.restore("ref")
         data |= forward_only(self.args, self.loop.model, data_iterator, store_prefix="ref_")
         os.environ["ROUTING_REPLAY_STAGE"] = "record"
         if old_policy:
@@ -184,5 +208,5 @@ class Actor:
         self.metrics = train(number, self.args, self.loop.model, data_iterator)
         interval = getattr(self.args, "ref_update_interval", None)
         if interval and (number + 1) % interval == 0:
-            self.reference = self.policy
+            self.backups.backup("ref")
         return {name: torch.cat(data[name])[oracle.MASK].double() for name in ("ref_log_probs", "advantages")}

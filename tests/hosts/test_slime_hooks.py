@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from megatron_kl._support import patched
+from megatron_kl.hosts.common import saving
 from tests.hosts import oracle
 from tests.support.models import load
 from tests.support.ranks import on_ranks
@@ -85,7 +86,7 @@ def test_the_controller_gets_the_policys_kl_whoever_sampled(tiny):
     on_ranks(1, _controller, oracle.Models.of(tiny))
 
 
-def _references(models):
+def _references(models, saved):
     from tests.hosts import slime_stand_in
     from tests.hosts.slime_stand_in import Actor
 
@@ -98,22 +99,28 @@ def _references(models):
         return found
 
     policies = [models.policy, models.sampler, models.policy]
-    assert_close(references(Actor(models, {"kl_penalty_step_lag": 1}), policies), [first, first, second])
+    actor = Actor(models, {"kl_penalty_step_lag": 1})
+    assert_close(references(actor, policies), [first, first, second])
+    assert (actor.backups.get("ref"), actor.backups.uploads) == ({}, [])
     # Our pass comes late, but the reference still routes freely, and the stage is put back.
     assert slime_stand_in.stages[-2:] == [("", "record"), ("ref_", "fallthrough")]
     assert os.environ["ROUTING_REPLAY_STAGE"] == "record"
 
     actor = Actor(models, {}, ref_update_interval=2)
     assert_close(references(actor, [models.policy, models.sampler, models.sampler]), [slimes, slimes, second])
-    # After a resume slime has --ref-load again, and ours takes over until the next reset.
-    resumed = Actor(models, {}, ref_update_interval=2)
-    resumed.hooks.resumed_from = "a checkpoint"
-    resumed.hooks.state.rolling.load_state_dict(actor.hooks.state.rolling.state_dict())
+    assert (actor.backups.get("ref"), actor.backups.uploads) == ({}, ["ref", "ref"])
+    # After a resume slime would have --ref-load again.
+    saving.save_beside(actor.hooks.state, saved)
+    resumed = Actor(models, {}, ref_update_interval=2, resumed_from=str(saved / saving.OWN_FOLDER))
     assert_close(references(resumed, [models.policy] * 2, start=3), [second, first])
+    assert (resumed.backups.get("ref"), resumed.backups.uploads) == ({}, [])
+    # An actor that starts late is out of step with slime's resets, which then hold.
+    late = Actor(models, {}, ref_update_interval=2)
+    assert_close(references(late, [models.sampler, models.policy, models.sampler], start=1), [slimes, second, second])
 
 
-def test_a_rolling_reference_and_slimes_own_resets(tiny):
-    on_ranks(1, _references, oracle.Models.of(tiny))
+def test_a_rolling_reference_and_slimes_own_resets(tiny, tmp_path):
+    on_ranks(1, _references, oracle.Models.of(tiny), tmp_path)
 
 
 def _refusals(models):
@@ -132,6 +139,7 @@ def _refusals(models):
         (target, {"rollout_top_k": 20}, "can't show with --rollout-top-k 20"),
         (target, {"ckpt_format": "torch_dist", "non_persistent_ckpt_type": "local"}, "can't hold the KL state"),
         (target, {"edit": oracle.add_dropout}, "TransformerLayer.hidden_dropout is 0.1"),
+        ({"kl_fraction": 0.5}, {}, "runs its reference on all of a batch"),
         ({"kl_ref_step": 3}, {"ref_update_interval": 2}, "choose one"),
     ]:
         with pytest.raises(ValueError, match=message):

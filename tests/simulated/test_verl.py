@@ -68,6 +68,28 @@ def test_the_workers_follow_float64(tiny):
         assert got["grad_norm"] == pytest.approx(norms, rel=2e-4)
 
 
+def _traffic(folder):
+    from tests.hosts.verl.test_workers import OFFLOAD
+    from tests.hosts.verl.workers import Job
+
+    moved = []
+    for settings in (None, "kl_penalty_step_lag=1"):
+        job = Job(folder, settings, *OFFLOAD)
+        size = sum(parameter.nbytes for parameter in job.worker.actor.engine.module[0].parameters())
+        job.step(0, global_batch_size=4, mini_batch_size=4)
+        with counting() as counts:
+            job.step(1, epochs=0)
+        copies = [counts.of(kind, inside="compute_ref_log_prob").size for kind in ("upload", "download")]
+        moved.append(round(sum(copies) / size))
+    assert job.worker.ref.engine.module == []
+    return moved
+
+
+def test_a_rolling_reference_moves_no_model_that_never_runs(tiny):
+    """verl's own reference goes up and down. So does the actor for ours, whose swap then takes three more sizes."""
+    assert on_strict_ranks(1, _traffic, tiny(num_hidden_layers=2, vocab_size=128)) == [[2, 5]]
+
+
 def _syncs_in_passes(folder):
     from tests.hosts.verl.workers import Job
 

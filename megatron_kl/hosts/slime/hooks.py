@@ -23,6 +23,7 @@ from megatron_kl.hosts.slime import checks, head
 _MODEL = "slime.backends.megatron_utils.model"
 _LOSS = "slime.backends.megatron_utils.loss"
 _CP = "slime.backends.megatron_utils.cp_utils"
+_BACKUPS = "slime.utils.tensor_backper"
 _REPLAY_STAGE = "ROUTING_REPLAY_STAGE"
 _ADVICE = "a custom loss must add args.kl_loss_coef times slime's compute_approx_kl"
 # The options that need slime's own head, each with a test of its arguments.
@@ -63,10 +64,10 @@ class SlimeHooks(CheckpointHooks[RunState]):
         self._placement = checks.placement_of(args)
         self._fuses: bool | None = None
         self._checks_advantages = self._placement == "reward" and bool(kl_settings(self.settings))
-        # slime resets its own reference at this interval, and forgets that in a resume. Our copy fills the gap.
+        # slime resets its own reference at this interval, and forgets that in a resume. Our copy resets too.
         scores_reference = self._placement is not None and getattr(args, "compute_advantages_and_returns", True)
         self._reset_interval = getattr(args, "ref_update_interval", None) if scores_reference else None
-        self._slime_has_reset = False
+        self._replaces_reference = False  # whether ours is scored in place of slime's
 
         self._batch = RolloutBatch()
         self._postponed_pass: Callable[[], Samples] | None = None  # the reference's, until the policy is back
@@ -104,12 +105,26 @@ class SlimeHooks(CheckpointHooks[RunState]):
                 host_reset_interval=self._reset_interval,
             )
             self._set_coefficient(self.register_state(state))
+            if state.rolling is not None:
+                # Until the first reset, the reference is that of --ref-load.
+                self._replaces_reference = not self._reset_interval or bool(state.rolling.source_step)
             if self._fuses:
                 state.take_over_head()
         return self.state
 
     def _set_coefficient(self, state: RunState) -> None:
         setattr(self._args, checks.coefficient_name(self._placement), state.controller.value)
+
+    def backup(self, original: Original, backups: Any, *, tag: str) -> None:
+        """slime keeps no copy of a reference that ours replaces. The tag stays, so that it still asks for the pass."""
+        if tag == "ref" and self._replaces_reference:
+            backups.get(tag).clear()
+        else:
+            original()
+
+    def restore(self, original: Original, _backups: Any, *, tag: str) -> None:
+        if tag != "ref" or not self._replaces_reference:
+            original()
 
     @contextlib.contextmanager
     def _fused(self, state: RunState | None, data_iterator: Any) -> Iterator[None]:
@@ -130,11 +145,10 @@ class SlimeHooks(CheckpointHooks[RunState]):
 
         if store_prefix != "ref_" or state is None or state.rolling is None:
             return score()
-        has_resumed_a_reset = self.resumed_from is not None and state.rolling.source_step
-        if self._reset_interval and (self._slime_has_reset or not has_resumed_a_reset):
+        if not self._replaces_reference:
             self._postponed_pass = dict  # it scores nothing, and only takes our snapshot
             return score()
-        # The model now holds slime's own reference. Ours is swapped in once the policy is back.
+        # The model may hold other weights now. Our reference is swapped in once the policy is back.
         self._postponed_pass = score
         return {}
 
@@ -272,8 +286,10 @@ class SlimeHooks(CheckpointHooks[RunState]):
             announce(f"rollout {rollout_id}: {metrics}")
             self._set_coefficient(state)
         self._batch = RolloutBatch()
-        if self._reset_interval and (rollout_id + 1) % self._reset_interval == 0:
-            self._slime_has_reset = True
+        rolling = None if state is None else state.rolling
+        if rolling is not None and self._reset_interval and (rollout_id + 1) % self._reset_interval == 0:
+            # slime resets now. Ours does too, unless it started late, as it does after a critic's warm-up.
+            self._replaces_reference = rolling.source_step == rolling.step
         return result
 
 
@@ -296,5 +312,7 @@ PATCH_POINTS = [
         parameters=("T", "device", "unconcat_tokens", "total_lengths", "response_lengths", "allgather_cp"),
     ),
     PatchPoint(_CP, "slice_log_prob_with_cp", parameters=("total_length", "response_length")),
+    PatchPoint(_BACKUPS, "_TensorBackuperNormal.backup", SlimeHooks.backup),
+    PatchPoint(_BACKUPS, "_TensorBackuperNormal.restore", SlimeHooks.restore),
     *CHECKPOINT_PATCH_POINTS,
 ]

@@ -57,6 +57,18 @@ class WorkerHooks(HeadHooks):
         if not engine.engine_config.forward_only:
             self._actor = engine
 
+    def _is_replaced(self, engine: Any) -> bool:
+        """Return whether `engine` is verl's reference, and a rolling one runs in the actor's model instead."""
+        return bool(engine.engine_config.forward_only and not is_critic(engine) and reference_settings(self.settings))
+
+    def initialize(self, original: Original, engine: Any) -> None:
+        """A reference that never runs gets no model, so that verl has nothing to keep, load or offload."""
+        if self._is_replaced(engine):
+            engine.module = []
+            engine.optimizer = engine.lr_scheduler = None
+        else:
+            original()
+
     def set_loss_fn(self, original: Original, worker: Any, *, loss_fn: Any) -> Any:
         engine = worker.engine
         config = config_of(loss_fn)
@@ -129,15 +141,18 @@ class WorkerHooks(HeadHooks):
             with original(), self._batch.running(Phase.REFERENCE):
                 yield
 
-    def infer_batch(self, original: Original, engine: Any) -> Any:
+    def infer_batch(self, original: Original, engine: Any, *, data: Any) -> Any:
+        from verl.utils import tensordict_utils
+
         if engine is self._actor and self._batch.phase is not Phase.REFERENCE:
             with self._batch.running(Phase.OLD_LOGPROBS):
                 return original()
-        is_reference = engine.engine_config.forward_only and not is_critic(engine)
-        if not is_reference or not reference_settings(self.settings):
+        if not self._is_replaced(engine):
             return original()
         if self._actor is None:
             raise ValueError(_ANOTHER_WORKER)
+        # The batch has to name the head that its model was built with.
+        tensordict_utils.assign_non_tensor(data, use_fused_kernels=self._actor.engine_config.use_fused_kernels)
         with self._actor.eval_mode(), self._rolling_reference_pass():
             return original(self=self._actor)
 
@@ -198,6 +213,7 @@ class WorkerHooks(HeadHooks):
 
 PATCH_POINTS = [
     PatchPoint(ENGINE, f"{_LM}.__init__", WorkerHooks.init_engine),
+    PatchPoint(ENGINE, f"{_LM}.initialize", WorkerHooks.initialize),
     PatchPoint(ENGINE, f"{_LM}.disable_adapter", WorkerHooks.disable_adapter),
     PatchPoint(ENGINE, f"{_LM}.infer_batch", WorkerHooks.infer_batch),
     PatchPoint(ENGINE, f"{_LM}.forward_backward_batch", WorkerHooks.forward_backward_batch),
