@@ -6,10 +6,12 @@ It runs the real Megatron model on one rank, one sample at a time. tests/hosts/r
 import argparse
 import copy
 import functools
+import itertools
 import sys
 
 import torch
 import torch.nn.functional as F
+from megatron.core import num_microbatches_calculator as calculator
 
 from megatron_kl.hosts import megatron_rl
 from megatron_kl.settings import HostSettings
@@ -27,7 +29,8 @@ DEFAULTS = {
     "rl_default_top_k": -1,
     "rl_default_top_p": 0,
 }
-TOKENS = [torch.tensor([row["prompt_ids"] + row["response_ids"]]) for row in oracle.ROWS]
+LENGTH = max(len(row["prompt_ids"] + row["response_ids"]) for row in oracle.ROWS)
+TOKENS = [torch.tensor([[*row["prompt_ids"], *row["response_ids"], *[0] * LENGTH][:LENGTH]]) for row in oracle.ROWS]
 
 
 def selective_log_softmax(logits, index):
@@ -41,17 +44,23 @@ def get_logprobs(model, tokens, no_grad=False):
         return selective_log_softmax(logits[:, :-1], tokens[:, 1:])
 
 
-def compute_logprobs_batch(model, dtype):
-    return [get_logprobs(model, tokens, no_grad=True) for tokens in TOKENS]
+def compute_logprobs_batch(model, data_loader, trajs_batch_size, seq_length, dtype):
+    return torch.cat([get_logprobs(model, tokens, no_grad=True) for (tokens,) in data_loader])
 
 
-def prepare_data_for_update(model, ref_state_dict):
-    old = compute_logprobs_batch(model, torch.float32)
+def score(model):
+    return compute_logprobs_batch(model, [(tokens,) for tokens in TOKENS], len(TOKENS), LENGTH, torch.float32)
+
+
+def prepare_data_for_update(model, ref_state_dict, per_step):
+    old = score(model)
     policy = copy.deepcopy(model.state_dict())
     model.load_state_dict(ref_state_dict)
-    reference = compute_logprobs_batch(model, torch.float32)
+    reference = score(model)
     model.load_state_dict(policy)
-    return old, reference
+    sizes = {"global_batch_size": per_step, "micro_batch_size": 1, "data_parallel_size": 1}
+    calculator.reconfigure_num_microbatches_calculator(rank=0, rampup_batch_size=None, **sizes)
+    return old, reference, policy
 
 
 def calculate_grpo_loss(
@@ -69,7 +78,8 @@ def calculate_grpo_loss(
 
 
 def _per_position(row, values):
-    return F.pad(torch.as_tensor(values).detach().float(), (len(row["prompt_ids"]) - 1, 0))[None]
+    after = LENGTH - len(row["prompt_ids"]) - len(values)
+    return F.pad(torch.as_tensor(values).detach().float(), (len(row["prompt_ids"]) - 1, after))[None]
 
 
 def _masked_sum(mask, losses):
@@ -90,14 +100,20 @@ class Trainer:
         self.drops_kl = False
         self.skipped = False
 
-    def rollout(self, *, sampler=None, meanwhile=None):
-        """Return each optimizer step's metrics. They leave the gradient in the model, and move no weight."""
-        self.old, self.reference = prepare_data_for_update(self.model, self.ref_state_dict)
+    def rollout(self, *, sampler=None, meanwhile=None, per_step=None, order=range(4)):
+        """Return each optimizer step's metrics. They leave the gradient in the model, and move no weight.
+
+        Packing gives a step another number of micro-batches than the arguments show: `per_step`.
+        """
+        per_step = per_step or self.args.global_batch_size
+        self.old, self.reference, self.policy_copy = prepare_data_for_update(self.model, self.ref_state_dict, per_step)
         self.sampler = None if sampler is None else load(sampler)
-        steps = torch.arange(len(TOKENS)).split(self.args.global_batch_size) * self.args.grpo_iterations
+        self.logged = []  # for each step, the sum of the KL term in each of its rows
+        rows = itertools.cycle(order)
         metrics = []
-        for samples in steps:
-            step = functools.partial(self._train_step, samples=samples)
+        for _ in range(len(TOKENS) // self.args.global_batch_size * self.args.grpo_iterations):
+            self.logged.append({})
+            step = functools.partial(self._train_step, samples=itertools.islice(rows, per_step))
             metrics.append(self.hooks.train_step(step, forward_step_func=self._forward)[1])
             if meanwhile is not None:
                 self.loop.load(meanwhile)
@@ -107,16 +123,15 @@ class Trainer:
         row = oracle.ROWS[index]
         current = get_logprobs(self.model, TOKENS[index])
         drawn = None if self.sampler is None else _per_position(row, logprobs(self.sampler, row, oracle.TEMPERATURE))
-        losses, _ = calculate_grpo_loss(
-            current, self.old[index], self.reference[index], row["reward"], self.args.grpo_kl_beta, drawn
-        )
-        return -current if self.drops_kl else losses, functools.partial(
-            _masked_sum, _per_position(row, row["loss_mask"])
-        )
+        old, reference = self.old[index, None], self.reference[index, None]
+        losses, kl = calculate_grpo_loss(current, old, reference, row["reward"], self.args.grpo_kl_beta, drawn)
+        loss_func = functools.partial(_masked_sum, _per_position(row, row["loss_mask"]))
+        self.logged[-1][index] = loss_func(kl).item()
+        return -current if self.drops_kl else losses, loss_func
 
     def _train_step(self, forward_step_func, samples):
         self.loop.optimizer.zero_grad()
-        for index in samples.tolist():
+        for index in samples:
             losses, loss_func = forward_step_func(index)
             loss_func(losses).backward()
         return {}, self.skipped

@@ -68,6 +68,31 @@ def test_train_save_and_resume_at_tp2_pp2(tmp_path):
     assert [event.value for event in events[:6]] == pytest.approx(column(whole, "kl/mean"), rel=1e-5)
 
 
+def _with_a_fraction(words):
+    """Return the logged rows, and for each pass through the layers whether it had a gradient."""
+    cpu.enable_megatron_lm()
+    from megatron.core.transformer.transformer_block import TransformerBlock
+
+    passes = []
+
+    def note(module, _inputs, _output):
+        if isinstance(module, TransformerBlock):
+            passes.append(torch.is_grad_enabled())
+
+    torch.nn.modules.module.register_module_forward_hook(note)
+    return _pretrain([*ON_A_CPU, *TINY_GPT, "--kl-fraction", "0.25", *map(str, words)], launcher=True), passes
+
+
+@wheel
+def test_with_a_fraction_the_reference_runs_on_its_share_alone_and_a_resume_is_exact(tmp_path):
+    def launch(*words):
+        ((rows, passes),) = on_ranks(1, _with_a_fraction, words)
+        assert passes == [False, True, True, True, True] * len(rows), passes
+        return rows
+
+    check_resume(launch, tmp_path, "--ckpt-step", 3)
+
+
 @wheel
 def test_the_curve_is_the_stock_one_at_tp2_cp2_until_the_kl_acts():
     words = ["--train-iters", 3, *TP2_CP2]

@@ -19,6 +19,10 @@ trees = pytest.mark.parametrize("tree", checkouts("MEGATRON_LM_CHECKOUTS"))
 
 
 def launch(tree, mode, *words):
+    return logged(output_of(tree, mode, *words))
+
+
+def output_of(tree, mode, *words):
     vocabulary = tokenizers.models.WordLevel({f"<{index}>": index for index in range(support.VOCAB)}, "<0>")
     special = {"pad_token": "<62>", "eos_token": "<60>", "bos_token": "<61>"}
     with tempfile.TemporaryDirectory() as folder:
@@ -34,7 +38,7 @@ def launch(tree, mode, *words):
             *words,
         ]
         command = torchrun_command(2, Path(__file__).with_name("rl_driver.py"), tree, mode, *words)
-        return logged(run(command, env=environment(tree), timeout=400).stdout)
+        return run(command, env=environment(tree), timeout=400).stdout
 
 
 @trees
@@ -49,11 +53,33 @@ def test_the_same_values_and_gradients_packed_at_tp2(tree):
 
 
 @trees
+@pytest.mark.parametrize("layout", [[PACKED], ["--pipeline-model-parallel-size", 2]], ids=["packed_dp2", "rows_pp2"])
+def test_a_fraction_saves_passes_and_trains_as_a_masked_kl_would(tree, layout):
+    words = ["--train-iters", 6, "--tensor-model-parallel-size", 1, *layout]
+    words += ["--grpo-prompts-per-step", 12, "--global-batch-size", 12, "--grpo-iterations", 2]
+    outputs = [output_of(tree, "masked", *words), output_of(tree, "adapter", *words, "--kl-fraction", 0.3)]
+    masked, ours = map(logged, outputs)
+    assert min(column(masked, "rl/kl_term")[1:]) > 1e-3
+    for name in ("lm loss", "rl/kl_term", "grad norm"):
+        assert column(ours, name) == pytest.approx(
+            column(masked, name), rel=2e-3, abs=1e-3 if name == "grad norm" else 1e-5
+        )
+    on_all, on_shares = (output.count("a scoring pass") for output in outputs)
+    assert on_all / 2 < on_shares < on_all  # half of the stock trainer's passes are the old policy's
+
+
+@trees
 def test_the_exact_kl_a_temperature_and_a_resume(tree, tmp_path):
     settings = ["--kl-estimator", "full", "--rl-default-temperature", 0.5]
     whole = check_resume(lambda *words: launch(tree, "adapter", *words, *settings), tmp_path)
     assert column(whole, "rl/kl_term") == pytest.approx(column(whole, "kl/mean"), rel=1e-4)
     assert column(whole, "rl/pi_over_pi_old") == pytest.approx([1] * 6, abs=1e-5)  # one temperature in every pass
+
+
+@trees
+def test_a_fraction_of_the_exact_kl_and_a_resume(tree, tmp_path):
+    settings = ["--kl-estimator", "full", "--kl-fraction", 0.5]
+    check_resume(lambda *words: launch(tree, "adapter", *words, *settings), tmp_path)
 
 
 @trees

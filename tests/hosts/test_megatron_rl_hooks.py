@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from megatron_kl.hosts.common import saving
 from tests.hosts import oracle
 from tests.hosts.test_slime_hooks import REWARDS
 from tests.support.models import distributions, load
@@ -76,10 +77,108 @@ def _controller(models):
     trainer = Trainer(models, {"kl_penalty_step_lag": 1})
     means = [trainer.rollout(meanwhile=models.sampler)[0]["kl/mean"] for _ in range(3)]
     assert means == pytest.approx([0, oracle.k3(sampler, p).mean().item(), 0], rel=1e-3)
+    assert trainer.ref_state_dict == trainer.policy_copy == {}  # the host keeps and copies no weights for its swap
 
 
 def test_the_controller_gets_each_sequence_once_and_the_reference_rolls(tiny):
     on_ranks(1, _controller, oracle.Models.of(tiny))
+
+
+ROW_OF = torch.tensor([index for index, row in enumerate(oracle.ROWS) for _ in row["loss_mask"]])[oracle.MASK]
+
+
+def _with_a_fraction(models, settings, **changes):
+    """Return a trainer, and a list that gets an entry for each of its passes without a gradient."""
+    from tests.hosts.rl_stand_in import Trainer
+
+    torch.manual_seed(0)
+    trainer = Trainer(models, settings, **changes)
+    passes = []
+    trainer.model.register_forward_pre_hook(lambda *_: None if torch.is_grad_enabled() else passes.append(1))
+    return trainer, passes
+
+
+def _drawn(logged):
+    return [row for row, kl in logged.items() if kl != 0]
+
+
+def _shares_gradients(models):
+    q, sampler = oracle.scored(models.reference), oracle.scored(models.sampler)
+    for estimator, term in [
+        (None, lambda _, p: oracle.k3(p, q)),
+        ("k3+", lambda _, p: oracle.true_kl(p, q, sampler)),
+        ("full", lambda policy, _: exact_kl(policy, load(models.reference))),
+    ]:
+        trainer, passes = _with_a_fraction(models, {"kl_fraction": 0.5, "kl_estimator": estimator})
+        (metrics,) = trainer.rollout(sampler=models.sampler)
+        (logged,) = trainer.logged
+        assert (len(_drawn(logged)), len(passes)) == (2, 4 + 2)
+        policy = load(models.policy)
+        p = oracle.scored(policy)
+        in_share = torch.isin(ROW_OF, torch.tensor(_drawn(logged)))
+        kl = term(policy, p)[in_share]
+        (0.5 * 2 * kl.sum() - (REWARDS * p).sum()).backward()
+        trainer.loop.check_grads(policy)
+        assert sum(logged.values()) == pytest.approx(2 * kl.sum().item(), rel=1e-3)
+        unweighted = kl if estimator == "full" else oracle.k3(p, q)[in_share]
+        assert metrics["kl/mean"] == pytest.approx(unweighted.mean().item(), rel=1e-3)
+
+
+def test_with_a_fraction_the_reference_runs_on_a_share_whose_kl_is_reweighted(tiny):
+    on_ranks(1, _shares_gradients, oracle.Models.of(tiny))
+
+
+def _shares_of_steps(models, saved):
+    from tests.hosts.rl_stand_in import Trainer
+
+    k3 = oracle.k3(oracle.scored(models.policy), oracle.scored(models.reference))
+    few = {"kl_fraction": 0.01}
+    epochs = {"global_batch_size": 2, "grpo_iterations": 2}
+    trainer, passes = _with_a_fraction(models, few, **epochs)
+    for per_step in (3, 2):  # with 3, the steps wrap around
+        passes.clear()
+        trainer.rollout(per_step=per_step)
+        drawn = [row for logged in trainer.logged for row in _drawn(logged)]
+        assert [len(_drawn(logged)) for logged in trainer.logged] == [1] * 4
+        wanted = [per_step * k3[row == ROW_OF].sum().item() for row in drawn]
+        assert [sum(logged.values()) for logged in trainer.logged] == pytest.approx(wanted, rel=1e-3)
+        assert len(passes) == 4 + len(set(drawn))
+    assert drawn[:2] == drawn[2:]
+
+    # Ziegler's rule counts all four sequences. The error is clipped to 0.2.
+    zieglers = few | {"kl_target": 1e-6, "kl_horizon": 8}
+    trainer, _ = _with_a_fraction(models, zieglers)
+    trainer.rollout()
+    assert trainer.hooks.state.controller.value == pytest.approx(0.5 * (1 + 0.2 * 4 / 8))
+
+    def next_draws(trainer):
+        return [(trainer.rollout(), _drawn(*trainer.logged))[1] for _ in range(4)]
+
+    saving.save_beside(trainer.hooks.state, saved)
+    whole = next_draws(trainer)
+    assert len({row for (row,) in whole}) > 1
+    torch.manual_seed(1)
+    resumed = Trainer(models, zieglers)
+    saving.restore(resumed.hooks.state, str(saved / saving.OWN_FOLDER))
+    assert next_draws(resumed) == whole
+
+    with pytest.raises(ValueError, match="in the order it scored them"):
+        resumed.rollout(order=[1, 2, 3, 0])
+    dropping = Trainer(models, few)
+    dropping.drops_kl = True
+    with pytest.raises(ValueError, match="didn't reach the loss"):
+        dropping.rollout()
+    for changes, message in [
+        ({"iterations_to_skip": [3]}, "can't with --iterations-to-skip"),
+        ({"cuda_graph_impl": "full_iteration"}, "can't with a CUDA graph"),
+        ({"grpo_kl_beta": 0.0}, "kl_fraction can't act"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            Trainer(models, few, **changes)
+
+
+def test_every_step_of_every_epoch_has_a_share_and_a_resume_draws_the_same(tiny, tmp_path):
+    on_ranks(1, _shares_of_steps, oracle.Models.of(tiny), tmp_path)
 
 
 def _refusals(models):
@@ -109,9 +208,9 @@ def _refusals(models):
 def _scoring_order(models):
     from tests.hosts import rl_stand_in
 
-    def reference_first(model, ref_state_dict):
+    def reference_first(model, ref_state_dict, per_step):
         model.load_state_dict(ref_state_dict)
-        return [rl_stand_in.compute_logprobs_batch(model, torch.float32) for _ in range(2)]
+        return [rl_stand_in.score(model) for _ in range(2)]
 
     rl_stand_in.prepare_data_for_update = reference_first
     with pytest.raises(ValueError, match=r"ran the scoring passes \['REFERENCE', 'REFERENCE'\]"):

@@ -15,7 +15,7 @@ from megatron_kl.rl.schedules import make_schedule
 from megatron_kl.settings import SCHEDULE_SETTINGS, HostSettings
 
 VARIABLE = "MEGATRON_KL"
-_TERM_SETTINGS = ("kl_coef", "kl_target", "kl_unit", "kl_estimator", "kl_off_policy_ratio")
+_TERM_SETTINGS = ("kl_coef", "kl_target", "kl_unit", "kl_estimator", "kl_off_policy_ratio", "kl_fraction")
 
 
 def read_variable(text: str | None = None) -> dict[str, Any]:
@@ -49,7 +49,9 @@ def check_divergence_settings(settings: HostSettings, host: str) -> None:
         raise ValueError("kl_jsd_beta only applies with kl_estimator jsd")
 
 
-def check_for_rl_host(settings: HostSettings, host: str, *, allow_dense: bool = False) -> None:
+def check_for_rl_host(
+    settings: HostSettings, host: str, *, allow_dense: bool = False, allow_fraction: bool = False
+) -> None:
     make_schedule(settings)
     check_divergence_settings(settings, host)
     dense = is_dense(settings.kl_estimator or None)
@@ -57,7 +59,7 @@ def check_for_rl_host(settings: HostSettings, host: str, *, allow_dense: bool = 
         raise ValueError(f"kl_plain_loss is for pre-training and SFT, and {host}'s loss is a policy gradient")
     if settings.kl_ref_checkpoint is not None:
         raise ValueError(f"{host} loads a fixed reference itself: use its own option, not kl_ref_checkpoint")
-    if settings.kl_fraction != 1:
+    if settings.kl_fraction != 1 and not allow_fraction:
         raise ValueError(f"{host} runs its reference on all of a batch, so kl_fraction can't save any of that")
     if dense and not allow_dense:
         raise ValueError(
