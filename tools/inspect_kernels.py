@@ -3,10 +3,12 @@
     python tools/inspect_kernels.py [80 90 100]
 
 The launches are the package's own, on CPU tensors, so Triton specialises the very arguments that it would get.
-It fails on a register spill, a narrow access to the logits, a barrier in the forward loop, or a lost assertion.
+It fails on a register spill, a narrow access to the logits, a mask on a usual block, a barrier in the forward loop, or
+a lost assertion.
 """
 
 import argparse
+import collections
 import os
 import re
 import subprocess
@@ -104,6 +106,27 @@ def main_loop(lines: list[str]) -> list[str]:
     return max((loop for loop in loops if any("LDG" in line for line in loop)), key=len, default=lines)
 
 
+def usual_path(lines: list[str]) -> list[str]:
+    """Return the shortest way through a kernel with no loop that reads logits: that of a block with no masks."""
+    arrivals = collections.defaultdict(list)  # the ways that jump to each label, and under None those that exit
+    ways = [[]]
+    for line in lines:
+        if line.strip().endswith(":"):
+            ways += arrivals[line.strip(" :")]
+            ways = [min(alike, key=len) for alike in (_reading(ways), ways) if alike]
+            continue
+        ways = [[*way, line] for way in ways]
+        if jump := re.search(r"(@\S+ +)?(?:EXIT|BRA\S* +(!?U?P\w+, *)?.*\((\.L_\w+)\))", line):
+            guard, condition, label = jump.groups()
+            arrivals[label] += ways
+            ways = ways if guard or condition else []
+    return min(_reading(arrivals[None]), key=len, default=lines)
+
+
+def _reading(ways: list[list[str]]) -> list[list[str]]:
+    return [way for way in ways if any(re.search(r"LDG\.\S*128", line) for line in way)]
+
+
 def inspect(name: str, kernel, dtype: torch.dtype, inputs: int) -> tuple[str, list[str]]:
     registers, stack, lines = disassemble(kernel)
     faults = [f"spills {stack} bytes"] if stack else []
@@ -111,7 +134,7 @@ def inspect(name: str, kernel, dtype: torch.dtype, inputs: int) -> tuple[str, li
         if "__assertfail" not in kernel.asm["ptx"]:
             faults.append("has no assertion")
         return f"{registers} | {stack} | | ", faults
-    body = main_loop(lines) if name != "grad" else lines
+    body = main_loop(lines) if name != "grad" else usual_path(lines)
     wide = {kind: sum(bool(re.search(rf"{kind}\.\S*128", line)) for line in body) for kind in ("LDG", "STG")}
     needed = triton_backend.STATS_TILING.thread_bytes // 16 // inputs
     # The forward kernel fetches each input's logit of the label on its own.
@@ -121,9 +144,11 @@ def inspect(name: str, kernel, dtype: torch.dtype, inputs: int) -> tuple[str, li
         faults.append("accesses the logits in less than 128 bits")
     if body is not lines and any("BAR." in line for line in body):
         faults.append("has a barrier in its loop")
+    if body is not lines and any(re.search(r"@\S+ +(LDG|STG)\.\S*128", line) for line in body):
+        faults.append("masks a block that is not a row's last")
     count = sum("/*" in line and "NOP" not in line for line in body)
     per_logit = count * inputs / max(wide["LDG"] * 16 // dtype.itemsize, 1)
-    scope = "in the whole kernel" if body is lines else "in its loop"
+    scope = "in the whole kernel" if body is lines else "in a usual block" if name == "grad" else "in its loop"
     return f"{registers} | {stack} | {'FAULT' if faults else '128-bit'} | {per_logit:.1f} {scope}", faults
 
 

@@ -173,10 +173,20 @@ def _rescale(x, probability):
 
 
 @triton.jit
+def _dot(x, y):
+    """Return the sum of x * y over axis 0.
+
+    A plain product would be fused into the first addition between lanes. Their sums would then differ in the last bit,
+    and Triton 3.9 has all lanes of a warp write theirs to one word.
+    """
+    return tl.sum(tl.fma(x, y, tl.zeros_like(x)), 0)
+
+
+@triton.jit
 def _shift_to(maximum, m, s, scale):
     """Move the sums of lanes or shards (axis 0) to one maximum. Returns each one's base-2 shift, and the total."""
     shift = _at_least((m - maximum) * scale, FLOOR)
-    return shift, tl.sum(s * tl.exp2(shift), 0)
+    return shift, _dot(s, tl.exp2(shift))
 
 
 @triton.jit(do_not_specialize=["rows", "inner", "start", "omitted_width"])
@@ -253,7 +263,7 @@ def stats_kernel(
     tl.store(out + _index(NAMES, "total") * rows, total)
     tl.store(out + _index(NAMES, "target") * rows, _capped(target.to(tl.float32), softcap))
     if ENTROPY:
-        tl.store(out + _index(NAMES, "moment") * rows, tl.sum((u + shift * s) * tl.exp2(shift), 0) * LN_2)
+        tl.store(out + _index(NAMES, "moment") * rows, _dot(u + shift * s, tl.exp2(shift)) * LN_2)
     if TERM != "":
         ref_maximum = tl.max(ref_m, 0)
         ref_shift, ref_total = _shift_to(ref_maximum, ref_m, ref_s, scale)
@@ -376,7 +386,7 @@ def merge_kernel(
     entropy = zero
     if ENTROPY:
         moments = tl.load(first + _index(NAMES, "moment") * rows, mask=there, other=0.0)
-        moment_off_label = tl.sum((moments + shift * LN_2 * totals) * tl.exp2(shift), 0)
+        moment_off_label = _dot(moments + shift * LN_2 * totals, tl.exp2(shift))
         entropy = log_total - (moment_off_label + _rescale(label_exponent, label_weight)) / total
 
     kl = zero
@@ -455,6 +465,25 @@ def _log2_over_mixture(log_ratio, ref_share, policy_share):
     return _at_most(log_ratio, 0.0) - _log2(mixture)
 
 
+@triton.jit
+def _mixture_step(
+    sums, x_row, r_row, columns, label, normalizers, inverse, softcap, ref_softcap, ref_share, policy_share,
+    X_STRIDE: tl.constexpr, R_STRIDE: tl.constexpr, WIDTH: tl.constexpr, R_WIDTH: tl.constexpr, VALID: tl.constexpr,
+    WHOLE: tl.constexpr,
+):  # fmt: skip
+    """Add one block to the policy's and the reference's sums, without the column `label`."""
+    policy_sums, reference_sums = sums
+    maximum, log_total, ref_maximum, ref_log_total = normalizers
+    logits = _load(x_row, columns, softcap, X_STRIDE, WIDTH, VALID, WHOLE)
+    ref = _load(r_row, columns, ref_softcap, R_STRIDE, R_WIDTH, VALID, WHOLE)
+    log2_p = _log2_probability(logits, maximum, log_total, inverse)
+    log2_q = _log2_probability(ref, ref_maximum, ref_log_total, inverse)
+    gap = _log2_over_mixture(log2_p - log2_q, ref_share, policy_share)
+    policy_sums += tl.where(columns == label, 0.0, tl.exp2(log2_p) * gap)
+    reference_sums += tl.where(columns == label, 0.0, tl.exp2(log2_q) * (gap - (log2_p - log2_q)))
+    return policy_sums, reference_sums
+
+
 @triton.jit(do_not_specialize=["rows", "inner", "start", "saved_stride"])
 def mixture_kernel(
     sums,  # a row of `rows` numbers for each of MIXTURE
@@ -466,31 +495,95 @@ def mixture_kernel(
     WIDTH: tl.constexpr, R_WIDTH: tl.constexpr, VALID: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """One program a row. Each column of the block has sums of its own, so the loop has no barrier."""
+    WHOLE_BLOCKS: tl.constexpr = VALID // BLOCK
     row = tl.program_id(0).to(tl.int64)
     label = tl.load(labels + row).to(tl.int64)
-    policy_sums = tl.zeros([BLOCK], tl.float32)
-    reference_sums = tl.zeros([BLOCK], tl.float32)
+    state = (tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32))
     if _is_live(label, mask, row):
         x_row = _row(x, row, inner, x_outer, x_inner, ALIGN)
         r_row = _row(r, row, inner, r_outer, r_inner, ALIGN)
+        column = (label - start).to(tl.int32)
         inverse_t = _inverse(temperatures, inverse, row)
-        maximum = _saved(saved + row, saved_stride, "maximum")
-        log_total = _saved(saved + row, saved_stride, "log_total")
-        ref_maximum = _saved(saved + row, saved_stride, "ref_maximum")
-        ref_log_total = _saved(saved + row, saved_stride, "ref_log_total")
-        for block in range((VALID + BLOCK - 1) // BLOCK):
-            columns = block * BLOCK + tl.arange(0, BLOCK)
-            logits = _load(x_row, columns, softcap, X_STRIDE, WIDTH, VALID, WHOLE=False)
-            ref = _load(r_row, columns, ref_softcap, R_STRIDE, R_WIDTH, VALID, WHOLE=False)
-            log2_p = _log2_probability(logits, maximum, log_total, inverse_t)
-            log2_q = _log2_probability(ref, ref_maximum, ref_log_total, inverse_t)
-            gap = _log2_over_mixture(log2_p - log2_q, ref_share, policy_share)
-            is_label = columns == (label - start).to(tl.int32)
-            policy_sums += tl.where(is_label, 0.0, tl.exp2(log2_p) * gap)
-            reference_sums += tl.where(is_label, 0.0, tl.exp2(log2_q) * (gap - (log2_p - log2_q)))
+        normalizers = (
+            _saved(saved + row, saved_stride, "maximum"),
+            _saved(saved + row, saved_stride, "log_total"),
+            _saved(saved + row, saved_stride, "ref_maximum"),
+            _saved(saved + row, saved_stride, "ref_log_total"),
+        )
+        for block in range(WHOLE_BLOCKS):
+            state = _mixture_step(
+                state, x_row, r_row, block * BLOCK + tl.arange(0, BLOCK), column, normalizers, inverse_t,
+                softcap, ref_softcap, ref_share, policy_share, X_STRIDE, R_STRIDE, WIDTH, R_WIDTH, VALID, WHOLE=True,
+            )  # fmt: skip
+        if WHOLE_BLOCKS * BLOCK < VALID:
+            state = _mixture_step(
+                state, x_row, r_row, WHOLE_BLOCKS * BLOCK + tl.arange(0, BLOCK), column, normalizers, inverse_t,
+                softcap, ref_softcap, ref_share, policy_share, X_STRIDE, R_STRIDE, WIDTH, R_WIDTH, VALID, WHOLE=False,
+            )  # fmt: skip
+    policy_sums, reference_sums = state
     rows = rows.to(tl.int64)
     tl.store(sums + _index(MIXTURE, "mixture") * rows + row, tl.sum(policy_sums, 0) * LN_2)
     tl.store(sums + _index(MIXTURE, "ref_mixture") * rows + row, tl.sum(reference_sums, 0) * LN_2)
+
+
+@triton.jit
+def _block_grad(
+    x_row, r_row, row, columns, label, inverse, softcap, ref_softcap, saved, saved_stride,
+    grad_logprobs, logprobs_stride, grad_entropy, entropy_stride, grad_kl, kl_stride,
+    grad_normalizer, normalizer_stride, ref_share, policy_share,
+    X_STRIDE: tl.constexpr, R_STRIDE: tl.constexpr, WIDTH: tl.constexpr, R_WIDTH: tl.constexpr, VALID: tl.constexpr,
+    TERM: tl.constexpr, WHOLE: tl.constexpr,
+):  # fmt: skip
+    """Return the gradient of one block of a live row. `label` is its column, or None where the block can't hold it."""
+    logits = _load(x_row, columns, softcap, X_STRIDE, WIDTH, VALID, WHOLE)
+    mine = saved + row
+    g = tl.zeros([], tl.float32)
+    if grad_logprobs is not None:
+        g += tl.load(grad_logprobs + row * logprobs_stride)
+    if grad_kl is not None and TERM == "":
+        g += tl.load(grad_kl + row * kl_stride) * _saved(mine, saved_stride, "slope")
+    logprob = _saved(mine, saved_stride, "logprob")
+    off_label_share = _saved(mine, saved_stride, "off_label_share")
+    at_label = g * off_label_share
+    if grad_normalizer is not None:
+        n = tl.load(grad_normalizer + row * normalizer_stride)
+        g -= n
+        at_label += n * tl.exp(logprob)
+
+    maximum = _saved(mine, saved_stride, "maximum")
+    log2_p = _log2_probability(logits, maximum, _saved(mine, saved_stride, "log_total"), inverse)
+    p = tl.exp2(log2_p)
+    factor = tl.zeros_like(p) - g
+    if grad_entropy is not None:
+        h = tl.load(grad_entropy + row * entropy_stride)
+        entropy = _saved(mine, saved_stride, "entropy")
+        factor -= h * (log2_p * LN_2 + entropy)
+        at_label -= h * _rescale(logprob + entropy, tl.exp(logprob))
+    grad = p * factor
+    if grad_kl is not None and TERM != "":
+        k = tl.load(grad_kl + row * kl_stride)
+        ref = _load(r_row, columns, ref_softcap, R_STRIDE, R_WIDTH, VALID, WHOLE)
+        if TERM == "gap":
+            grad += k * _rescale((logits - ref) * inverse - _saved(mine, saved_stride, "mean_gap"), p)
+            at_label += k * _rescale(_saved(mine, saved_stride, "label_gap"), tl.exp(logprob))
+        else:
+            ref_maximum = _saved(mine, saved_stride, "ref_maximum")
+            log2_q = _log2_probability(ref, ref_maximum, _saved(mine, saved_stride, "ref_log_total"), inverse)
+        if TERM == "reference":
+            grad += k * (p - tl.exp2(log2_q))
+            at_label += k * (_saved(mine, saved_stride, "ref_off_label_share") - off_label_share)
+        if TERM == "mixture":
+            gap = _log2_over_mixture(log2_p - log2_q, ref_share, policy_share) * LN_2
+            grad += k * policy_share * p * (gap - _saved(mine, saved_stride, "mean_gap"))
+            at_label += k * policy_share * tl.exp(logprob) * _saved(mine, saved_stride, "label_gap")
+    if label is not None:
+        grad = tl.where(columns == label, at_label, grad)
+    grad *= inverse
+    if softcap is not None:
+        grad *= (softcap - logits) * (softcap + logits) * (1 / (softcap * softcap))  # 1 - tanh^2
+    if not WHOLE and VALID < WIDTH:
+        grad = tl.where(columns < VALID, grad, 0.0)
+    return grad
 
 
 @triton.jit(do_not_specialize=["inner", "start", "saved_stride"])
@@ -504,61 +597,37 @@ def grad_kernel(
     OUT_STRIDE: tl.constexpr, X_STRIDE: tl.constexpr, R_STRIDE: tl.constexpr, ALIGN: tl.constexpr,
     WIDTH: tl.constexpr, R_WIDTH: tl.constexpr, VALID: tl.constexpr, TERM: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """One program for each BLOCK columns of a row. Each element is read before it is written, by the same thread."""
+    """One program for each BLOCK columns of a row. Each element is read before it is written, by the same thread.
+
+    Only the block with the label and those that reach past the real columns have masks.
+    """
     BLOCKS: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     row = (tl.program_id(0) // BLOCKS).to(tl.int64)
-    columns = tl.program_id(0) % BLOCKS * BLOCK + tl.arange(0, BLOCK)
+    begin = tl.program_id(0) % BLOCKS * BLOCK
+    columns = begin + tl.arange(0, BLOCK)
     label = tl.load(labels + row).to(tl.int64)
-    grad = tl.zeros([BLOCK], tl.float32)
+    column = (label - start).to(tl.int32)
+    offsets = columns if OUT_STRIDE == 1 else columns.to(tl.int64) * OUT_STRIDE
+    targets = _row(out, row, inner, out_outer, out_inner, ALIGN) + offsets
     if _is_live(label, mask, row):
         x_row = _row(x, row, inner, x_outer, x_inner, ALIGN)
-        logits = _load(x_row, columns, softcap, X_STRIDE, WIDTH, VALID, WHOLE=False)
+        r_row = _row(r, row, inner, r_outer, r_inner, ALIGN)
         inverse_t = _inverse(temperatures, inverse, row)
-        mine = saved + row
-        g = tl.zeros([], tl.float32)
-        if grad_logprobs is not None:
-            g += tl.load(grad_logprobs + row * logprobs_stride)
-        if grad_kl is not None and TERM == "":
-            g += tl.load(grad_kl + row * kl_stride) * _saved(mine, saved_stride, "slope")
-        logprob = _saved(mine, saved_stride, "logprob")
-        off_label_share = _saved(mine, saved_stride, "off_label_share")
-        at_label = g * off_label_share
-        if grad_normalizer is not None:
-            n = tl.load(grad_normalizer + row * normalizer_stride)
-            g -= n
-            at_label += n * tl.exp(logprob)
-
-        maximum = _saved(mine, saved_stride, "maximum")
-        log2_p = _log2_probability(logits, maximum, _saved(mine, saved_stride, "log_total"), inverse_t)
-        p = tl.exp2(log2_p)
-        factor = grad - g
-        if grad_entropy is not None:
-            h = tl.load(grad_entropy + row * entropy_stride)
-            entropy = _saved(mine, saved_stride, "entropy")
-            factor -= h * (log2_p * LN_2 + entropy)
-            at_label -= h * _rescale(logprob + entropy, tl.exp(logprob))
-        grad = p * factor
-        if grad_kl is not None and TERM != "":
-            k = tl.load(grad_kl + row * kl_stride)
-            r_row = _row(r, row, inner, r_outer, r_inner, ALIGN)
-            ref = _load(r_row, columns, ref_softcap, R_STRIDE, R_WIDTH, VALID, WHOLE=False)
-            if TERM == "gap":
-                grad += k * _rescale((logits - ref) * inverse_t - _saved(mine, saved_stride, "mean_gap"), p)
-                at_label += k * _rescale(_saved(mine, saved_stride, "label_gap"), tl.exp(logprob))
-            else:
-                ref_maximum = _saved(mine, saved_stride, "ref_maximum")
-                log2_q = _log2_probability(ref, ref_maximum, _saved(mine, saved_stride, "ref_log_total"), inverse_t)
-            if TERM == "reference":
-                grad += k * (p - tl.exp2(log2_q))
-                at_label += k * (_saved(mine, saved_stride, "ref_off_label_share") - off_label_share)
-            if TERM == "mixture":
-                gap = _log2_over_mixture(log2_p - log2_q, ref_share, policy_share) * LN_2
-                grad += k * policy_share * p * (gap - _saved(mine, saved_stride, "mean_gap"))
-                at_label += k * policy_share * tl.exp(logprob) * _saved(mine, saved_stride, "label_gap")
-        grad = tl.where(columns == (label - start).to(tl.int32), at_label, grad) * inverse_t
-        if softcap is not None:
-            grad *= (softcap - logits) * (softcap + logits) * (1 / (softcap * softcap))  # 1 - tanh^2
-        if VALID < WIDTH:
-            grad = tl.where(columns < VALID, grad, 0.0)
-    offsets = columns if OUT_STRIDE == 1 else columns.to(tl.int64) * OUT_STRIDE
-    tl.store(_row(out, row, inner, out_outer, out_inner, ALIGN) + offsets, grad, mask=columns < WIDTH)
+        if (begin + BLOCK <= VALID) & ((column < begin) | (column >= begin + BLOCK)):
+            grad = _block_grad(
+                x_row, r_row, row, columns, None, inverse_t, softcap, ref_softcap, saved, saved_stride,
+                grad_logprobs, logprobs_stride, grad_entropy, entropy_stride, grad_kl, kl_stride,
+                grad_normalizer, normalizer_stride, ref_share, policy_share,
+                X_STRIDE, R_STRIDE, WIDTH, R_WIDTH, VALID, TERM, WHOLE=True,
+            )  # fmt: skip
+            tl.store(targets, grad)
+        else:
+            grad = _block_grad(
+                x_row, r_row, row, columns, column, inverse_t, softcap, ref_softcap, saved, saved_stride,
+                grad_logprobs, logprobs_stride, grad_entropy, entropy_stride, grad_kl, kl_stride,
+                grad_normalizer, normalizer_stride, ref_share, policy_share,
+                X_STRIDE, R_STRIDE, WIDTH, R_WIDTH, VALID, TERM, WHOLE=False,
+            )  # fmt: skip
+            tl.store(targets, grad, mask=columns < WIDTH)
+    else:
+        tl.store(targets, tl.zeros([BLOCK], tl.float32), mask=columns < WIDTH)
