@@ -3,6 +3,7 @@
 // A thread takes a row at a time, and a row is worked through in blocks that stay in the first-level cache. Each block
 // is widened to fp32 once, so the arithmetic knows nothing of dtypes, strides, padding or the label. It is plain C for
 // the compiler's vectoriser, and every sum has a fixed order: a row's bits don't depend on its batch or its thread.
+// A block goes through several short loops, because a CPU overlaps their iterations better than those of one long loop.
 
 #include <float.h>
 #include <math.h>
@@ -104,6 +105,32 @@ INLINE uint16_t to_fp16(float value) {
 typedef int Ints __attribute__((vector_size(32), aligned(4), may_alias));
 typedef float Floats __attribute__((vector_size(32), aligned(4), may_alias));
 typedef short Halves __attribute__((vector_size(16), aligned(2), may_alias));
+typedef unsigned Bits __attribute__((vector_size(32)));
+typedef char Bytes __attribute__((vector_size(32)));
+typedef long long TwoLongs __attribute__((vector_size(16)));
+typedef long long FourLongs __attribute__((vector_size(32), aligned(2), may_alias));
+
+// from_bf16 of eight numbers. The load fills both halves of a register, and one shuffle does the rest.
+INLINE Floats from_8_bf16(const uint16_t *halves) {
+    const char O = -1;  // gives a zero byte
+    const Bytes places = {O, O, 0, 1, O, O, 2,  3,  O, O, 4,  5,  O, O, 6,  7,
+                          O, O, 8, 9, O, O, 10, 11, O, O, 12, 13, O, O, 14, 15};
+    Bytes twice = (Bytes)__builtin_ia32_vbroadcastsi256((TwoLongs)*(const Halves *)halves);
+    return (Floats)__builtin_ia32_pshufb256(twice, places);
+}
+
+// to_bf16 of eight numbers, each still in 32 bits.
+INLINE Ints to_8_bf16(const float *block) {
+    Floats values = *(const Floats *)block;
+    Bits rounded = (Bits)values + 0x7fff + (((Bits)values >> 16) & 1);
+    return (Ints)((rounded | (Bits)(values != values)) >> 16);
+}
+
+// Packing works within each half of a register, so the quarters come out in the order 0, 2, 1, 3.
+INLINE FourLongs to_16_bf16(const float *block) {
+    FourLongs packed = (FourLongs)__builtin_ia32_packusdw256(to_8_bf16(block), to_8_bf16(block + 8));
+    return __builtin_shuffle(packed, (FourLongs){0, 2, 1, 3});
+}
 #endif
 
 // ---- Arithmetic
@@ -141,8 +168,8 @@ INLINE float power_of_2(float z) {
     polynomial = polynomial * f + 0.0555073358f;
     polynomial = polynomial * f + 0.2402224243f;
     polynomial = polynomial * f + 0.6931470037f;
-    polynomial = polynomial * f + 1.0f;
-    return polynomial * as_float(as_bits(shifted) << 23);
+    float whole = as_float(as_bits(shifted) << 23);
+    return whole + whole * f * polynomial;
 }
 
 // log2 of a positive number, as n + log2(m) with m within a factor of sqrt(2) of 1, by the series of atanh.
@@ -155,15 +182,35 @@ INLINE float log_2(float value) {
     return n + 2 * LOG2_E * y * series;
 }
 
-// log2(p / M) for the mixture M, from a finite log2(p / q).
-INLINE float log_over_mixture(float log_ratio, float ref_share, float policy_share, float floor) {
-    float smaller = power_of_2(exponent(-fabsf(log_ratio), 0, 1, floor));  // the smaller of p and q, over the larger
-    float mixture = log_ratio < 0 ? ref_share + policy_share * smaller : policy_share + ref_share * smaller;
-    return (log_ratio > 0 ? 0 : log_ratio) - log_2(mixture);
-}
-
 // FLOOR, hidden from the compiler. A known bound is turned into a branch, and then into slower vector code.
 static const volatile float opaque_floor = FLOOR;
+
+// The exponents of a block, up to the end of its last group of lanes. `z` may be `x`.
+INLINE void exponents(float *z, const float *x, int length, float maximum, float scale) {
+    const float floor = opaque_floor;
+    for (int i = 0; i < length; i += LANES) {
+        for (int lane = 0; lane < LANES; lane++) z[i + lane] = exponent(x[i + lane], maximum, scale, floor);
+    }
+}
+
+// log2(p / M) for the mixture M, where log2(p / q) is z - ref_z + offset.
+static void log_over_mixture(
+    float *restrict out, const float *z, const float *ref_z, int length, float offset, const Shard *shard
+) {
+    const float ref_share = shard->ref_share, policy_share = shard->policy_share;
+    const float floor = opaque_floor;
+    const int padded = (length + LANES - 1) / LANES * LANES;
+    for (int i = 0; i < padded; i++) out[i] = exponent(-fabsf(z[i] - ref_z[i] + offset), 0, 1, floor);
+    for (int i = 0; i < padded; i++) {
+        float smaller = power_of_2(out[i]);  // the smaller of p and q, over the larger
+        bool q_is_larger = z[i] - ref_z[i] + offset < 0;
+        out[i] = q_is_larger ? ref_share + policy_share * smaller : policy_share + ref_share * smaller;
+    }
+    for (int i = 0; i < padded; i++) {
+        float log_ratio = z[i] - ref_z[i] + offset;
+        out[i] = (log_ratio > 0 ? 0 : log_ratio) - log_2(out[i]);
+    }
+}
 
 // x becomes c tanh(x / c). Near 0, where (1 - e) / (1 + e) with e = exp(-2 |x / c|) cancels, it is a Pade approximant.
 static void cap(float *block, int length, float softcap) {
@@ -205,7 +252,7 @@ static void widen(float *restrict block, const char *restrict source, int64_t dt
     } else if (dtype == BF16) {
 #ifdef X86_CONVERSIONS
 #pragma GCC unroll 4
-        for (; i + 8 <= length; i += 8) *(Ints *)(block + i) = __builtin_ia32_pmovzxwd256(*(Halves *)(halves + i)) << 16;
+        for (; i + 8 <= length; i += 8) *(Floats *)(block + i) = from_8_bf16(halves + i);
 #endif
         for (; i < length; i++) block[i] = from_bf16(halves[i]);
     } else {
@@ -222,6 +269,9 @@ static void narrow(char *restrict target, const float *restrict block, int64_t d
     if (dtype == FP32) {
         memcpy(target, block, length * sizeof(float));
     } else if (dtype == BF16) {
+#if defined X86_CONVERSIONS && !defined __AVX512F__  // with AVX-512, the plain loop is the faster one
+        for (; i + 16 <= length; i += 16) *(FourLongs *)(halves + i) = to_16_bf16(block + i);
+#endif
         for (; i < length; i++) halves[i] = to_bf16(block[i]);
     } else {
 #ifdef X86_CONVERSIONS
@@ -261,6 +311,13 @@ INLINE void prefetch(Row row, int64_t column) {
 
 // ---- Forward
 
+// With AVX-512 this pass waits for memory, and one long loop spreads its prefetches better than two short ones.
+#ifdef __AVX512F__
+static const bool EXPONENTS_FIRST = false;
+#else
+static const bool EXPONENTS_FIRST = true;
+#endif
+
 // An online softmax of the columns so far. `moment` is in base 2.
 typedef struct {
     float maximum, target;
@@ -268,11 +325,10 @@ typedef struct {
     const int32_t *omitted;  // the next column to leave out
 } Running;
 
-INLINE double sum_of(float *lanes) {
-    for (int lane = 0; lane < LANES / 2; lane++) lanes[lane] += lanes[lane + LANES / 2];
-    for (int lane = 0; lane < LANES / 4; lane++) lanes[lane] += lanes[lane + LANES / 4];
+INLINE double sum_of(const float *lanes) {
     double sum = 0;
-    for (int lane = 0; lane < LANES / 4; lane++) sum += lanes[lane];
+#pragma omp simd reduction(+ : sum)
+    for (int lane = 0; lane < LANES; lane++) sum += lanes[lane];
     return sum;
 }
 
@@ -289,8 +345,11 @@ static float maximum_of(const float *block, int length) {
     return maximum;
 }
 
-// Loads a block without its label and its omitted columns, and moves the running sums to the new maximum.
-static void begin_block(Running *running, float *block, Row row, int64_t begin, int length, int64_t label, float scale) {
+// Loads a block without its label and its omitted columns, and moves the running sums to the new maximum. With
+// EXPONENTS_FIRST, it puts the block's exponents in `z`.
+static void begin_block(
+    Running *running, float *z, float *block, Row row, int64_t begin, int length, int64_t label, float scale
+) {
     load(block, row, begin, length);
     if (label >= begin && label < begin + length) {
         running->target = block[label - begin];
@@ -306,12 +365,13 @@ static void begin_block(Running *running, float *block, Row row, int64_t begin, 
         running->gap = factor > 0 ? running->gap * factor : 0;  // no probability, no gap, even an infinite one
         running->maximum = maximum;
     }
+    if (EXPONENTS_FIRST) exponents(z, block, length, running->maximum, scale);
 }
 
 // Callers pass constant flags, so each gets a loop with only what it needs.
 INLINE void add_block(
-    Running *running, const float *x, const float *r, Row row, int64_t begin, int length, float scale,
-    bool with_moment, bool with_gap
+    Running *running, const float *restrict z, const float *x, const float *r, Row row, int64_t begin, int length,
+    float scale, bool with_moment, bool with_gap
 ) {
     const float maximum = running->maximum;
     const float floor = opaque_floor;
@@ -321,10 +381,10 @@ INLINE void add_block(
     for (int i = 0; i < length; i += LANES) {
         prefetch(row, begin + i);
         for (int lane = 0; lane < LANES; lane++) {
-            float z = exponent(x[i + lane], maximum, scale, floor);
-            float weight = power_of_2(z);
+            float own_z = EXPONENTS_FIRST ? z[i + lane] : exponent(x[i + lane], maximum, scale, floor);
+            float weight = power_of_2(own_z);
             totals[lane] += weight;
-            if (with_moment) moments[lane] += weight * z;
+            if (with_moment) moments[lane] += weight * own_z;
             if (with_gap) {
                 float gap = x[i + lane] - r[i + lane];
                 gaps[lane] += weight * (weight == 0 ? 0 : gap);
@@ -339,7 +399,7 @@ INLINE void add_block(
 static void row_statistics(
     const Shard *shard, const Matrix *logits, const Matrix *ref_logits, const Statistics *out, int64_t row
 ) {
-    _Alignas(CACHE_LINE) float x[BLOCK], r[BLOCK];
+    _Alignas(CACHE_LINE) float x[BLOCK], r[BLOCK], z[BLOCK], ref_z[BLOCK];
     const float scale = shard->inverse_temperature[row] * LOG2_E;
     const int64_t label = shard->label_column[row];
     const int64_t columns = shard->live[row] ? shard->columns : 0;
@@ -349,22 +409,22 @@ static void row_statistics(
     if (shard->omitted) policy.omitted = shard->omitted + row * shard->omitted_width;
     for (int64_t begin = 0; begin < columns; begin += BLOCK) {
         int length = block_length(begin, columns);
-        begin_block(&policy, x, x_row, begin, length, label, scale);
+        begin_block(&policy, z, x, x_row, begin, length, label, scale);
         if (ref_logits) {
             Row r_row = row_of(ref_logits, shard, row);
-            begin_block(&reference, r, r_row, begin, length, label, scale);
+            begin_block(&reference, ref_z, r, r_row, begin, length, label, scale);
             if (out->ref_gap) {
-                add_block(&reference, r, x, r_row, begin, length, scale, false, true);
+                add_block(&reference, ref_z, r, x, r_row, begin, length, scale, false, true);
             } else {
-                add_block(&reference, r, NULL, r_row, begin, length, scale, false, false);
+                add_block(&reference, ref_z, r, NULL, r_row, begin, length, scale, false, false);
             }
         }
         if (out->gap) {
-            add_block(&policy, x, r, x_row, begin, length, scale, true, true);
+            add_block(&policy, z, x, r, x_row, begin, length, scale, true, true);
         } else if (out->moment) {
-            add_block(&policy, x, NULL, x_row, begin, length, scale, true, false);
+            add_block(&policy, z, x, NULL, x_row, begin, length, scale, true, false);
         } else {
-            add_block(&policy, x, NULL, x_row, begin, length, scale, false, false);
+            add_block(&policy, z, x, NULL, x_row, begin, length, scale, false, false);
         }
     }
     out->maximum[row] = policy.maximum;
@@ -393,12 +453,9 @@ void shard_stats(const Shard *shard, const Matrix *logits, const Matrix *ref_log
 
 // Loads a block as base-2 exponents, with the label's at the floor.
 static void load_exponents(float *block, Row row, int64_t begin, int length, int64_t label, float maximum, float scale) {
-    const float floor = opaque_floor;
     load(block, row, begin, length);
     if (label >= begin && label < begin + length) block[label - begin] = -INFINITY;
-    for (int i = 0; i < length; i += LANES) {
-        for (int lane = 0; lane < LANES; lane++) block[i + lane] = exponent(block[i + lane], maximum, scale, floor);
-    }
+    exponents(block, block, length, maximum, scale);
 }
 
 static void row_mixture(
@@ -407,8 +464,6 @@ static void row_mixture(
     _Alignas(CACHE_LINE) float x[BLOCK], r[BLOCK], gaps[BLOCK];
     const float scale = shard->inverse_temperature[row] * LOG2_E;
     const float offset = (mixture->ref_log_total[row] - mixture->log_total[row]) * LOG2_E;
-    const float ref_share = shard->ref_share, policy_share = shard->policy_share;
-    const float floor = opaque_floor;
     const int64_t label = shard->label_column[row];
     const int64_t columns = shard->live[row] ? shard->columns : 0;
     const Row x_row = row_of(logits, shard, row);
@@ -416,10 +471,9 @@ static void row_mixture(
     double policy_sum = 0, reference_sum = 0;
     for (int64_t begin = 0; begin < columns; begin += BLOCK) {
         int length = block_length(begin, columns);
-        int padded = (length + LANES - 1) / LANES * LANES;
         load_exponents(x, x_row, begin, length, label, mixture->maximum[row], scale);
         load_exponents(r, r_row, begin, length, label, mixture->ref_maximum[row], scale);
-        for (int i = 0; i < padded; i++) gaps[i] = log_over_mixture(x[i] - r[i] + offset, ref_share, policy_share, floor);
+        log_over_mixture(gaps, x, r, length, offset, shard);
         float policy_lanes[LANES] = {0};
         float reference_lanes[LANES] = {0};
         for (int i = 0; i < length; i += LANES) {
@@ -466,17 +520,16 @@ INLINE void block_gradient(
     const float by_mixture = term == MIXTURE_TERM ? coefficients->by_mixture[row] * LN_2 : 0;
     const float offset = term == MIXTURE_TERM ? coefficients->log_ratio[row] * LOG2_E : 0;
     const float ref_maximum = coefficients->ref_maximum ? coefficients->ref_maximum[row] : 0;
-    const float ref_share = shard->ref_share, policy_share = shard->policy_share;
     const float floor = opaque_floor;
-    // Short loops overlap their iterations better than one long one.
-    for (int i = 0; i < length; i++) {
-        if (term == GAP_TERM) r[i] = x[i] - r[i];
-        if (term == REFERENCE_TERM || term == MIXTURE_TERM) r[i] = exponent(r[i], ref_maximum, scale, floor);
-        x[i] = exponent(x[i], maximum, scale, floor);
+    _Alignas(CACHE_LINE) float gaps[BLOCK];
+    for (int i = 0; i < length; i += LANES) {
+        for (int lane = 0; lane < LANES; lane++) {
+            if (term == GAP_TERM) r[i + lane] = x[i + lane] - r[i + lane];
+            x[i + lane] = exponent(x[i + lane], maximum, scale, floor);
+        }
     }
-    if (term == MIXTURE_TERM) {
-        for (int i = 0; i < length; i++) r[i] = log_over_mixture(x[i] - r[i] + offset, ref_share, policy_share, floor);
-    }
+    if (term == REFERENCE_TERM || term == MIXTURE_TERM) exponents(r, r, length, ref_maximum, scale);
+    if (term == MIXTURE_TERM) log_over_mixture(gaps, x, r, length, offset, shard);
     for (int i = 0; i < length; i += LANES) {
         prefetch(x_row, begin + i);
         if (term != NO_TERM) prefetch(r_row, begin + i);
@@ -488,7 +541,7 @@ INLINE void block_gradient(
                 float gap = r[i + lane];
                 factor += by_gap * (weight == 0 ? 0 : gap);
             }
-            if (term == MIXTURE_TERM) factor += by_mixture * r[i + lane];
+            if (term == MIXTURE_TERM) factor += by_mixture * gaps[i + lane];
             x[i + lane] = weight * factor;
             if (term == REFERENCE_TERM) x[i + lane] += by_reference * power_of_2(r[i + lane]);
         }
