@@ -92,7 +92,8 @@ def score_with_loss(
     """Do what `loss_from_hidden` does, for a source and a request as `score` takes them.
 
     `grad_scale` is the gradient that the loss will get, as a 0-dim tensor, and the backward pass asserts that it is.
-    With it, this call itself adds the weight's gradient to `source.weight_grad`. One backward pass must then follow.
+    With it, this call itself adds the weight's gradient to `source.weight_grad`. One backward pass must then follow,
+    and any other tensor that `per_token` uses has to get its gradient from the caller.
     """
     source = source.checked(request.labels, vocab_size=vocab_size, group=tp_group)
     check_inputs(request)
@@ -145,7 +146,9 @@ def score_with_loss(
         rows=rows,
         grad_scale=grad_scale,
     )
-    loss = _HandOver.apply(loss, source.hidden, source.weight, found, ranks, source.weight_grad)
+    loss = _HandOver.apply(
+        loss if grad_scale is None else loss.detach(), source.hidden, source.weight, found, ranks, source.weight_grad
+    )
     return loss, _of_all_tokens([chunk.scores for chunk in chunks], tokens=tokens, live=live.view(shape))
 
 

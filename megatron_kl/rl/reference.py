@@ -127,6 +127,7 @@ class RollingReference:
         if self._average is not None and share is not None:
             self._weights.fold_into(self._average, share=share)
             self._averaged = True
+        # `_find` and `advance` take this step's weights from `_backup`, so they must go there if either will.
         is_snapshot = self.step == self.source_step or self.step in self._needed_next()
         idle = [] if is_snapshot else self._idle_device_memory()
         with self._weights.borrow(idle) as on_device, self._policy_kept_in(on_device or self._backup):

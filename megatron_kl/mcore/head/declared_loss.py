@@ -70,6 +70,6 @@ class _AsDeclared(torch.autograd.Function):
         expected, mask, grad_scale = ctx.saved_tensors
         gaps_and_sizes = torch.stack([torch.stack(grads) - expected, expected])
         gaps, sizes = torch.where(mask, gaps_and_sizes, 0).abs().amax((2, 3))
-        # A gradient that isn't finite passes, so that the optimizer can skip its step.
-        torch._assert_async(~(gaps > _TOLERANCE * sizes).any(), _DIFFERS)
+        # A declared gradient that isn't finite passes, so that the optimizer can skip its step.
+        torch._assert_async((gaps <= _TOLERANCE * sizes).all() | ~sizes.isfinite().all(), _DIFFERS)
         return grad_scale, None, None, None, None

@@ -151,7 +151,9 @@ class Head:
                 results.append(HeadResult(scores=None, kept=kept))
                 return torch.zeros_like(labels, dtype=torch.float32)
             head_input = unrounded(head_input) if task.fp32_logits else head_input
-            scores = self.score(head_input, task.request, teacher=task.teacher, loss=task.loss)
+            # A declared loss adds to main_grad at once, so it is left out of an attempt that may be repeated.
+            may_repeat = takeover.trace is not None and takeover.trace.lacks_columns
+            scores = self.score(head_input, task.request, teacher=task.teacher, loss=None if may_repeat else task.loss)
             results.append(HeadResult(scores=scores, kept=kept))
             return -scores.logprobs
 
@@ -159,7 +161,7 @@ class Head:
         if getattr(self.model, "fuse_linear_cross_entropy", False):  # that kernel would bypass the loss
             patches["fuse_linear_cross_entropy"] = False
         is_wrapped = self._chunks.policies[-1] is not self.model
-        while True:  # twice, if the first attempt shows that the head can't be fused
+        while True:  # a second time only if `_taking_over` has ended the first attempt early
             results.clear()
             with (
                 self._taking_over() as takeover,

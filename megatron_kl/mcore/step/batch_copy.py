@@ -26,7 +26,8 @@ class Shared:
 
 
 _SHARED = (Shared, types.ModuleType, torch.nn.Parameter, Dataset, DataLoader, torch.distributed.ProcessGroup)
-_MODULES_OF_LOCKS = ("_thread", "threading", "multiprocessing.synchronize")
+# Locks, queues and futures come from these.
+_SHARED_PACKAGES = ("_thread", "asyncio", "concurrent", "multiprocessing", "queue", "threading")
 
 
 class BatchSnapshot:
@@ -82,7 +83,9 @@ def _is_referred_to(value: object) -> bool:
     is_code = callable(value) and not (dataclasses.is_dataclass(kind) or isinstance(value, Mapping))
     # A copy's finalizer would close what the original still uses.
     owns_resource = hasattr(kind, "__del__") and kind not in (io.BytesIO, io.StringIO, types.GeneratorType)
-    return is_code or owns_resource or isinstance(value, _SHARED) or kind.__module__ in _MODULES_OF_LOCKS
+    coordinates_threads = str(kind.__module__).partition(".")[0] in _SHARED_PACKAGES
+    is_sentinel = kind is object
+    return is_code or owns_resource or coordinates_threads or is_sentinel or isinstance(value, _SHARED)
 
 
 class _Pickler(pickle.Pickler):

@@ -161,7 +161,7 @@ def checked_shares(shares: Sequence[Share], *, counts: list[int], fraction: floa
     for (indices, weight), count in zip(shares, counts, strict=True):
         if not 0 < len(indices) == len(set(indices).intersection(range(count))):
             raise ValueError(f"kl_shares must name one or more of {count} micro-batches, each once, got {indices}")
-        checked.append(Share(indices=sorted(indices), weight=check_number("a weight in kl_shares", weight)))
+        checked.append(Share(indices=sorted(map(int, indices)), weight=check_number("a weight in kl_shares", weight)))
     return checked
 
 

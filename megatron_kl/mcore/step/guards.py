@@ -1,5 +1,8 @@
 """Catch a loop that would train on something other than it seems to. Each error is raised on every rank."""
 
+import zlib
+from collections.abc import Sequence
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -8,6 +11,7 @@ from megatron_kl._support import first_that_applies
 from megatron_kl.distributed import groups
 from megatron_kl.mcore.model.chunks import Chunks
 from megatron_kl.mcore.step.microbatch import MicroBatch, MiniBatch
+from megatron_kl.rl.fraction import Share
 from megatron_kl.rl.meters import flattened
 
 STEP = -1  # in place of a minibatch's index
@@ -39,6 +43,14 @@ class CallGuard:
                 "step's micro-batches in one call, and call zero_grad_buffer() before it."
             )
         return bool(any_has_changed_mode)
+
+    def check_same_shares(self, shares: Sequence[Share]) -> None:
+        """Stages that ran different micro-batches would score one's activations against another's labels."""
+        digest = zlib.crc32(repr(shares).encode())
+        local = torch.tensor([digest, -digest], device="cpu").to(self._chunks.device, non_blocking=True)
+        highest, negated_lowest = groups.all_reduce(local, self._chunks.world, dist.ReduceOp.MAX).tolist()
+        if highest != -negated_lowest:
+            raise ValueError("kl_shares differs between ranks: draw it from one seed, and not from each stage's own")
 
     def note_training_pass(self) -> None:
         gradients = self._chunks.grad_buffers() if _why_finalised_once(self._chunks) else []

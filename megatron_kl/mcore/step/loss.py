@@ -66,9 +66,16 @@ class Loss:
         else:
             return None
 
-        def per_token(scores: Scores, own_weights: Any, weights: Tensor, anchor: Tensor | None, *args: Any) -> Tensor:
+        def per_token(
+            scores: Scores,
+            own_weights: Any,
+            weights: Tensor,
+            anchor: Tensor | None,
+            importance_weights: Any,
+            *args: Any,
+        ) -> Tensor:
             old_logprobs = scores.logprobs.detach() if anchor is None else anchor
-            losses = own_weights * own_loss(scores, old_logprobs, *args)
+            losses = own_weights * own_loss(scores, old_logprobs, importance_weights, *args)
             if self._has_kl and scores.kl is not None:
                 return losses.addcmul(scores.kl, weights, value=self.coef)
             return losses
@@ -116,10 +123,15 @@ class Loss:
         if num_tokens is None and micro.scale.needs_token_count():
             loss = micro.scale.as_sum(loss)
             num_tokens = micro.num_tokens()
-        if self._has_kl and result.scores is not None and result.scores.kl is not None:
-            term = (result.scores.kl * micro.weights).sum()  # the ops give 0 where masked
+        scores = result.scores
+        assert scores is not None
+        if self._has_kl and scores.kl is not None:
+            term = (scores.kl * micro.weights).sum()  # the ops give 0 where masked
             self.kl_terms.append(term.detach())
             loss = loss + term * (self.coef * micro.scale.factor(num_tokens))
+        elif self._has_kl or micro.declared is not None or self._setup.plain_loss is not None:
+            # Whatever the user's loss is, a backward pass must follow: other stages and a declared loss count on it.
+            loss = loss + scores.logprobs[:0].sum()
         if num_tokens is None:
             return loss, report
         self._token_counts.append(num_tokens)

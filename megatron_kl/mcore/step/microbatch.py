@@ -117,8 +117,8 @@ class MicroBatch:
     def declare_loss(self, per_token: Callable[..., Tensor], *args: Any) -> None:
         """Between `prepare` and `train`, say what `loss_func` will return, so that the head can take the loss at once.
 
-        That is `aggregate(per_token(scores, old_logprobs, importance_weights, *args))`. `per_token` and `args` are as
-        for `loss_from_hidden`. The backward pass raises if the gradient is another.
+        That is `aggregate(per_token(scores, old_logprobs, importance_weights, *args))`. `per_token` works element by
+        element, on tensors of any shape, and each tensor in `args` is [b, s]. Any other gradient is an error.
         """
         self.declared = (per_token, args)
 

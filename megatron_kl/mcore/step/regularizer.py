@@ -188,7 +188,7 @@ class KLRegularizer:
         `num_microbatches` may be a list, with an entry for each optimizer step. Other keywords go to the schedule.
 
         `kl_shares` is for a loop that draws `kl_fraction`'s sequences itself, and puts them in their own micro-batches.
-        For each optimizer step, it has the indices of those micro-batches, and the weight of their KL.
+        For each optimizer step it has those micro-batches' indices and the weight of their KL, alike on all ranks.
         """
         self._check_no_batch_is_open()
         # The model may still be in evaluation mode from sampling, and these passes need the training pass's noise.
@@ -353,7 +353,10 @@ class KLRegularizer:
     def _shares(self, counts: list[int], drawn: Sequence[Share] | None) -> list[Share]:
         """Return which of each optimizer step's `counts` micro-batches the reference scores."""
         if drawn is not None:
-            return checks.checked_shares(drawn, counts=counts, fraction=self.settings.kl_fraction)
+            with self._errors.block():
+                shares = checks.checked_shares(drawn, counts=counts, fraction=self.settings.kl_fraction)
+            self._guard.check_same_shares(shares)
+            return shares
         is_interleaved = len(self._chunks.models) > 1
         multiple = self._chunks.config.microbatch_group_size_per_vp_stage if is_interleaved else 1
         return [self._state.draw_share(count, minibatch=index, multiple=multiple) for index, count in enumerate(counts)]

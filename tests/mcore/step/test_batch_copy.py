@@ -2,11 +2,13 @@
 
 import argparse
 import collections
+import concurrent.futures
 import dataclasses
 import enum
 import gc
 import io
 import logging
+import queue
 import random
 import threading
 import types
@@ -161,6 +163,7 @@ def test_files_of_every_kind_stay_readable(tmp_path):
 def test_what_a_batch_only_refers_to_is_shared(tmp_path):
     with (tmp_path / "log").open("w") as file:
         others = [threading.Lock(), threading.Event(), logging.getLogger(), enum.Enum("Split", "train").train, len]
+        others += [queue.Queue(), concurrent.futures.Future(), object()]
         batch = [file, torch.nn.Linear(1, 1), torch.utils.data.TensorDataset(torch.ones(1)), *others]
         assert all(a is b for a, b in zip(batch, copy_batch(batch), strict=True))
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from megatron_kl import KLRegularizer
-from tests.support.loops import Loop, lm_loss, zero_loss
+from tests.support.loops import Loop, lm_loss
 from tests.support.models import VOCAB, load, make_rollouts
 from tests.support.ranks import on_ranks
 
@@ -46,6 +46,11 @@ def test_with_the_samplers_anchor_only_the_reference_has_an_extra_pass(tiny):
     assert on_ranks(1, _passes, folder, rows) == [{"anchored": (4, 1), "recomputed": (4 + 3, 4)}]
 
 
+def _constant_loss(mask, output):
+    """Outside the share, nothing of the user's then asks for a backward pass."""
+    return torch.zeros(()), mask.sum().int(), {}
+
+
 def _unbiased(folder, reference, layout, estimator):
     loop = Loop(folder, make_rollouts(8), layout)
     count = len(loop.examples())
@@ -55,7 +60,7 @@ def _unbiased(folder, reference, layout, estimator):
 
     def gradient(kl, **shares):
         calls.clear()
-        (minibatch,) = kl.prepare(**loop.arguments(zero_loss), **shares)
+        (minibatch,) = kl.prepare(**loop.arguments(_constant_loss), **shares)
         kl.train(minibatch)
         return torch.cat([grad.flatten() for grad in loop.grads()]), kl.step()["kl/loss"], minibatch.share
 
@@ -78,6 +83,8 @@ def _unbiased(folder, reference, layout, estimator):
         assert (calls.count(False), calls.count(True)) == (size, count)
         assert torch.equal(got, every_share[tuple(share.indices)][0])
         drawn.append(tuple(share.indices))
+    with pytest.raises(ValueError, match="differs between ranks"):
+        gradient(kl, kl_shares=[(list(every_share)[torch.distributed.get_rank()], count / size)])
     return drawn
 
 

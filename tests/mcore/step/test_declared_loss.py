@@ -18,7 +18,7 @@ def _step(loop, loss_func, **settings):
 
     calls = []
     original = declared_loss.score_with_loss
-    kl = KLRegularizer(loop.model, kl_coef=0.7, vocab_size=VOCAB, **settings)
+    kl = KLRegularizer(loop.model, **{"kl_coef": 0.7, "vocab_size": VOCAB, **settings})
     with patched(declared_loss, score_with_loss=lambda *args, **kwargs: calls.append(1) or original(*args, **kwargs)):
         kl.forward_backward(**loop.arguments(loss_func))
     return torch.cat([grad.flatten() for grad in loop.grads()]), kl.step(), len(calls)
@@ -65,13 +65,41 @@ def _other_losses(folder):
         ("cross-entropy", lambda mask, output: lm_loss(mask, output.square())),
         ("cross-entropy", zero_loss),
         ("zero", lm_loss),
+        ("cross-entropy", lambda mask, output: lm_loss(mask, output * torch.where(mask.cumsum(1) == 1, torch.nan, 1))),
+        ("cross-entropy", lambda mask, output: (torch.zeros(()), {})),
     ]
     for plain_loss, loss_func in wrong:
         with pytest.raises(RuntimeError, match="isn't that of the loss which was declared"):
-            _step(loop, loss_func, plain_loss=plain_loss)
+            _step(loop, loss_func, plain_loss=plain_loss, kl_coef=0)
     with pytest.raises(ValueError, match="needs kl_fused_head"):
         KLRegularizer(loop.model, plain_loss="zero", kl_fused_head=False)
 
 
 def test_any_other_loss_is_an_error(tiny):
     on_ranks(1, _other_losses, tiny(num_hidden_layers=2))
+
+
+def _learned_coefficient(folder):
+    loop = Loop(folder, make_rollouts(4))
+    kl = KLRegularizer(loop.model, entropy=True)
+    gradients = []
+    for declares in (False, True):
+        alpha = torch.tensor(0.3, requires_grad=True)
+
+        def per_token(scores, *_, alpha=alpha):
+            return -scores.logprobs - alpha * scores.entropy
+
+        def loss_func(mask, output, per_token=per_token):
+            return *kl.current.aggregate(per_token(kl.current)), {}
+
+        (minibatch,) = kl.prepare(**loop.arguments(loss_func))
+        for micro in minibatch.microbatches if declares else []:
+            micro.declare_loss(per_token)
+        kl.train(minibatch)
+        kl.step()
+        gradients.append([alpha.grad, *loop.grads()])
+    torch.testing.assert_close(*gradients)
+
+
+def test_another_tensor_in_a_declared_loss_gets_its_gradient_once(tiny):
+    on_ranks(1, _learned_coefficient, tiny(num_hidden_layers=2))
