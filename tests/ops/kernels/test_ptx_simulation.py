@@ -56,7 +56,14 @@ def test_threads_may_write_one_value_to_one_word():
     assert run("st.global.b32 [%rd1], 7;", programs=2)[:2] == [7, 0]
 
 
+def test_atomic_operations_do_not_race_with_each_other():
+    assert run("atom.global.gpu.relaxed.add.u32 %r3, [%rd1], 3;", programs=2)[0] == 3 * 2 * THREADS
+
+
 WRONG = [
+    (Race, "update and read", "atom.global.gpu.relaxed.or.b32 %r3, [%rd1], 1; ld.global.b32 %r3, [%rd1];"),
+    (Race, "write and update", "st.global.b32 [%rd2], 0; atom.global.gpu.relaxed.or.b32 %r3, [%rd1], 1;"),
+    (Misaligned, "row of a matrix", "ldmatrix.sync.aligned.m8n8.x1.shared.b16 {%r3}, [%r2];"),
     (OutOfBounds, "leaves words", "ld.global.b32 %r3, [%rd2+4];"),
     (OutOfBounds, "leaves words", "st.global.b32 [%rd2+-4], %r1;"),
     (OutOfBounds, "leaves shared memory", "st.shared.b32 [%r2+4], %r1;"),

@@ -35,7 +35,7 @@ _FORMULAS = {
     "sub": operator.sub,
     "mul": operator.mul,
     "mad": lambda a, b, c: a * b + c,
-    "fma": lambda a, b, c: (a.astype(np.float64) * b + c).astype(np.float32),
+    "fma": lambda a, b, c: (a.astype(np.longdouble) * b + c).astype(c.dtype),
     "div": _divide,
     "rem": _remainder,
     "rcp": np.reciprocal,
@@ -58,7 +58,7 @@ def extreme(name, modifiers):
 
 
 def _flushed(values):
-    return np.where(np.abs(values) < np.finfo(np.float32).tiny, values * 0, values)
+    return np.where(np.abs(values) < np.finfo(values.dtype).tiny, values * 0, values)
 
 
 def _compare(test, a, b):

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-FLOATS = ("f32", "f16", "bf16")
+FLOATS = ("f64", "f32", "f16", "bf16")
 
 
 def width(kind):
@@ -26,7 +26,9 @@ def join(fields, *, size):
 
 
 def decode(bits, kind):
-    """Return float32 for every float, int64 for a signed integer, and uint64 for the rest."""
+    """Return float64 for f64, float32 for other floats, int64 for a signed integer, and uint64 for the rest."""
+    if kind == "f64":
+        return bits.view(np.float64)
     if kind == "f32":
         return bits.astype(np.uint32).view(np.float32)
     if kind == "bf16":
@@ -40,6 +42,8 @@ def decode(bits, kind):
 
 def encode(values, kind):
     """Return the bits of `values`. Floats are rounded to nearest, with ties to even, and integers wrap around."""
+    if kind == "f64":
+        return values.astype(np.float64).view(np.uint64)
     if kind == "f32":
         return values.astype(np.float32).view(np.uint32).astype(np.uint64)
     if kind == "bf16":

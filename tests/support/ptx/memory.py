@@ -17,6 +17,7 @@ class Allocation:
         self.allowed = np.full(len(data), allowed)
         self._reads = Visits(len(data))
         self._writes = Visits(len(data))
+        self._updates = Visits(len(data))
 
     def _places(self, offsets, size):
         places = offsets[:, None] + np.arange(size)
@@ -35,6 +36,7 @@ class Allocation:
         """Return uint8 [threads, size]. `who` is the threads' actors and periods, as `Visits` takes them."""
         places = self._places(offsets, size)
         self._refuse(self._writes.by_others(places, **who), "write and read")
+        self._refuse(self._updates.by_others(places, **who), "update and read")
         self._reads.add(places, **who)
         return self.data[places]
 
@@ -42,12 +44,25 @@ class Allocation:
         """Threads may write the same value to one byte, since their order then doesn't matter."""
         places = self._places(offsets, values.shape[1])
         self._refuse(self._reads.by_others(places, **who), "read and write")
+        self._refuse(self._updates.by_others(places, **who), "update and write")
         changes = self.data[places] != values
         self._refuse(self._writes.by_others(places, **who) & changes, "write different values to")
         self.data[places] = values
         if (self.data[places] != values).any():
             raise Race(f"two threads write different values to a byte of {self.name} at once")
         self._writes.add(places, **who)
+
+    def update(self, offsets, values, *, combine, **who):
+        """Combine `values` [threads, count] into memory atomically, a thread at a time. Return what each found."""
+        places = self._places(offsets, values[0].nbytes)
+        self._refuse(self._reads.by_others(places, **who), "read and update")
+        self._refuse(self._writes.by_others(places, **who), "write and update")
+        self._updates.add(places, **who)
+        found = np.empty_like(values)
+        for thread, own in enumerate(places):
+            found[thread] = self.data[own].view(values.dtype)
+            self.data[own] = combine(found[thread], values[thread]).view(np.uint8)
+        return found
 
 
 def shared_memory(size):

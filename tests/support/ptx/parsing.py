@@ -6,7 +6,7 @@ import re
 
 from tests.support.ptx.faults import Unsupported
 
-_TYPE = re.compile(r"pred|[bsu](8|16|32|64)|(f16|bf16|f32)(x2)?")
+_TYPE = re.compile(r"pred|[bsu](8|16|32|64)|f64|(f16|bf16|f32)(x2)?")
 _INSTRUCTION = re.compile(r"(?:@(?P<guard>!?%\w+)\s+)?(?P<opcode>[\w.:]+)\s*(?P<operands>.*)", re.DOTALL)
 _OPERAND = re.compile(r"\{[^}]*\}|\([^)]*\)|[^,\s][^,]*")
 _LABEL_OR_BRACE = re.compile(r"\s*(?:([$\w]+):(?!:)|[{}])")

@@ -5,19 +5,27 @@ import itertools
 import numpy as np
 
 from tests.support.ptx import arithmetic
-from tests.support.ptx.faults import FailedAssertion, Unsupported
+from tests.support.ptx.faults import FailedAssertion, Misaligned, Unsupported
 from tests.support.ptx.formats import FLOATS, decode, encode, join, low_bits, split, width
 from tests.support.ptx.parsing import parts
 from tests.support.ptx.registers import Registers
 
 WARP = 32
-_ACCESS = ("global", "shared", "shared::cta", "param", "param::entry", "param::func", "v2", "v4")
+_SPACES = ("global", "shared", "shared::cta", "param", "param::entry", "param::func")
+_ACCESS = (*_SPACES, "v2", "v4")
+_MATRIX = ("sync", "aligned", "m8n8", "x1", "x2", "x4", "shared")
+_ATOMIC = ("global", "gpu", "relaxed", "add", "or", "v2", "v4")
+_ATOMIC_TYPES = {"f32": np.float32, "b32": np.uint32, "u32": np.uint32, "s32": np.int32}
 _MODIFIERS = {
     **arithmetic.MODIFIERS,
     "mov": (),
     "cvta": ("global",),
     "ld": _ACCESS,
     "st": _ACCESS,
+    "atom": _ATOMIC,
+    "red": _ATOMIC,
+    "ldmatrix": _MATRIX,
+    "stmatrix": _MATRIX,
     "shfl": ("sync", "bfly", "idx"),
     "redux": ("sync", "add", "max", "min", "NaN"),
     "bar": ("sync", "warp"),
@@ -44,7 +52,7 @@ def threads_that_meet(instruction, threads):
 
 
 def _space(instruction):
-    spaces = [modifier.partition("::")[0] for modifier in instruction.modifiers - {"v2", "v4"}]
+    spaces = [modifier.partition("::")[0] for modifier in instruction.modifiers.intersection(_SPACES)]
     if len(spaces) != 1:
         raise Unsupported("an access has to name its memory space")
     return spaces[0]
@@ -114,6 +122,45 @@ class Program:
         data = values.astype(f"uint{width(instruction.types[0])}").view(np.uint8)
         allocation, offsets = self._locate(instruction, target, active)
         allocation.store(offsets, data, **self._who(active))
+
+    def _atom(self, instruction, active):
+        target, sources = instruction.operands[-2:]
+        (kind,) = instruction.types
+        if kind not in _ATOMIC_TYPES:
+            raise Unsupported(f"an atomic operation on {kind} is unknown")
+        bits = np.stack([self.registers.read(source)[active] for source in parts(sources)], axis=1)
+        values = bits.astype(np.uint32).view(_ATOMIC_TYPES[kind])
+        combine = np.add if "add" in instruction.modifiers else np.bitwise_or
+        allocation, offsets = self._locate(instruction, target, active)
+        found = np.zeros((len(parts(sources)), len(active)), np.uint64)
+        found[:, active] = allocation.update(offsets, values, combine=combine, **self._who(active)).view(np.uint32).T
+        return found
+
+    def _red(self, instruction, active):
+        """This is `atom` without a result."""
+        self._atom(instruction, active)
+
+    def _matrix_offsets(self, operand, matrix, active):
+        """Return where each thread's word of a matrix is. Eight lanes give the rows, and four share each."""
+        lane = self._thread % WARP
+        rows = self.registers.address(operand).astype(np.int32)[self._thread - lane + 8 * matrix + lane // 4]
+        if (rows[active] % 16).any():
+            raise Misaligned("a row of a matrix is at no multiple of 16 bytes")
+        return (rows + 4 * (lane % 4))[active]
+
+    def _ldmatrix(self, instruction, active):
+        targets, source = instruction.operands
+        loaded = np.zeros((len(parts(targets)), len(active)), np.uint64)
+        for matrix, words in enumerate(loaded):
+            data = self._shared_memory.load(self._matrix_offsets(source, matrix, active), size=4, **self._who(active))
+            words[active] = data.view(np.uint32)[:, 0]
+        return loaded
+
+    def _stmatrix(self, instruction, active):
+        target, sources = instruction.operands
+        for matrix, source in enumerate(parts(sources)):
+            data = self.registers.read(source)[active, None].astype(np.uint32).view(np.uint8)
+            self._shared_memory.store(self._matrix_offsets(target, matrix, active), data, **self._who(active))
 
     def _require(self, operand, value, active):
         if (decode(self.registers.read(operand), "s32")[active] != value).any():

@@ -6,7 +6,7 @@ import numpy as np
 
 from tests.support.ptx.faults import Unsupported
 
-_REGISTER = re.compile(r"%(p|rs|r|rd|f)\d+")
+_REGISTER = re.compile(r"%(p|rs|r|rd|f|fd)\d+|tmp")
 _UNDEFINED = 0x7FF7_7FF7_7FF7_7FF7  # NaN as a float of any size, and far out of bounds as an offset
 
 
@@ -20,7 +20,7 @@ class Registers:
     def _first_value(self, operand):
         if _REGISTER.fullmatch(operand):
             return 1 if operand.startswith("%p") else _UNDEFINED
-        if re.fullmatch(r"0f[0-9A-F]{8}", operand):
+        if re.fullmatch(r"0f[0-9A-F]{8}|0d[0-9A-F]{16}", operand):
             return int(operand[2:], 16)
         if re.fullmatch(r"-?(0x[0-9a-fA-F]+|\d+)U?", operand):
             return int(operand.removesuffix("U"), 0) % 2**64
