@@ -83,7 +83,7 @@ def test_the_wheel_is_pure_and_asks_only_for_torch(tmp_path):
     run([sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, source])  # by way of the sdist
     with zipfile.ZipFile(next(tmp_path.glob("*-py3-none-any.whl"))) as wheel:
         metadata = wheel.read(next(name for name in wheel.namelist() if name.endswith("METADATA"))).decode()
-        data = {"py.typed", "ops/kernels/native_kernels.c"}
+        data = {"py.typed", "ops/kernels/native_kernels.c", "ops/kernels/native_gathered.c"}
         data |= {f"app/report/templates/{path.name}" for path in (ROOT / "megatron_kl/app/report/templates").iterdir()}
         assert {f"megatron_kl/{name}" for name in data} < set(wheel.namelist())
     assert re.findall(r"^Requires-Dist: ([^;\n]*)$", metadata, re.M) == ["torch"]

@@ -62,7 +62,7 @@ class Dense(Divergence):
 
     formula: Callable[[Softmax, dense.Named, Tensor], dense.Outcome]
     term: Literal["gap", "reference", "mixture"]
-    on_buckets: Callable[[Tensor, Tensor, float], Tensor]
+    on_buckets: Callable[[Tensor, Tensor, float], buckets.Terms]
     caveat_in_reward: str | None = "doesn't depend on the sampled token"
 
     @property

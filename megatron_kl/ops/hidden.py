@@ -13,12 +13,11 @@ from megatron_kl.ops import records, shards
 from megatron_kl.ops.checks import SourceSummary, check_operand, check_reference_width, wants_gradient
 from megatron_kl.ops.divergences import is_dense
 from megatron_kl.ops.estimators import check_like
-from megatron_kl.ops.gathered.positions import Positions
-from megatron_kl.ops.gathered.results import Plan
+from megatron_kl.ops.gathered.sparse_head import gathering_is_cheaper
 from megatron_kl.ops.kernels.per_token import require
 from megatron_kl.ops.projection import Projection, backpropagate, head_grads, head_mixture, head_stats
-from megatron_kl.ops.request import Request
-from megatron_kl.ops.shards import Outputs, ShardResults
+from megatron_kl.ops.request import GatheredIds, Request
+from megatron_kl.ops.shards import Outputs, Saved, ShardResults
 
 # Each chunk reads and writes the weight's fp32 gradient once; this many rows hide that behind the GEMM.
 _GPU_CHUNK = 2048
@@ -69,27 +68,38 @@ class Hidden(NamedTuple):
             reference_arguments="ref_hidden and ref_weight",
         )
 
-    def run(self, plan: Plan, group: groups.Group) -> Outputs:
-        request = plan.for_kernels
-        positions = plan.positions
-        count = _count_for_kernels(plan)
+    def run(self, request: Request, group: groups.Group) -> Outputs:
+        _check_counts(request)
+        if not self.drop_masked:
+            return self._apply(request, self._projection(request), group)
         live = request.live()
-        tokens = None
-        rows = None
-        if self.drop_masked:
-            tokens = _live_tokens(live, count=count)
-            rows = self._rows_of(tokens, total=len(live))
-            request = records.take(request._replace(mask=None), tokens)
-            if positions.rows is not None and plan.keep_sets_alone:
-                positions = positions._replace(rows=self._rows_of(positions.rows, total=len(live)))
-            elif positions.rows is not None:
-                # A masked row's positions are blank, so it does no harm that they join a neighbour.
-                positions = positions._replace(rows=(live.cumsum(0) - 1).clamp(min=0)[positions.rows])
+        total = len(live)
+        head = self._projection(request)
+        if request.without_set is not None and self._gathers(request, live=live):
+            count = None if request.num_scored is None else request.num_scored - (request.num_with_set or 0)
+            without_set = _live_tokens(request.without_set, count=count)
+            with_set = _live_tokens(live ^ request.without_set, count=request.num_with_set)
+            tokens = torch.cat([without_set, with_set])
+            rows = self._rows_of(tokens, total=total)
+            head = head._replace(rows=rows[: without_set.shape[0]], set_rows=rows[without_set.shape[0] :])
+        else:
+            tokens = _live_tokens(live, count=request.num_scored)
+            head = head._replace(rows=self._rows_of(tokens, total=total))
+        outputs = self._apply(request._replace(mask=None).take(tokens), head, group)
+        return _with_masked_tokens(outputs, request, tokens=tokens, live=live)
+
+    def _gathers(self, request: Request, *, live: Tensor) -> bool:
+        """Say whether the tokens that have a keep set take a dot product for each id, and no GEMM."""
+        assert request.without_set is not None
+        count = request.num_with_set
+        if count is None:  # the host waits for the device anyway, but compiled code can't branch on what it learns
+            count = live.shape[0] if torch.compiler.is_compiling() else int((live ^ request.without_set).sum())
+        return gathering_is_cheaper(request, weight=self.weight, num_with_set=count)
+
+    def _apply(self, request: Request, head: Projection, group: groups.Group) -> Outputs:
         hidden = self.hidden.reshape(-1, self.hidden.shape[-1])
-        head = self._projection(plan, rows=rows)
         ranks = _Ranks(group=group, sequence_parallel=self.sequence_parallel)
-        outputs = Outputs(*_ScoreHidden.apply(hidden, self.weight, request, positions, head, ranks, self.weight_grad))
-        return outputs if tokens is None else _with_masked_tokens(outputs, plan.request, tokens=tokens, live=live)
+        return Outputs(*_ScoreHidden.apply(hidden, self.weight, request, head, ranks, self.weight_grad))
 
     def _rows_of(self, tokens: Tensor, *, total: int) -> Tensor:
         """Return where the flattened hidden states have these of the `total` tokens."""
@@ -98,9 +108,9 @@ class Hidden(NamedTuple):
         rows = torch.arange(total, device=tokens.device).view(-1, self.hidden.shape[1])
         return rows.T.take(tokens)
 
-    def _projection(self, plan: Plan, *, rows: Tensor | None) -> Projection:
+    def _projection(self, request: Request) -> Projection:
         weight = self.weight
-        widens = is_dense(plan.request.estimator) and weight.dtype != torch.float32 and not self.fp32_logits
+        widens = is_dense(request.estimator) and weight.dtype != torch.float32 and not self.fp32_logits
         chunk_size = self.chunk_size
         if chunk_size is None:
             chunk_size = _CPU_CHUNK if weight.is_cpu else _GPU_CHUNK
@@ -113,12 +123,10 @@ class Hidden(NamedTuple):
             if self.ref_hidden is None
             else self.ref_hidden.detach().reshape(-1, self.ref_hidden.shape[-1]),
             ref_weight=None if self.ref_weight is None else self.ref_weight.detach(),
-            rows=rows,
+            rows=None,
             dtype=torch.float32 if self.fp32_logits or widens else weight.dtype,
             chunk_size=check_integer("chunk_size", chunk_size),
             keeps_logits=not (self.recompute or widens) and wants_gradient(self.hidden, weight),
-            gathers_apart=plan.keep_sets_alone,
-            may_sync=self.drop_masked and (plan.request.num_scored is None or weight.is_cpu),
         )
 
 
@@ -136,7 +144,6 @@ class _Ranks(NamedTuple):
 
 class _ForBackward(NamedTuple):
     logits: Tensor
-    saved: Tensor
 
 
 class _ScoreHidden(torch.autograd.Function):
@@ -146,22 +153,19 @@ class _ScoreHidden(torch.autograd.Function):
         hidden: Tensor,
         weight: Tensor,
         request: Request,
-        positions: Positions,
         head: Projection,
         ranks: _Ranks,
         accumulator: Tensor | None,
     ) -> tuple[Tensor | None, ...]:
         ref_hidden = None if head.ref_hidden is None else ranks.whole(head.ref_hidden)
         head = head._replace(hidden=ranks.whole(hidden), weight=weight, ref_hidden=ref_hidden)
-        *local, logits = head_stats(request=request, positions=positions, head=head)
+        *local, logits = head_stats(request=request, head=head)
         mixture = functools.partial(
             head_mixture, request=request, head=head, kept=logits if head.keeps_logits else None
         )
-        outputs, saved = shards.merge_shards(
-            request, positions, ShardResults(*local), group=ranks.group, mixture=mixture
-        )
-        kept = _ForBackward(logits=logits, saved=saved)
-        records.save(ctx, kept=kept, request=request.for_backward(), positions=positions, head=head)
+        outputs, saved = shards.merge_shards(request, ShardResults(*local), group=ranks.group, mixture=mixture)
+        kept = _ForBackward(logits=logits)
+        records.save(ctx, kept=kept, saved=saved, request=request.for_backward(), gathered=request.gathered, head=head)
         ctx.ranks = ranks
         ctx.accumulator = accumulator
         ctx.has_logits = head.keeps_logits
@@ -172,10 +176,10 @@ class _ScoreHidden(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        kept, request, positions, head = records.restore(
-            ctx, kept=_ForBackward, request=Request, positions=Positions, head=Projection
+        kept, saved, request, gathered, head = records.restore(
+            ctx, kept=_ForBackward, saved=Saved, request=Request, gathered=GatheredIds, head=Projection
         )
-        upstream, grad_gathered = shards.split_gradients(grads)
+        request = request._replace(gathered=gathered)
         needs_grad_hidden, needs_grad_weight = ctx.needs_input_grad[:2]
         logits = kept.logits if ctx.has_logits else None
         compute: Any = head_grads
@@ -186,18 +190,15 @@ class _ScoreHidden(torch.autograd.Function):
             compute = functools.partial(backpropagate, overwrite=True, accumulator=ctx.accumulator)
         local = compute(
             request=request,
-            positions=positions,
             head=head,
             kept=logits,
-            saved=kept.saved,
-            upstream=upstream,
-            grad_gathered=grad_gathered,
+            backward=shards.unmerge(request, saved, grads),
             needs_grad_hidden=needs_grad_hidden,
             needs_grad_weight=needs_grad_weight,
         )
         grad_hidden = ctx.ranks.reduce(local.hidden) if needs_grad_hidden else None
         grad_weight = local.weight if needs_grad_weight and ctx.accumulator is None else None
-        return grad_hidden, grad_weight, None, None, None, None, None
+        return grad_hidden, grad_weight, None, None, None, None
 
 
 def _autocast(tensor: Any) -> Any:
@@ -223,18 +224,14 @@ def _check_head(prefix: str, hidden: Tensor, weight: Tensor, labels: Tensor, pie
         )
 
 
-def _count_for_kernels(plan: Plan) -> int | None:
-    """Return how many tokens the kernels score, if the caller has said."""
-    request = plan.request
-    if request.num_scored is None:
-        if request.num_with_set is not None:
-            raise ValueError("num_with_set needs num_scored")
-        return None
-    if (request.num_with_set is None) != (request.keep_ids is None):
+def _check_counts(request: Request) -> None:
+    if request.num_scored is None and request.num_with_set is not None:
+        raise ValueError("num_with_set needs num_scored")
+    is_missing = request.num_scored is not None and request.num_with_set is None and request.has_keep_sets()
+    if is_missing or (request.num_with_set is not None and request.gathered is None):
         raise ValueError("with num_scored, keep sets and num_with_set go together")
-    if request.num_with_set is not None and plan.keep_sets_alone:
-        return request.num_scored - request.num_with_set
-    return request.num_scored
+    if request.num_scored is not None and not 0 <= (request.num_with_set or 0) <= request.num_scored:
+        raise ValueError("num_scored or num_with_set doesn't fit the tokens that are scored")
 
 
 def _live_tokens(live: Tensor, *, count: int | None) -> Tensor:
@@ -257,7 +254,7 @@ def _with_masked_tokens(outputs: Outputs, request: Request, *, tokens: Tensor, l
         entropy=spread(outputs.entropy) if request.entropy else outputs.entropy,
         kl=spread(outputs.kl) if request.estimator else outputs.kl,
         normalizer=None if outputs.normalizer is None else spread(outputs.normalizer),
-        gathered_logits=outputs.gathered_logits,
+        picked=None if outputs.picked is None else spread(outputs.picked),
         live=live,
         top_ids=None if outputs.top_ids is None else spread(outputs.top_ids),
         top_logits=None if outputs.top_logits is None else spread(outputs.top_logits),

@@ -11,14 +11,11 @@ from torch.autograd.function import once_differentiable
 from megatron_kl.distributed import groups
 from megatron_kl.ops import records, shards
 from megatron_kl.ops.checks import SourceSummary, check_operand, check_reference_width
-from megatron_kl.ops.gathered import positions as sparse
-from megatron_kl.ops.gathered import top_k
-from megatron_kl.ops.gathered.positions import Positions
-from megatron_kl.ops.gathered.results import Plan
-from megatron_kl.ops.kernels.contract import Upstream, empty_mixture
+from megatron_kl.ops.kernels.contract import empty_mixture
+from megatron_kl.ops.kernels.gathered_contract import Backward
 from megatron_kl.ops.kernels.registry import kernels_for
-from megatron_kl.ops.request import Request
-from megatron_kl.ops.shards import Outputs, ShardResults
+from megatron_kl.ops.request import GatheredIds, Request
+from megatron_kl.ops.shards import Outputs, Saved, ShardResults
 
 
 class Logits(NamedTuple):
@@ -55,13 +52,13 @@ class Logits(NamedTuple):
             reference_arguments="ref_logits",
         )
 
-    def run(self, plan: Plan, group: groups.Group) -> Outputs:
+    def run(self, request: Request, group: groups.Group) -> Outputs:
         logits = self.logits
         ref_logits = self.ref_logits
         split = _row_split(logits) if ref_logits is None else _row_split(logits, ref_logits)
         rows = logits.reshape(*split, logits.shape[-1])
         ref_rows = None if ref_logits is None else ref_logits.detach().reshape(*split, ref_logits.shape[-1])
-        return Outputs(*_ScoreLogits.apply(rows, ref_rows, plan.for_kernels, plan.positions, group, self.inplace))
+        return Outputs(*_ScoreLogits.apply(rows, ref_rows, request, group, self.inplace))
 
 
 def _row_split(*tensors: Tensor) -> tuple[int, int]:
@@ -108,14 +105,9 @@ def _is_last_use(logits: Tensor) -> bool:
 
 
 @records.operator(fake=shards.empty_results)
-def logits_stats(*, request: Request, positions: Positions, logits: Tensor, ref_logits: Tensor | None) -> ShardResults:
+def logits_stats(*, request: Request, logits: Tensor, ref_logits: Tensor | None) -> ShardResults:
     shards.check_on_host(request)
-    stats = kernels_for(request).shard_stats(request, logits=logits, ref_logits=ref_logits)
-    return ShardResults(
-        stats=stats,
-        gathered_logits=stats.new_empty(0) if positions.ids is None else sparse.read(request, positions, logits=logits),
-        candidates=top_k.shard_candidates(request, logits=logits) if request.top_k else top_k.empty_candidates(request),
-    )
+    return shards.read_shard(request, logits=logits, ref_logits=ref_logits)
 
 
 @records.operator(fake=lambda request, **_: empty_mixture(request))
@@ -127,36 +119,27 @@ def logits_mixture(*, request: Request, logits: Tensor, ref_logits: Tensor | Non
 class _ForBackward(NamedTuple):
     logits: Tensor
     ref_logits: Tensor | None
-    saved: Tensor
 
 
 @records.operator(fake=lambda kept, **_: torch.empty_like(kept.logits))
-def logits_grad(
-    *, request: Request, positions: Positions, kept: _ForBackward, upstream: Upstream, grad_gathered: Tensor | None
-) -> Tensor:
+def logits_grad(*, request: Request, kept: _ForBackward, backward: Backward) -> Tensor:
     out = torch.empty_like(kept.logits)
-    sparse.write_gradient(request, positions, out=out, upstream=upstream, grad_gathered=grad_gathered, **kept._asdict())
+    shards.write_gradient(request, out=out, logits=kept.logits, ref_logits=kept.ref_logits, backward=backward)
     return out
 
 
 class _ScoreLogits(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
-        logits: Tensor,
-        ref_logits: Tensor | None,
-        request: Request,
-        positions: Positions,
-        group: groups.Group,
-        inplace: bool,
+        ctx: Any, logits: Tensor, ref_logits: Tensor | None, request: Request, group: groups.Group, inplace: bool
     ) -> tuple[Tensor | None, ...]:
-        local = logits_stats(request=request, positions=positions, logits=logits, ref_logits=ref_logits)
+        local = logits_stats(request=request, logits=logits, ref_logits=ref_logits)
         mixture = functools.partial(logits_mixture, request=request, logits=logits, ref_logits=ref_logits)
-        outputs, saved = shards.merge_shards(request, positions, local, group=group, mixture=mixture)
+        outputs, saved = shards.merge_shards(request, local, group=group, mixture=mixture)
         may_overwrite = _may_overwrite(logits)
         own = logits.detach() if may_overwrite else logits  # a tensor of our own, so that other holders show
-        kept = _ForBackward(logits=own, ref_logits=ref_logits, saved=saved)
-        records.save(ctx, kept=kept, request=request.for_backward(), positions=positions)
+        kept = _ForBackward(logits=own, ref_logits=ref_logits)
+        records.save(ctx, kept=kept, saved=saved, request=request.for_backward(), gathered=request.gathered)
         ctx.may_overwrite = may_overwrite
         ctx.inplace = inplace
         if not torch.compiler.is_compiling():
@@ -166,17 +149,16 @@ class _ScoreLogits(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        kept, request, positions = records.restore(ctx, kept=_ForBackward, request=Request, positions=Positions)
-        upstream, grad_gathered = shards.split_gradients(grads)
+        kept, saved, request, gathered = records.restore(
+            ctx, kept=_ForBackward, saved=Saved, request=Request, gathered=GatheredIds
+        )
+        request = request._replace(gathered=gathered)
+        backward = shards.unmerge(request, saved, grads)
         if ctx.may_overwrite and (ctx.inplace or _is_last_use(kept.logits)):
             grad = kept.logits.detach()
-            sparse.write_gradient(
-                request, positions, out=grad, upstream=upstream, grad_gathered=grad_gathered, **kept._asdict()
-            )
+            shards.write_gradient(request, out=grad, logits=kept.logits, ref_logits=kept.ref_logits, backward=backward)
             # A kernel writes behind autograd's back. This makes any other reader of the logits raise.
             torch.autograd.graph.increment_version(kept.logits)
         else:
-            grad = logits_grad(
-                request=request, positions=positions, kept=kept, upstream=upstream, grad_gathered=grad_gathered
-            )
-        return grad, None, None, None, None, None
+            grad = logits_grad(request=request, kept=kept, backward=backward)
+        return grad, None, None, None, None

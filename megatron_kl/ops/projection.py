@@ -7,12 +7,10 @@ import torch
 from torch import Tensor
 
 from megatron_kl.ops import records, shards
-from megatron_kl.ops.gathered import positions as sparse
-from megatron_kl.ops.gathered import sparse_head, top_k
-from megatron_kl.ops.gathered.positions import NO_POSITIONS, Positions
 from megatron_kl.ops.gemm import matmul_into
-from megatron_kl.ops.kernels.contract import Upstream, empty_mixture
-from megatron_kl.ops.kernels.registry import kernels_for
+from megatron_kl.ops.kernels.contract import empty_mixture
+from megatron_kl.ops.kernels.gathered_contract import Backward, Head
+from megatron_kl.ops.kernels.registry import gathered_kernels_for, kernels_for
 from megatron_kl.ops.request import Request
 
 
@@ -23,21 +21,19 @@ class Projection(NamedTuple):
     weight: Tensor  # [V/tp, H]
     ref_hidden: Tensor | None
     ref_weight: Tensor | None
-    rows: Tensor | None  # the rows of `hidden` that the request describes; None for all
+    rows: Tensor | None  # the rows of `hidden` that go through the GEMMs, for the request's tokens; None for all
     dtype: torch.dtype  # of the logits
     chunk_size: int
     keeps_logits: bool  # for the backward pass, which otherwise computes them again
-    # Whether the positions are in the rows that the request leaves out, and so are each a dot product.
-    # They then count the rows of `hidden`, and otherwise those of the request.
-    gathers_apart: bool = False
-    may_sync: bool = False  # whether the host may wait for the device, where that spares work
+    set_rows: Tensor | None = None  # those of its remaining tokens, which take a dot product for each id of their sets
 
 
 class HeadStats(NamedTuple):
     """These are the fields of `ShardResults`, and the logits that are kept."""
 
     stats: Tensor
-    gathered_logits: Tensor
+    set_stats: Tensor
+    picked: Tensor
     candidates: Tensor
     kept: Tensor  # without rows, if none are kept
 
@@ -52,7 +48,6 @@ class HeadGrads(NamedTuple):
 class _Chunk(NamedTuple):
     span: slice
     request: Request
-    part: sparse.Part
     hidden: Tensor
     logits: Tensor  # [1, rows, V/tp], as is the reference's
     ref_logits: Tensor | None
@@ -78,21 +73,22 @@ def _chunk_rows(count: int, head: Projection, *, keeps: bool) -> int:
     return min(rows, count // 3 if head.ref_hidden is None else (count + rows) // 5)
 
 
-def _chunks(
-    request: Request, positions: Positions, head: Projection, *, kept: Tensor | None, computed: bool
-) -> Iterator[_Chunk]:
+def _gemm_rows(request: Request, head: Projection) -> int:
+    return (request.labels if head.rows is None else head.rows).shape[0]
+
+
+def _chunks(request: Request, head: Projection, *, kept: Tensor | None, computed: bool) -> Iterator[_Chunk]:
     """Yield the logits chunk by chunk: in `kept` (already `computed`, or not yet), or else in one reused buffer."""
-    count = len(request.labels)
+    count = _gemm_rows(request, head)
     width = len(head.weight)
     size = max(1, _chunk_rows(count, head, keeps=kept is not None))
     buffer = head.weight.new_empty(size if kept is None else 0, width, dtype=head.dtype)
     if head.ref_weight is not None:
         ref_dtype = torch.promote_types(head.ref_weight.dtype, head.dtype)
         ref_buffer = head.ref_weight.new_empty(size, len(head.ref_weight), dtype=ref_dtype)
-    spans = [slice(begin, min(begin + size, count)) for begin in range(0, count, size)]
-    parts = sparse.split(NO_POSITIONS if head.gathers_apart else positions, spans, may_sync=head.may_sync)
-    for span, part in zip(spans, parts, strict=True):
-        own = records.take(request, span)
+    for begin in range(0, count, size):
+        span = slice(begin, min(begin + size, count))
+        own = request.take(span)
         hidden = _select(head.hidden, rows=head.rows, span=span, request=own)
         logits = buffer[: len(hidden)] if kept is None else kept[span]
         if kept is None or not computed:
@@ -101,43 +97,51 @@ def _chunks(
         if head.ref_hidden is not None and head.ref_weight is not None:
             ref_hidden = _select(head.ref_hidden, rows=head.rows, span=span, request=own)
             ref_logits = matmul_into(ref_buffer[: len(hidden)], ref_hidden, head.ref_weight.T)[None]
-        yield _Chunk(span=span, request=own, part=part, hidden=hidden, logits=logits[None], ref_logits=ref_logits)
+        yield _Chunk(span=span, request=own, hidden=hidden, logits=logits[None], ref_logits=ref_logits)
 
 
-def _empty_stats(*, request: Request, positions: Positions, head: Projection) -> HeadStats:
-    rows = request.labels.shape[0] if head.keeps_logits else 0
+class _SparsePart(NamedTuple):
+    """These tokens take no GEMM. `values` are the logits of their keep sets."""
+
+    span: slice
+    request: Request
+    head: Head
+    values: Tensor
+
+
+def _sparse_part(request: Request, head: Projection) -> _SparsePart:
+    assert head.set_rows is not None
+    span = slice(_gemm_rows(request, head), None)
+    own = request.take(span)
+    operands = Head(hidden=head.hidden, rows=head.set_rows, weight=head.weight)
+    values = gathered_kernels_for(own).project(own, head=operands)
+    return _SparsePart(span=span, request=own, head=operands, values=values.to(head.dtype).float())  # as a GEMM rounds
+
+
+def _empty_stats(*, request: Request, head: Projection) -> HeadStats:
+    rows = _gemm_rows(request, head) if head.keeps_logits else 0
     kept = head.weight.new_empty(rows, head.weight.shape[0], dtype=head.dtype)
-    return HeadStats(*shards.empty_results(request=request, positions=positions), kept=kept)
+    return HeadStats(*shards.empty_results(request=request), kept=kept)
 
 
 @records.operator(fake=_empty_stats)
-def head_stats(*, request: Request, positions: Positions, head: Projection) -> HeadStats:
+def head_stats(*, request: Request, head: Projection) -> HeadStats:
     """Return all that the shard has to send, and its logits if they are kept."""
     shards.check_on_host(request)
-    kernels = kernels_for(request)
-    result = _empty_stats(request=request, positions=positions, head=head)
-    if positions.ids is not None:
-        result.gathered_logits.zero_()
-    for chunk in _chunks(request, positions, head, kept=result.kept if head.keeps_logits else None, computed=False):
-        result.stats[:, chunk.span] = kernels.shard_stats(
-            chunk.request, logits=chunk.logits, ref_logits=chunk.ref_logits
-        )
-        if chunk.part.positions.ids is not None:
-            result.gathered_logits[chunk.part.where] += sparse.read(
-                chunk.request, chunk.part.positions, logits=chunk.logits
-            )
+    result = _empty_stats(request=request, head=head)
+    for chunk in _chunks(request, head, kept=result.kept if head.keeps_logits else None, computed=False):
+        found = shards.read_shard(chunk.request, logits=chunk.logits, ref_logits=chunk.ref_logits)
+        result.stats[:, chunk.span] = found.stats
+        if found.set_stats.numel():
+            result.set_stats[:, chunk.span] = found.set_stats
+        if found.picked.numel():
+            result.picked[chunk.span] = found.picked
         if request.top_k:
-            result.candidates[chunk.span] = top_k.shard_candidates(chunk.request, logits=chunk.logits)
-    if head.gathers_apart:
-        gathered_logits = sparse_head.read(
-            positions,
-            hidden=head.hidden,
-            weight=head.weight,
-            start=request.start,
-            dtype=head.dtype,
-            may_sync=head.may_sync,
-        )
-        return result._replace(gathered_logits=gathered_logits)
+            result.candidates[chunk.span] = found.candidates
+    if head.set_rows is not None:
+        part = _sparse_part(request, head)
+        kernels = gathered_kernels_for(request)
+        result.set_stats[:, part.span] = kernels.set_stats(part.request, values=part.values, width=len(head.weight))
     return result
 
 
@@ -146,7 +150,7 @@ def head_mixture(*, request: Request, head: Projection, kept: Tensor | None, sav
     """Take the JSD's second round. Logits that weren't kept are computed again, to spare a collective a chunk."""
     kernels = kernels_for(request)
     sums = empty_mixture(request)
-    for chunk in _chunks(request, NO_POSITIONS, head, kept=kept, computed=True):
+    for chunk in _chunks(request, head, kept=kept, computed=True):
         assert chunk.ref_logits is not None
         sums[:, chunk.span] = kernels.shard_mixture(
             chunk.request, logits=chunk.logits, ref_logits=chunk.ref_logits, saved=saved[:, chunk.span]
@@ -157,12 +161,9 @@ def head_mixture(*, request: Request, head: Projection, kept: Tensor | None, sav
 def backpropagate(
     *,
     request: Request,
-    positions: Positions,
     head: Projection,
     kept: Tensor | None,
-    saved: Tensor,
-    upstream: Upstream,
-    grad_gathered: Tensor | None,
+    backward: Backward,
     needs_grad_hidden: bool,
     needs_grad_weight: bool,
     overwrite: bool = False,
@@ -177,19 +178,12 @@ def backpropagate(
     grad_hidden = head.hidden.new_zeros(head.hidden.shape if needs_grad_hidden else 0)
     grad_weight = accumulator
     buffer = None
-    for chunk in _chunks(request, positions, head, kept=kept, computed=True):
+    for chunk in _chunks(request, head, kept=kept, computed=True):
         if buffer is None and not reusable:  # the first chunk is the largest
             buffer = torch.empty_like(chunk.logits, dtype=head.weight.dtype)
         out = chunk.logits if buffer is None else buffer[:, : len(chunk.hidden)]
-        sparse.write_gradient(
-            chunk.request,
-            chunk.part.positions,
-            out=out,
-            logits=chunk.logits,
-            ref_logits=chunk.ref_logits,
-            saved=saved[:, chunk.span],
-            upstream=records.take(upstream, chunk.span),
-            grad_gathered=None if grad_gathered is None else grad_gathered[chunk.part.where],
+        shards.write_gradient(
+            chunk.request, out=out, logits=chunk.logits, ref_logits=chunk.ref_logits, backward=backward.take(chunk.span)
         )
         if needs_grad_hidden:
             rows = chunk.span if head.rows is None else head.rows[chunk.span]
@@ -200,18 +194,22 @@ def backpropagate(
             # A single GEMM sums in fp32 by itself.
             dtype = head.weight.dtype if len(chunk.hidden) == len(request.labels) else torch.float32
             grad_weight = matmul_into(head.weight.new_empty(head.weight.shape, dtype=dtype), out[0].T, chunk.hidden)
-    if grad_weight is None:  # there were no rows, or it isn't wanted
-        grad_weight = head.weight.new_zeros(head.weight.shape if needs_grad_weight else 0)
-    if head.gathers_apart and grad_gathered is not None:
-        sparse_head.add_gradients(
-            positions,
-            grad_gathered,
-            hidden=head.hidden,
-            weight=head.weight,
-            start=request.start,
+    adds_sets = head.set_rows is not None and len(head.set_rows) > 0
+    if grad_weight is None:  # no row took a GEMM, or it isn't wanted
+        dtype = torch.float32 if adds_sets and not head.weight.is_cpu else head.weight.dtype  # a GPU adds in place
+        grad_weight = head.weight.new_zeros(head.weight.shape if needs_grad_weight else 0, dtype=dtype)
+    if adds_sets:
+        part = _sparse_part(request, head)
+        kernels = gathered_kernels_for(request)
+        grads = kernels.entry_grads(
+            part.request, values=part.values, ref_values=None, width=len(head.weight), backward=backward.take(part.span)
+        )
+        kernels.backpropagate(
+            part.request,
+            head=part.head,
+            grads=grads,
             grad_hidden=grad_hidden if needs_grad_hidden else None,
             grad_weight=grad_weight if needs_grad_weight else None,
-            may_sync=head.may_sync,
         )
     if accumulator is not None:
         grad_weight = head.weight.new_empty(0)
@@ -229,24 +227,18 @@ def _empty_grads(*, head: Projection, needs_grad_hidden: bool, needs_grad_weight
 def head_grads(
     *,
     request: Request,
-    positions: Positions,
     head: Projection,
     kept: Tensor | None,
-    saved: Tensor,
-    upstream: Upstream,
-    grad_gathered: Tensor | None,
+    backward: Backward,
     needs_grad_hidden: bool,
     needs_grad_weight: bool,
 ) -> HeadGrads:
     """Run `backpropagate` without side effects, for torch.compile."""
     return backpropagate(
         request=request,
-        positions=positions,
         head=head,
         kept=kept,
-        saved=saved,
-        upstream=upstream,
-        grad_gathered=grad_gathered,
+        backward=backward,
         needs_grad_hidden=needs_grad_hidden,
         needs_grad_weight=needs_grad_weight,
     )

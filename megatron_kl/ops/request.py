@@ -6,27 +6,28 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from megatron_kl.ops.divergences import DEFAULT_BETA, RESTS, Dense, divergence_of
+from megatron_kl.ops import records
+from megatron_kl.ops.divergences import DEFAULT_BETA, RESTS, Dense, divergence_of, is_dense
 
 IGNORE_LABEL = -100
 
 
 class GatheredIds(NamedTuple):
-    """The N positions in the logits that are read one by one: each label, and each id that is given besides.
+    """These are the ids whose logits are read one by one. ops/gathered/arrange.py makes this record.
 
-    A token's id has one position, however often it is given. ops/gathered/arrange.py makes this record.
+    A token has each id once, so that its gradients add up. Repeats, padding and the ids of masked tokens are -1.
     """
 
-    rows: Tensor  # [N], ascending
-    ids: Tensor  # [N], with -1 where a position stands for nothing
-    omitted: Tensor  # [N]: whether the position is a label's or a top-k reference's
-    label_positions: Tensor  # the position of each label
-    id_positions: Tensor  # of each element of `ids`
-    ref_top_positions: Tensor  # of each element of `ref_top_ids`
-    keep_positions: Tensor  # of each element of `keep_ids`
-    ref_top_counts: Tensor  # False for padding, in masked rows, and for all but one of a repeated id
-    keep_counts: Tensor
-    label_in_ref_top: Tensor
+    picks: Tensor  # int32 [T, P]: a top-k reference's ids, then the label, and then `ids`
+    in_set: Tensor  # [T, P]: whether the pick is in the token's keep set
+    spans: Tensor  # int64 [T, 2]: where a token's keep set begins and ends in `set_ids`
+    set_ids: Tensor  # int32: `keep_ids`, in which an id that is a pick counts as a repeat
+
+    def take(self, tokens: slice | Tensor) -> "GatheredIds":
+        return self._replace(picks=self.picks[tokens], in_set=self.in_set[tokens], spans=self.spans[tokens])
+
+    def has_set(self) -> Tensor:
+        return self.spans[:, 1] > self.spans[:, 0]
 
 
 class Request(NamedTuple):
@@ -69,6 +70,7 @@ class Request(NamedTuple):
     start: int = 0  # the token id of the shard's first column
     # int32 [T, K]: columns of the shard or past its end, ascending. The label's is among them, and NO_COLUMN is last.
     omitted: Tensor | None = None
+    without_set: Tensor | None = None  # the live tokens that have no keep set, if the others need only their sets
     notice: str | None = None  # a warning about the call, which compiled code can give only from inside an operator
 
     def flattened(self) -> "Request":
@@ -83,19 +85,43 @@ class Request(NamedTuple):
         return self._replace(**flat)
 
     def take(self, tokens: slice | Tensor) -> "Request":
-        """Return the flattened and arranged request for some of its tokens, each at most once. The counts are lost."""
-        names = [name for name in PER_TOKEN_INPUTS if name not in KEEP_SETS and getattr(self, name) is not None]
-        taken = {name: getattr(self, name)[tokens] for name in names}
-        if self.keep_ids is not None and self.keep_offsets is not None:
-            sizes = self.keep_offsets.diff()[tokens].long()
-            offsets = torch.nn.functional.pad(sizes.cumsum(0), (1, 0))
-            shifts = (self.keep_offsets[:-1][tokens] - offsets[:-1]).repeat_interleave(sizes)
-            taken["keep_ids"] = self.keep_ids[shifts + torch.arange(len(shifts), device=shifts.device)]
-            taken["keep_offsets"] = offsets
-        return self._replace(**taken, num_scored=None, num_with_set=None, gathered=None)
+        """Return the flattened and arranged request for some of its tokens, each at most once. The counts are lost.
+
+        The host doesn't wait for the device. The keep sets are then in `gathered` alone.
+        """
+        assert self.gathered is not None or self.keep_ids is None
+        uncounted = self._replace(keep_ids=None, keep_offsets=None, num_scored=None, num_with_set=None)
+        gathered = None if self.gathered is None else self.gathered.take(tokens)
+        return records.take(uncounted, tokens)._replace(gathered=gathered)
 
     def gathers_ids(self) -> bool:
         return self.ids is not None or self.ref_top_ids is not None or self.keep_ids is not None
+
+    def has_keep_sets(self) -> bool:
+        """Say whether an arranged request has any set that isn't empty."""
+        return self.gathered is not None and self.gathered.set_ids.shape[0] > 0
+
+    def top_width(self) -> int:
+        """Return the K of a top-k reference, or 0 without one."""
+        return 0 if self.ref_top_logprobs is None else self.ref_top_logprobs.shape[-1]
+
+    def wants_normalizer(self) -> bool:
+        return self.ids is not None or self.top_k is not None
+
+    def for_whole_rows(self) -> "Request":
+        """Return the request of the softmax over whole rows, which knows nothing of gathered ids."""
+        if self.gathered is None:
+            return self
+        return self._replace(
+            mask=self.mask if self.without_set is None else self.without_set,
+            estimator=None if self.top_width() else self.estimator,
+            gathered=None,
+        )
+
+    def for_keep_sets(self) -> "Request":
+        """Return the request of the softmax over keep sets, which gives the logprobs and a sampled KL."""
+        estimator = None if is_dense(self.estimator) else self.estimator
+        return self._replace(entropy=False, estimator=estimator, omitted=None, gathered=None)
 
     def live(self) -> Tensor:
         """Return the effective mask."""
@@ -128,8 +154,8 @@ class Request(NamedTuple):
         return divergence.term if isinstance(divergence, Dense) else None
 
     def for_backward(self) -> "Request":
-        """Drop what only the forward pass reads, so that callers may reuse those tensors."""
-        return self._replace(ref_logprobs=None, old_logprobs=None, omitted=None)
+        """Drop `gathered`, which is saved apart, and what only the forward pass reads, which callers may then reuse."""
+        return self._replace(ref_logprobs=None, old_logprobs=None, ids=None, omitted=None, gathered=None)
 
 
 PER_TOKEN_INPUTS = Request._fields[: Request._fields.index("num_scored")]

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from megatron_kl.distributed import groups
 from megatron_kl.ops.checks import check_inputs, check_options_fit
-from megatron_kl.ops.gathered.results import make_plan, make_scores
+from megatron_kl.ops.gathered.results import for_kernels, make_scores
 from megatron_kl.ops.hidden import Hidden
 from megatron_kl.ops.logits import Logits
 from megatron_kl.ops.request import Request, Scores
@@ -17,9 +17,8 @@ def score(source: Logits | Hidden, request: Request, *, vocab_size: int | None, 
     source = source.checked(request.labels, vocab_size=vocab_size, group=tp_group)
     check_inputs(request)
     for_shard = check_options_fit(request, source.summary(), vocab_size=vocab_size, group=tp_group)
-    plan = make_plan(for_shard.flattened(), may_skip_rows=isinstance(source, Hidden) and source.drop_masked)
-    outputs = source.run(plan, tp_group)
-    return make_scores(plan, outputs, request.labels.shape)
+    flat = for_kernels(for_shard.flattened())
+    return make_scores(flat, source.run(flat, tp_group), request.labels.shape)
 
 
 @groups.required_with_several_ranks("tp_group")
@@ -160,8 +159,8 @@ def score_hidden(
     "full", "forward" and "jsd" always take the GEMMs' fp32 results, because rounded logits would add about 1e-3 to the
     divergence. With operands in half precision they imply `recompute`, unless `fp32_logits` asks to keep those results.
 
-    With keep sets and at most a sampled KL, a token that has a set needs only its own rows of the weight. Unless
-    `drop_masked` is off, those are all that is touched, and no GEMM runs for it.
+    With keep sets and at most a sampled KL, a token that has a set needs only its own rows of the weight. Where
+    the sets are small enough for that to beat a GEMM, and `drop_masked` is on, those are all that is touched.
 
     Args:
         hidden: [..., H], or [s/tp, b, H] with `sequence_parallel`.

@@ -5,7 +5,9 @@ import torch
 import torch.distributed as dist
 
 from megatron_kl import kl_estimate, score_hidden, score_logits
-from megatron_kl.ops.request import Request
+from megatron_kl.ops import shards
+from megatron_kl.ops.gathered.results import for_kernels
+from megatron_kl.ops.request import GatheredIds, Request
 from tests.support.ranks import on_ranks
 from tests.support.scoring import BACKENDS, DEVICE, Case, outputs
 
@@ -77,24 +79,30 @@ def test_opcheck(backend):
         backend=backend,
     )
     ids = torch.arange(12, device=DEVICE).view(6, 2)
-    with_ids = request._replace(ids=ids, ref_top_ids=ids, ref_top_logprobs=ids * 0.0 - 1)
-    request, with_ids = (
-        [value for name, value in each._asdict().items() if name != "gathered"] for each in (request, with_ids)
-    )
-    rows, gathered_ids, omitted, *_ = ops.arrange(*with_ids)
-    positions = (rows.long(), gathered_ids.long(), omitted)
+    sets = {"keep_ids": case.labels.repeat_interleave(2), "keep_offsets": torch.arange(0, 13, 2, device=DEVICE)}
+    top = {"ref_top_ids": ids, "ref_top_logprobs": ids * 0.0 - 1, "ref_logprobs": None, "estimator": "full"}
+    given = request._replace(ids=ids, **sets, **top)
+    request = for_kernels(given)
     logits = case.normal(2, 3, 24)
-    stats, *_ = ops.logits_stats(*request, *positions, logits, None)
-    saved = ops.merge_stats(*request, stats[None])[-1]
-    gradients = (per_token, None, per_token, per_token, case.normal(len(rows)))
+    local = shards.read_shard(request, logits=logits, ref_logits=None)
+    _, saved = shards.merge_shards(request, local, group=None, mixture=None)
+    backward = shards.unmerge(request, saved, (per_token, None, per_token, per_token, case.normal(6, 5)))
     head = (case.normal(6, 8), case.normal(24, 8), None, None, torch.arange(6, device=DEVICE), torch.float32, 4)
-    head += (True, False, False)
+    head += (True, None)
     for op, arguments in {
-        ops.arrange: with_ids,
-        ops.logits_stats: (*request, *positions, logits, None),
-        ops.merge_stats: (*request, stats[None]),
-        ops.logits_grad: (*request, *positions, logits, None, saved, *gradients),
-        ops.head_stats: (*request, *positions, *head),
-        ops.head_grads: (*request, *positions, *head, None, saved, *gradients, True, False),
+        ops.arrange: (given,),
+        ops.logits_stats: (request, logits, None),
+        ops.merge_stats: (request.for_whole_rows(), local.stats[None]),
+        ops.bucket_scores: (request, saved.picked, saved.whole),
+        ops.bucket_grads: (request, saved.picked, saved.whole, per_token, None, per_token, per_token),
+        ops.logits_grad: (request, logits, None, backward),
+        ops.head_stats: (request, head),
+        ops.head_grads: (request, head, None, backward, True, False),
     }.items():
-        assert set(torch.library.opcheck(op.default, tuple(arguments)).values()) == {"SUCCESS"}
+        assert set(torch.library.opcheck(op.default, tuple(_spelt_out(arguments))).values()) == {"SUCCESS"}
+
+
+def _spelt_out(value):
+    if isinstance(value, Request) and value.gathered is None:
+        value = value._replace(gathered=(None,) * len(GatheredIds._fields))
+    return [leaf for field in value for leaf in _spelt_out(field)] if isinstance(value, tuple) else [value]

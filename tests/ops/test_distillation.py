@@ -387,7 +387,7 @@ def test_keep_sets_alone_touch_only_their_rows_and_run_no_gemm():
             hidden, weight.requires_grad_(), labels, fp32_logits=True, weight_grad=main_grad, **flat_sets(sets)
         )
         scores.logprobs.sum().backward()
-    assert not [event.name for event in profile.events() if "mm" in event.name.replace("cummax", "")]
+    assert not [event.name for event in profile.events() if "mm" in event.name]
 
     leaves = [x.detach().double().nan_to_num().requires_grad_() for x in (hidden, weight)]
     logits = leaves[0] @ leaves[1].T

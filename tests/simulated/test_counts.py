@@ -21,7 +21,7 @@ CASES = {
     "top-k": ({"kl_estimator": "forward", "ref_precomputed": True}, TOP_K),
 }
 # Each is about 5% above today's count, since versions of torch differ by a few.
-MOST_LAUNCHES = {"default": 85, "rl": 87, "exact": 69, "advantage": 106, "reward": 100, "keep sets": 400, "top-k": 303}
+MOST_LAUNCHES = {"default": 85, "rl": 87, "exact": 69, "advantage": 106, "reward": 100, "keep sets": 125, "top-k": 85}
 MOST_LAUNCHES_IN_PARALLEL = 89
 
 

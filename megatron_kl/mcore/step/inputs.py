@@ -51,8 +51,8 @@ def read_microbatches(
     checks = [_weights_check(tokens), _labels_check(tokens, vocab_size=vocab_size)]
     for index, mask in enumerate(tokens.split(tokens.mask)):
         requests[index] = request = requests[index]._replace(mask=mask)
-        if request.gathers_ids():  # one by one, because that sorts the ids, and a whole batch's may be too many
-            gathered, is_valid = arrange_and_validate(request.flattened())
+        if request.gathers_ids():
+            gathered, is_valid = arrange_and_validate(request.flattened()._replace(backend=settings.kl_backend))
             requests[index] = request._replace(gathered=gathered)
             checks.append(_Check(~is_valid, functools.partial(_arrange_on_host, request)))
     checks += [_missing_check(name, values) for name, values in logprobs.items()]

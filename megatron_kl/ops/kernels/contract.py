@@ -26,7 +26,7 @@ the KL and the normaliser log sum e^(x / t):
 A sampled estimator depends on the logprob alone, so its k folds into g, times the estimator's slope.
 
 The columns in `Request.omitted` count as -inf in the statistics, and `shard_grad` may write anything to them. They are
-a top-k reference's, so the sums are those of its tail. ops/gathered deals with them, and with every other id.
+a top-k reference's, so the sums are those of its tail. gathered_contract.py has the rest.
 
 With a soft cap c, every x above is c tanh(x / c) of the stored logit, and dx is multiplied by 1 - tanh(x / c)^2.
 The reference's logits may have a cap of their own.

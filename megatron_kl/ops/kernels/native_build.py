@@ -1,4 +1,4 @@
-"""Compile native_kernels.c on first use, and keep the library in the user's cache.
+"""Compile the C kernels on first use, and keep the library in the user's cache.
 
 A library's name holds a digest of all that went into it and one of its own bytes. So nodes with different CPUs can
 share a cache, and a damaged file is never loaded. No file is overwritten, so ranks that start at once need no lock.
@@ -18,6 +18,7 @@ from pathlib import Path
 import torch
 
 SOURCE = Path(__file__).with_name("native_kernels.c")
+GATHERED_SOURCE = SOURCE.with_name("native_gathered.c")  # it includes the first
 # No -ffast-math: NaN and -inf mean something here. OpenMP, because its threads are then torch's own.
 FLAGS = ("-O3", "-shared", "-fPIC", "-fopenmp", "-fno-trapping-math", "-fno-math-errno", "-ffp-contract=fast")
 _AVX2 = ("-mavx2", "-mfma", "-mf16c")
@@ -64,7 +65,7 @@ def _add_to_cache(key: str, code: bytes) -> None:
 
 
 def _compile(command: list[str], output: Path) -> None:
-    arguments = [*command, str(SOURCE), "-o", str(output), "-lm"]
+    arguments = [*command, str(GATHERED_SOURCE), "-o", str(output), "-lm"]
     try:
         done = subprocess.run(arguments, capture_output=True, text=True, errors="replace", timeout=_TIMEOUT)
     except FileNotFoundError:
@@ -78,7 +79,7 @@ def _load_or_build() -> ctypes.CDLL:
     compiler = shlex.split(os.environ.get("CC", "")) or ["cc"]
     command = [*compiler, *FLAGS, *VECTOR_FLAGS.get(torch.backends.cpu.get_cpu_capability(), ())]
     system = (platform.system(), platform.machine(), platform.libc_ver())
-    key = "native-" + _digest(repr((SOURCE.read_bytes(), command, system)).encode())
+    key = "native-" + _digest(repr((SOURCE.read_bytes(), GATHERED_SOURCE.read_bytes(), command, system)).encode())
     if cached := _load_cached(key):
         return cached
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:

@@ -7,8 +7,9 @@ import torch
 from torch.torch_version import TorchVersion
 
 from megatron_kl._support import MissingExtraError, check_choice, require, warn_once
-from megatron_kl.ops.kernels import native_backend, native_build, torch_backend
+from megatron_kl.ops.kernels import native_backend, native_build, native_gathered, torch_backend, torch_gathered
 from megatron_kl.ops.kernels.contract import Kernels, needs
+from megatron_kl.ops.kernels.gathered_contract import GatheredKernels
 from megatron_kl.ops.request import Request
 
 AUTO = "auto"
@@ -23,6 +24,7 @@ class Backend:
     device: str | None  # the type of device that it runs on; None for any
     statistics: frozenset[str]  # those of `contract.needs` that it computes, together with their terms of the gradient
     load: Callable[[], Kernels]  # raises if something that it needs is missing here
+    load_gathered: Callable[[], GatheredKernels] = lambda: torch_gathered  # called only after `load`
     emulated: Callable[[], bool] = lambda: False  # whether it runs on other devices too, slowly, if asked for by name
     hint: str = ""  # for an error about the device
 
@@ -34,6 +36,12 @@ def _load_triton() -> Kernels:
     from megatron_kl.ops.kernels import triton_backend
 
     return triton_backend
+
+
+def _load_triton_gathered() -> GatheredKernels:
+    from megatron_kl.ops.kernels import triton_gathered
+
+    return triton_gathered
 
 
 def _load_native() -> Kernels:
@@ -48,10 +56,17 @@ BACKENDS = [
         device="cuda",
         statistics=_SOFTMAX | _DENSE,
         load=_load_triton,
+        load_gathered=_load_triton_gathered,
         emulated=lambda: getattr(_load_triton(), "INTERPRETED", False),
         hint=", or set TRITON_INTERPRET=1 before Triton is imported",
     ),
-    Backend(name="native", device="cpu", statistics=_SOFTMAX | _DENSE, load=_load_native),
+    Backend(
+        name="native",
+        device="cpu",
+        statistics=_SOFTMAX | _DENSE,
+        load=_load_native,
+        load_gathered=lambda: native_gathered,
+    ),
     Backend(name="torch", device=None, statistics=_SOFTMAX | _DENSE, load=lambda: torch_backend),
 ]
 
@@ -100,3 +115,7 @@ def choose_backend(name: str, device: torch.device, statistics: Collection[str] 
 
 def kernels_for(request: Request) -> Kernels:
     return choose_backend(request.backend, request.labels.device, needs(request)).load()
+
+
+def gathered_kernels_for(request: Request) -> GatheredKernels:
+    return choose_backend(request.backend, request.labels.device).load_gathered()
