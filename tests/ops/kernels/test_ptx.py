@@ -12,7 +12,8 @@ import torch
 import triton
 import triton.language as tl
 
-from tests.ops.test_distillation import check_logits
+from tests.ops.test_distillation import check_hidden, check_logits
+from tests.ops.test_gathered import forced_head, with_sets_of
 from tests.support.distillation import Ask, Problem
 from tests.support.ptx.faults import FailedAssertion, Misaligned, OutOfBounds, Race
 from tests.support.ptx.launches import simulated_gpu
@@ -38,8 +39,8 @@ CASES = {
     "padded": Case(Ask("sampled", "k2", entropy=True)),
     "exact KL": Case(Ask("dense", "full", entropy=True), vocab=5001, width=5120),
     "JSD": Case(Ask("dense", "jsd", beta=0.2), "stats merge mixture grad", vocab=5001, width=5120),
-    "top-k teacher": Case(Ask("tail", "forward"), "stats grad"),
-    "keep sets": Case(Ask("sampled", "k2", keep=True), "stats grad"),
+    "top-k teacher": Case(Ask("tail", "forward"), "arrange move stats buckets entry_grads grad"),
+    "keep sets": Case(Ask("sampled", "k2", keep=True), "arrange move set_stats entry_grads grad"),
     "odd width": Case(Ask(temperature="tensor"), vocab=2501, width=2501, dtype=torch.float32, inplace=False),
     "soft cap": Case(Ask("dense", "forward", softcap=4.0), vocab=2500, width=2504, dtype=torch.float16),
 }
@@ -75,6 +76,17 @@ def _check(capability, name):
 )
 def test_the_simulated_kernels_match_float64(compiling, capability, name):
     compiling(_check, capability, name)
+
+
+def _check_gathering_head():
+    problem = with_sets_of(Problem(Ask(keep=True), SHAPE, 40, seed=SEED), 12)
+    with simulated_gpu(90) as launches, forced_head(gathers=True):
+        check_hidden(problem, 40, backend="triton")
+    assert {kernel for kernel, _ in launches} >= {"project_kernel", "backpropagate_kernel"}
+
+
+def test_the_simulated_head_that_gathers_keep_sets_matches_float64(compiling):
+    compiling(_check_gathering_head)
 
 
 def test_the_default_case_has_labels_in_whole_blocks_and_in_the_last():
