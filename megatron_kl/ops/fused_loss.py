@@ -5,6 +5,7 @@ So no logits are kept for the backward pass, and none are computed twice. Backwa
 
 import contextlib
 import dataclasses
+import functools
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -19,7 +20,9 @@ from megatron_kl.distributed import groups
 from megatron_kl.ops.checks import check_inputs, check_options_fit
 from megatron_kl.ops.chunk_head import ChunkHead
 from megatron_kl.ops.gathered.arrange import arranged
-from megatron_kl.ops.hidden import Hidden, _live_tokens, _Ranks
+from megatron_kl.ops.gathered.results import for_kernels
+from megatron_kl.ops.gathered.sparse_head import gathering_is_cheaper
+from megatron_kl.ops.hidden import Hidden, _check_counts, _live_tokens, _Ranks
 from megatron_kl.ops.kernels.per_token import require
 from megatron_kl.ops.logits import saves_through_hooks
 from megatron_kl.ops.request import Request, Scores
@@ -47,6 +50,9 @@ def loss_from_hidden(
 
     The gradients of `hidden` and `weight` wait in fp32 for the backward pass, which scales them. So the loss may be
     scaled afterwards, also in fp16. Under torch.compile the call runs eagerly, between two graphs.
+
+    Where most tokens have keep sets so small that `score_hidden` runs no GEMM for them, the loss is taken after that
+    op, with all tokens as one chunk.
 
     Args:
         hidden: As for `score_hidden`, and so are `weight` and `labels`.
@@ -92,8 +98,8 @@ def score_with_loss(
     """Do what `loss_from_hidden` does, for a source and a request as `score` takes them.
 
     `grad_scale` is the gradient that the loss will get, as a 0-dim tensor, and the backward pass asserts that it is.
-    With it, this call itself adds the weight's gradient to `source.weight_grad`. One backward pass must then follow,
-    and any other tensor that `per_token` uses has to get its gradient from the caller.
+    With it, each chunk adds the weight's gradient to `source.weight_grad`. One backward pass must then follow, and any
+    other tensor that `per_token` uses has to get its gradient from the caller.
     """
     source = source.checked(request.labels, vocab_size=vocab_size, group=tp_group)
     check_inputs(request)
@@ -103,53 +109,104 @@ def score_with_loss(
         warn_once(checked.notice)
 
     shape = request.labels.shape
-    request = arranged(request.flattened()._replace(vocab_size=checked.vocab_size))
-    live = request.live()
+    flat = arranged(request.flattened()._replace(vocab_size=checked.vocab_size))
+    live = flat.live()
     if source.drop_masked:
-        tokens = _live_tokens(live, count=request.num_scored)
+        _check_counts(flat)
+        tokens = _live_tokens(live, count=flat.num_scored)
     else:
         tokens = torch.arange(len(live), device=live.device)
-    rows = source._rows_of(tokens, total=len(live))
-    ranks = _Ranks(group=tp_group, sequence_parallel=source.sequence_parallel)
+    args = [_of_tokens(arg, tokens, shape=shape) if isinstance(arg, Tensor) else arg for arg in per_token_args]
+    score_on_shard = functools.partial(score, vocab_size=vocab_size, tp_group=tp_group)
 
-    def of_tokens(hidden: Tensor) -> Tensor:
+    if _gathers_most(source, checked._replace(gathered=flat.gathered), count=len(tokens)):
+        scores = score_on_shard(source._replace(recompute=True), request._replace(gathered=flat.gathered))
+        return _loss_after_head(scores, per_token, args, tokens=tokens, grad_scale=grad_scale)
+    loss, chunks = _loss_in_chunks(
+        source,
+        flat.take(tokens),
+        per_token,
+        args,
+        rows=source._rows_of(tokens, total=len(live)),
+        score_on_shard=score_on_shard,
+        ranks=_Ranks(group=tp_group, sequence_parallel=source.sequence_parallel),
+        grad_scale=grad_scale,
+    )
+    return loss, _of_all_tokens(chunks, tokens=tokens, live=live.view(shape))
+
+
+def _gathers_most(source: Hidden, request: Request, *, count: int) -> bool:
+    """Say whether at least half of the `count` tokens have keep sets so small that `score` runs no GEMM for them."""
+    if not (source.drop_masked and request.has_keep_sets()):
+        return False
+    request = for_kernels(request.flattened())
+    if request.without_set is None:
+        return False
+    with_set = count - int(request.without_set.sum()) if request.num_with_set is None else request.num_with_set
+    return 2 * with_set >= count and gathering_is_cheaper(request, weight=source.weight, num_with_set=with_set)
+
+
+def _loss_after_head(
+    scores: Scores, per_token: PerToken, args: list[Any], *, tokens: Tensor, grad_scale: Tensor | None
+) -> tuple[Tensor, Scores]:
+    """Take the loss of the scored `tokens` as one chunk, and leave the head's backward pass to autograd."""
+    given = _fields(scores)
+    own = {name: _of_tokens(values, tokens, shape=scores.mask.shape) for name, values in given.items()}
+    seed = scores.logprobs.new_ones(())
+    with _without_saving_hooks():
+        chunk = _take_loss(dataclasses.replace(scores, **own), per_token, args, seed=seed, has_masked=False)
+    upstream = chunk.upstream or {"logprobs": torch.zeros_like(seed)}
+    linear = torch.cat([grad * own[name] for name, grad in upstream.items()]).sum()  # has the loss's gradient
+    loss = _total(chunk.losses, grad_scale=grad_scale) + (linear - linear.detach())
+    return loss, dataclasses.replace(scores, **{name: values.detach() for name, values in given.items()})
+
+
+def _loss_in_chunks(
+    source: Hidden,
+    request: Request,
+    per_token: PerToken,
+    args: list[Any],
+    *,
+    rows: Tensor,
+    score_on_shard: Callable[..., Scores],
+    ranks: _Ranks,
+    grad_scale: Tensor | None,
+) -> tuple[Tensor, list[dict[str, Tensor]]]:
+    """Return the loss and each chunk's scores. `request` and `args` are flat, and go with the hidden states' `rows`."""
+
+    def at_rows(hidden: Tensor) -> Tensor:
         selected = ranks.whole(hidden.detach().reshape(-1, hidden.shape[-1])).index_select(0, rows)
         # A masked row may hold NaN, which a zero gradient would carry into the weight's.
-        return selected if source.drop_masked else selected.masked_fill_(~live[:, None], 0)
+        return selected if source.drop_masked else selected.masked_fill_(~request.live()[:, None], 0)
 
     head = ChunkHead(
         source,
-        hidden=of_tokens(source.hidden),
-        ref_hidden=None if source.ref_hidden is None else of_tokens(source.ref_hidden),
+        hidden=at_rows(source.hidden),
+        ref_hidden=None if source.ref_hidden is None else at_rows(source.ref_hidden),
         estimator=request.estimator,
         grad_scale=grad_scale,
     )
-    request = request.take(tokens)
-    args = [_flat(arg, shape).index_select(0, tokens) if isinstance(arg, Tensor) else arg for arg in per_token_args]
-    seed = live.new_ones((), dtype=torch.float32) if grad_scale is None else grad_scale.detach()
+    seed = rows.new_ones((), dtype=torch.float32) if grad_scale is None else grad_scale.detach()
     chunks = []
     with _without_saving_hooks():
         for span in head.spans():
             logits = head.logits(span)
-            scores = score(logits, request.take(span), vocab_size=vocab_size, tp_group=tp_group)
+            scores = score_on_shard(logits, request.take(span))
             own_args = [arg[span] if isinstance(arg, Tensor) else arg for arg in args]
             chunk = _take_loss(scores, per_token, own_args, seed=seed, has_masked=not source.drop_masked)
             if logits.logits.requires_grad:
                 head.backpropagate(span, _gradient_of(logits.logits, scores=scores, upstream=chunk.upstream))
             chunks.append(chunk._replace(upstream={}))
 
-    losses = _joined([chunk.losses for chunk in chunks])
-    loss = losses.sum(dtype=torch.promote_types(losses.dtype, torch.float32))
+    loss = _total(_joined([chunk.losses for chunk in chunks]), grad_scale=grad_scale)
     found = _Found(
         grad_rows=head.grad_hidden,
         grad_weight=None if head.adds_to_weight_grad else head.grad_weight,
         rows=rows,
         grad_scale=grad_scale,
     )
-    loss = _HandOver.apply(
-        loss if grad_scale is None else loss.detach(), source.hidden, source.weight, found, ranks, source.weight_grad
-    )
-    return loss, _of_all_tokens([chunk.scores for chunk in chunks], tokens=tokens, live=live.view(shape))
+    loss = _HandOver.apply(loss, source.hidden, source.weight, found, ranks, source.weight_grad)
+    return loss, [chunk.scores for chunk in chunks]
 
 
 def _check_loss(per_token: PerToken, per_token_args: Sequence[Any], *, labels: Tensor) -> None:
@@ -172,8 +229,19 @@ def _check_loss(per_token: PerToken, per_token_args: Sequence[Any], *, labels: T
             raise ValueError(f"{name} is on device {arg.device}, but labels is on {labels.device}")
 
 
-def _flat(values: Tensor, shape: torch.Size) -> Tensor:
-    return values.reshape(shape.numel(), *values.shape[len(shape) :])
+def _of_tokens(values: Tensor, tokens: Tensor, *, shape: torch.Size) -> Tensor:
+    """Return the part of `values` that belongs to these of the labels, which have this `shape`."""
+    return values.reshape(shape.numel(), *values.shape[len(shape) :]).index_select(0, tokens)
+
+
+def _fields(scores: Scores) -> dict[str, Tensor]:
+    return {name: values for name, values in vars(scores).items() if values is not None}
+
+
+def _total(losses: Tensor, *, grad_scale: Tensor | None) -> Tensor:
+    """Return the sum, whose graph leads to the other tensors that `per_token` uses, unless the caller sees to those."""
+    total = losses.sum(dtype=torch.promote_types(losses.dtype, torch.float32))
+    return total if grad_scale is None else total.detach()
 
 
 def _without_saving_hooks() -> contextlib.AbstractContextManager[Any]:
@@ -193,7 +261,7 @@ class _Chunk(NamedTuple):
 
 def _take_loss(scores: Scores, per_token: PerToken, args: list[Any], *, seed: Tensor, has_masked: bool) -> _Chunk:
     """`per_token` gets leaves of its own, so that its graph can outlive the chunk's logits."""
-    given = {name: value for name, value in vars(scores).items() if value is not None}
+    given = _fields(scores)
     leaves = {name: value.detach().requires_grad_() for name, value in given.items() if value.requires_grad}
     losses = per_token(dataclasses.replace(scores, **leaves), *args)
     _check_losses(losses, count=len(scores.mask))

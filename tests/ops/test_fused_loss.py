@@ -14,7 +14,7 @@ from megatron_kl.ops.hidden import Hidden
 from megatron_kl.ops.request import Request
 from tests.ops.test_distillation import ASKS, counts_of, shard_of
 from tests.ops.test_hidden import Watch
-from tests.support.distillation import FIELDS, Ask, Problem, divergence
+from tests.support.distillation import FIELDS, Ask, Problem, divergence, flat_sets
 from tests.support.ranks import on_ranks
 from tests.support.scoring import BACKENDS, CPU_BACKENDS, DEVICE, check_grad, collectives
 
@@ -238,6 +238,49 @@ def test_the_gemms_are_counted_and_one_chunk_is_held(estimator, needs, grad_mode
     assert watch.largest == 10 * 500
 
 
+@pytest.mark.parametrize(
+    ("with_set", "set_size", "rows_in_gemms"), [(40, 1, 4 * 10), (10, 1, 3 * 50), (40, 400, 3 * 50)]
+)
+def test_small_keep_sets_of_most_tokens_spare_their_gemms(with_set, set_size, rows_in_gemms):
+    hidden, weight, labels = (value.cpu() for value in _operands(tokens=60, vocab=500))
+    sets = [[(label + shift) % 500 for shift in range(set_size + 1)] for label in labels[:with_set].tolist()]
+    keep = {name: values.cpu() for name, values in flat_sets([*sets, *[[]] * (60 - with_set)]).items()}
+    mask = torch.arange(60) < 50
+    factors = torch.linspace(-1, 2, 60)
+    with Watch() as watch:
+        loss, scores = loss_from_hidden(
+            hidden, weight, labels, lambda scores, factors: factors * scores.logprobs, [factors], mask=mask, **keep
+        )
+        got = torch.autograd.grad(loss, [hidden, weight])
+    assert watch.work == rows_in_gemms * 500 * 4
+
+    logits = hidden.double() @ weight.double().T
+    totals = [row[sets[index] if index < with_set else slice(None)].logsumexp(0) for index, row in enumerate(logits)]
+    logprobs = mask * (logits.gather(1, labels[:, None])[:, 0] - torch.stack(totals))
+    assert not scores.logprobs.requires_grad
+    check_grad(scores.logprobs, logprobs)
+    for ours, wanted in zip(got, torch.autograd.grad((factors * logprobs).sum(), [hidden, weight]), strict=True):
+        check_grad(ours, wanted.double())
+
+
+@pytest.mark.parametrize("knows_scale", [False, True])
+def test_with_small_keep_sets_another_tensor_gets_its_gradient_unless_the_scale_is_known(knows_scale):
+    hidden, weight, labels = (value.cpu() for value in _operands(vocab=500))
+    sets = torch.stack([labels, (labels + 1) % 500], dim=1)
+    request = Request(labels=labels, keep_ids=sets.flatten(), keep_offsets=torch.arange(0, 21, 2))
+    coef = torch.tensor(0.3, requires_grad=True)
+    source = Hidden(hidden=hidden, weight=weight, weight_grad=torch.zeros_like(weight))
+    options = {"vocab_size": None, "tp_group": None, "grad_scale": torch.tensor(2.0) if knows_scale else None}
+    with Watch() as watch:
+        loss, _ = score_with_loss(source, request, lambda scores: coef * scores.logprobs, (), **options)
+        (2 * loss).backward()
+    wanted = 2 * coef * (hidden.double() @ weight.double().T).gather(1, sets).log_softmax(1)[:, 0].sum()
+    wanted_weight, wanted_coef = torch.autograd.grad(wanted, [weight, coef])
+    assert (watch.work, 2 * loss.item()) == (0, pytest.approx(wanted.item()))
+    check_grad(source.weight_grad, wanted_weight.double())
+    assert coef.grad is None if knows_scale else coef.grad.item() == pytest.approx(wanted_coef.item())
+
+
 def test_the_gradient_overwrites_the_logits():
     hidden, weight, labels = (value.cpu() for value in _operands(tokens=40, vocab=500))
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
@@ -280,6 +323,7 @@ def _tensor_parallel():
     for backend, split, name in itertools.product(CPU_BACKENDS, (False, True), names):
         if backend != "triton" or (split and name == "jsd and all"):
             check_loss(Problem(ALL_ASKS[name], (4, 2), 21), 24, backend=backend, group=group, sequence_parallel=split)
+    check_loss(Problem(ASKS["keep sets"], (4, 2), 997), 1000, group=group, sequence_parallel=True)  # without GEMMs
     check_loss(Problem(ASKS["forward"], (4, 2), 21), 24, dtype=torch.float16, group=group, sequence_parallel=True)
     for live, chunks in [(0, 1), (1, 4)]:
         hidden, weight = torch.ones(8, 2, requires_grad=True), torch.ones(3, 2, requires_grad=True)
@@ -309,6 +353,7 @@ def test_tensor_and_sequence_parallel_with_one_gather_a_chunk():
         ({"per_token_args": [[1.0, 2.0]]}, ValueError, "a tensor, a number or None, got list"),
         ({"transposed": True}, TypeError, "transposed"),
         ({"chunk_size": 0}, ValueError, "chunk_size"),
+        ({"num_with_set": 1}, ValueError, "num_with_set needs num_scored"),
         ({"num_scored": 1}, ValueError, "num_scored"),
         ({"labels": torch.tensor([0, 4])}, ValueError, "outside the vocabulary"),
         ({"estimator": "full"}, ValueError, "goes with ref_hidden and ref_weight"),

@@ -34,7 +34,7 @@ def _counts():
     def operands(problem, dtype):
         return [problem.normal(*shape, 8).to(dtype).requires_grad_() for shape in (problem.shape, (64,))]
 
-    for name in ("sampled", "tail forward"):
+    for name in ("sampled", "tail forward", "keep sets", "keep sets and all"):
         problem = Problem(ALL_ASKS[name], (2, 3), 21)
         options = {**problem.options, **counts_of(problem), "chunk_size": 2}
         with counting() as counts:
