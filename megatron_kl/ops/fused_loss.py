@@ -49,7 +49,8 @@ def loss_from_hidden(
     pass without gradients spares both. Each chunk has one all-gather of statistics, or two for a JSD from `ref_hidden`.
 
     The gradients of `hidden` and `weight` wait in fp32 for the backward pass, which scales them. So the loss may be
-    scaled afterwards, also in fp16. Under torch.compile the call runs eagerly, between two graphs.
+    scaled afterwards, also in fp16. Under torch.compile the call runs eagerly, between two graphs, and so
+    `fullgraph=True` refuses it.
 
     Where most tokens have keep sets so small that `score_hidden` runs no GEMM for them, the loss is taken after that
     op, with all tokens as one chunk.
@@ -63,7 +64,8 @@ def loss_from_hidden(
             A number or None is passed as it is.
         keywords: Those of `score_hidden`. `recompute` isn't needed, since only one chunk is ever held.
     """
-    if torch.compiler.is_compiling():  # a graph can't hold a backward pass
+    if torch.compiler.is_compiling():
+        torch._dynamo.graph_break("loss_from_hidden runs backward passes, which no graph can hold: use score_hidden")
         eagerly = torch.compiler.disable(_loss_from_hidden)
         return eagerly(hidden, weight, labels, per_token, per_token_args, keywords)
     return _loss_from_hidden(hidden, weight, labels, per_token, per_token_args, keywords)

@@ -315,6 +315,9 @@ def test_under_torch_compile_it_runs_between_two_graphs():
     loss = torch.compile(step, backend="aot_eager")(hidden, weight)
     assert "Compiled" in type(loss.grad_fn).__name__
     _check_grads(loss, divergence(p, q.detach(), "jsd") / 10, [hidden, weight])
+    torch.compiler.reset()
+    with pytest.raises(RuntimeError, match="loss_from_hidden runs backward passes"):
+        torch.compile(step, backend="aot_eager", fullgraph=True)(hidden, weight)
 
 
 def _tensor_parallel():
