@@ -22,7 +22,7 @@ from megatron_kl.ops.chunk_head import ChunkHead
 from megatron_kl.ops.gathered.arrange import arranged
 from megatron_kl.ops.gathered.results import for_kernels
 from megatron_kl.ops.gathered.sparse_head import gathering_is_cheaper
-from megatron_kl.ops.hidden import Hidden, _check_counts, _live_tokens, _Ranks
+from megatron_kl.ops.hidden import Hidden, Ranks, check_counts, live_tokens
 from megatron_kl.ops.kernels.per_token import require
 from megatron_kl.ops.logits import saves_through_hooks
 from megatron_kl.ops.request import Request, Scores
@@ -114,8 +114,8 @@ def score_with_loss(
     flat = arranged(request.flattened()._replace(vocab_size=checked.vocab_size))
     live = flat.live()
     if source.drop_masked:
-        _check_counts(flat)
-        tokens = _live_tokens(live, count=flat.num_scored)
+        check_counts(flat)
+        tokens = live_tokens(live, count=flat.num_scored)
     else:
         tokens = torch.arange(len(live), device=live.device)
     args = [_of_tokens(arg, tokens, shape=shape) if isinstance(arg, Tensor) else arg for arg in per_token_args]
@@ -129,9 +129,9 @@ def score_with_loss(
         flat.take(tokens),
         per_token,
         args,
-        rows=source._rows_of(tokens, total=len(live)),
+        rows=source.rows_of(tokens, total=len(live)),
         score_on_shard=score_on_shard,
-        ranks=_Ranks(group=tp_group, sequence_parallel=source.sequence_parallel),
+        ranks=Ranks(group=tp_group, sequence_parallel=source.sequence_parallel),
         grad_scale=grad_scale,
     )
     return loss, _of_all_tokens(chunks, tokens=tokens, live=live.view(shape))
@@ -171,7 +171,7 @@ def _loss_in_chunks(
     *,
     rows: Tensor,
     score_on_shard: Callable[..., Scores],
-    ranks: _Ranks,
+    ranks: Ranks,
     grad_scale: Tensor | None,
 ) -> tuple[Tensor, list[dict[str, Tensor]]]:
     """Return the loss and each chunk's scores. `request` and `args` are flat, and go with the hidden states' `rows`."""
@@ -347,7 +347,7 @@ class _HandOver(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, loss: Tensor, hidden: Tensor, weight: Tensor, found: _Found, ranks: _Ranks, accumulator: Tensor | None
+        ctx: Any, loss: Tensor, hidden: Tensor, weight: Tensor, found: _Found, ranks: Ranks, accumulator: Tensor | None
     ) -> Tensor:
         ctx.save_for_backward(*found)
         ctx.hidden_shape = hidden.shape

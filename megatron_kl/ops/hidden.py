@@ -69,7 +69,7 @@ class Hidden(NamedTuple):
         )
 
     def run(self, request: Request, group: groups.Group) -> Outputs:
-        _check_counts(request)
+        check_counts(request)
         if not self.drop_masked:
             return self._apply(request, self._projection(request), group)
         live = request.live()
@@ -77,14 +77,14 @@ class Hidden(NamedTuple):
         head = self._projection(request)
         if request.without_set is not None and self._gathers(request, live=live):
             count = None if request.num_scored is None else request.num_scored - (request.num_with_set or 0)
-            without_set = _live_tokens(request.without_set, count=count)
-            with_set = _live_tokens(live ^ request.without_set, count=request.num_with_set)
+            without_set = live_tokens(request.without_set, count=count)
+            with_set = live_tokens(live ^ request.without_set, count=request.num_with_set)
             tokens = torch.cat([without_set, with_set])
-            rows = self._rows_of(tokens, total=total)
+            rows = self.rows_of(tokens, total=total)
             head = head._replace(rows=rows[: without_set.shape[0]], set_rows=rows[without_set.shape[0] :])
         else:
-            tokens = _live_tokens(live, count=request.num_scored)
-            head = head._replace(rows=self._rows_of(tokens, total=total))
+            tokens = live_tokens(live, count=request.num_scored)
+            head = head._replace(rows=self.rows_of(tokens, total=total))
         outputs = self._apply(request._replace(mask=None).take(tokens), head, group)
         return _with_masked_tokens(outputs, request, tokens=tokens, live=live)
 
@@ -98,10 +98,10 @@ class Hidden(NamedTuple):
 
     def _apply(self, request: Request, head: Projection, group: groups.Group) -> Outputs:
         hidden = self.hidden.reshape(-1, self.hidden.shape[-1])
-        ranks = _Ranks(group=group, sequence_parallel=self.sequence_parallel)
+        ranks = Ranks(group=group, sequence_parallel=self.sequence_parallel)
         return Outputs(*_ScoreHidden.apply(hidden, self.weight, request, head, ranks, self.weight_grad))
 
-    def _rows_of(self, tokens: Tensor, *, total: int) -> Tensor:
+    def rows_of(self, tokens: Tensor, *, total: int) -> Tensor:
         """Return where the flattened hidden states have these of the `total` tokens."""
         if not self.transposed or self.hidden.shape[1] <= 1:
             return tokens
@@ -130,7 +130,9 @@ class Hidden(NamedTuple):
         )
 
 
-class _Ranks(NamedTuple):
+class Ranks(NamedTuple):
+    """These ranks share the vocabulary, and with `sequence_parallel` the hidden states too."""
+
     group: groups.Group
     sequence_parallel: bool
 
@@ -154,7 +156,7 @@ class _ScoreHidden(torch.autograd.Function):
         weight: Tensor,
         request: Request,
         head: Projection,
-        ranks: _Ranks,
+        ranks: Ranks,
         accumulator: Tensor | None,
     ) -> tuple[Tensor | None, ...]:
         ref_hidden = None if head.ref_hidden is None else ranks.whole(head.ref_hidden)
@@ -224,7 +226,7 @@ def _check_head(prefix: str, hidden: Tensor, weight: Tensor, labels: Tensor, pie
         )
 
 
-def _check_counts(request: Request) -> None:
+def check_counts(request: Request) -> None:
     if request.num_scored is None and request.num_with_set is not None:
         raise ValueError("num_with_set needs num_scored")
     is_missing = request.num_scored is not None and request.num_with_set is None and request.has_keep_sets()
@@ -234,7 +236,7 @@ def _check_counts(request: Request) -> None:
         raise ValueError("num_scored or num_with_set doesn't fit the tokens that are scored")
 
 
-def _live_tokens(live: Tensor, *, count: int | None) -> Tensor:
+def live_tokens(live: Tensor, *, count: int | None) -> Tensor:
     """Return their indices. Only without their `count` does the host have to wait for the device."""
     if count is None:
         return live.nonzero()[:, 0]
