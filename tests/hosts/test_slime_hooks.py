@@ -116,7 +116,7 @@ def _references(models, saved):
     assert (resumed.backups.get("ref"), resumed.backups.uploads) == ({}, [])
     # An actor that starts late is out of step with slime's resets, which then hold.
     late = Actor(models, {}, ref_update_interval=2)
-    assert_close(references(late, [models.sampler, models.policy, models.sampler], start=1), [slimes, second, second])
+    assert_close(references(late, [models.sampler, models.policy, models.policy], start=1), [slimes, second, second])
 
 
 def test_a_rolling_reference_and_slimes_own_resets(tiny, tmp_path):
