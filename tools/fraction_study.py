@@ -43,7 +43,9 @@ STUDIES = {
         fractions=(1, 1 / 8, 1 / 64),
     ),
     "smollm2": Study(
-        flags={"config": EXAMPLES / "smollm2" / "config.yaml"}, settings={"a target of 1": {}}, fractions=(1, 1 / 8)
+        flags={"config": EXAMPLES / "smollm2" / "config.yaml", "steps": 30, "eval-interval": 5},
+        settings={"a target of 0.2": {"kl-target": 0.2}},
+        fractions=(1, 1 / 8),
     ),
 }
 
