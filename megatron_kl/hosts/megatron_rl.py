@@ -23,6 +23,7 @@ from megatron_kl.hosts.common.settings import check_coefficient, check_for_rl_ho
 from megatron_kl.hosts.common.shares import CyclingShares
 from megatron_kl.mcore import core
 from megatron_kl.ops.estimators import kl_estimate
+from megatron_kl.ops.kernels.per_token import require
 from megatron_kl.ops.request import Request
 from megatron_kl.rl.sequences import Sequences
 from megatron_kl.settings import HostSettings
@@ -199,8 +200,9 @@ class MegatronRLHooks:
         without_kl = functools.partial(original, kl_beta=0.0, ref_logprobs=current_logprobs.detach())
         if not self._weight:
             return without_kl()
-        if self._shares is not None and (ref_logprobs == _UNSCORED).any():
-            raise PatchPointError(f"kl_fraction needs {_HOST} to train on micro-batches in the order it scored them")
+        if self._shares is not None:
+            message = f"kl_fraction needs {_HOST} to train on micro-batches in the order it scored them"
+            require(ref_logprobs != _UNSCORED, values=ref_logprobs, message=message)  # with no host sync
         coef = self._weight * state.controller.value
         if state.term is None:
             loss, kl, *rest = original(kl_beta=coef)

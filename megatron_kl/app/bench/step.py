@@ -42,14 +42,16 @@ class _Step:
         self.metrics: dict[str, float | None] = {}
 
     def __call__(self) -> None:
+        self._optimizer.zero_grad()  # so that the policy can wait in the gradients' memory during the swap
         minibatches = self._kl.prepare(
             forward_step_func=self._forward_step,
             data_iterator=iter(self._batches),
             num_microbatches=[MICRO_BATCHES] * OPTIMIZER_STEPS,
             **VARIABLE_SHAPES,
         )
-        for minibatch in minibatches:
-            self._optimizer.zero_grad()
+        for index, minibatch in enumerate(minibatches):
+            if index:
+                self._optimizer.zero_grad()
             self._kl.train(minibatch)
             self._optimizer.step()
         self.metrics = self._kl.step()
