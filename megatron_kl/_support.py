@@ -55,13 +55,13 @@ def announce(text: str, *, on_this_rank: bool | None = None) -> None:
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
-    """A sentence to append to an error about a misspelt `word`, or an empty string."""
+    """Return a sentence for an error about a misspelt `word`, or an empty string."""
     nearest = difflib.get_close_matches(word, list(known), n=1, cutoff=0.5)
     return f" Did you mean {nearest[0]}?" if nearest else ""
 
 
 def first_that_applies(reasons: Mapping[str, object]) -> str | None:
-    """The first key whose value is true."""
+    """Return the first key whose value is true."""
     return next((reason for reason, applies in reasons.items() if applies), None)
 
 
@@ -104,7 +104,7 @@ def check_format(what: str, state: Mapping[str, object], newest: int) -> None:
 
 
 def in_place_of(original: Callable[..., Any], replacement: Callable[..., Any]) -> Callable[..., Any]:
-    """Calls `replacement(original, ...)`. It shows the original's signature, which hosts read."""
+    """Return a function that calls `replacement(original, ...)`. It has the original's signature, for hosts."""
     return functools.update_wrapper(functools.partial(replacement, original), original)
 
 

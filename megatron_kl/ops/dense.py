@@ -18,7 +18,7 @@ _FLOOR = -200.0  # of a logprob: its probability is 0, and its difference from a
 
 
 class _Gaps(NamedTuple):
-    """Between the tempered logits of the two models, weighted as in `Softmax`."""
+    """These gaps are between the tempered logits of the two models, weighted as in `Softmax`."""
 
     kl: Tensor
     sum_off_label: Tensor

@@ -45,14 +45,14 @@ class Divergence:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Sampled(Divergence):
-    """Needs the reference's logprob of the sampled token. `formula` takes d = log p - log q of that token."""
+    """It needs the reference's logprob of the sampled token. `formula` takes d = log p - log q of that token."""
 
     formula: Callable[[Tensor], Estimate]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Dense(Divergence):
-    """Needs the reference's distribution: its logits, or its top k.
+    """It needs the reference's distribution: its logits, or its top k.
 
     Attributes:
         formula: From the logits' statistics. See ops/dense.py.
@@ -67,7 +67,7 @@ class Dense(Divergence):
 
     @property
     def mixes(self) -> bool:
-        """Whether it has a beta, and so takes a second round over a dense reference."""
+        """Say whether it has a beta, and so takes a second round over a dense reference."""
         return self.term == "mixture"
 
 
@@ -84,7 +84,7 @@ def _abs(d: Tensor) -> Estimate:
 
 
 def _k3(d: Tensor) -> Estimate:
-    """e^u - 1 - u for u = min(-d, 20). Near 0 even expm1(u) - u cancels, so the Taylor series takes over."""
+    """Return e^u - 1 - u for u = min(-d, 20). Near 0 even expm1(u) - u cancels, so the Taylor series takes over."""
     u = (-d).clamp(max=MAX_EXPONENT)
     series = 0.5 * u * u * (1 + u / 3 * (1 + u / 4 * (1 + u / 5 * (1 + u / 6 * (1 + u / 7 * (1 + u / 8))))))
     growth = torch.expm1(u)
@@ -189,7 +189,7 @@ def _names(kind: type[Divergence]) -> str:
 
 
 def divergence_of(estimator: str) -> Divergence:
-    """By its name or an alias, in any letter case. The name of a sampled one may end in "+"."""
+    """Find it by its name or an alias, in any letter case. The name of a sampled one may end in "+"."""
     name = estimator.lower() if isinstance(estimator, str) else ""
     for divergence in DIVERGENCES:
         bare = name.removesuffix("+") if isinstance(divergence, Sampled) else name
@@ -209,7 +209,7 @@ def canonical_estimator(estimator: str) -> str:
 
 
 def is_dense(estimator: str | None) -> bool:
-    """Whether `estimator` needs the reference's distribution, and not just its logprobs of the labels."""
+    """Say whether `estimator` needs the reference's distribution, and not just its logprobs of the labels."""
     return estimator is not None and isinstance(divergence_of(estimator), Dense)
 
 
@@ -219,7 +219,7 @@ def has_beta(estimator: str | None) -> bool:
 
 
 def at_beta(estimator: str, jsd_beta: float) -> str:
-    """The canonical name of what `estimator` is at this beta. The JSD's formula tends to 0 at both of its ends."""
+    """Return the canonical name of `estimator` at this beta. The JSD's formula tends to 0 at both of its ends."""
     if has_beta(estimator) and jsd_beta in (0, 1):
         return REVERSE_KL if jsd_beta else FORWARD_KL
     return canonical_estimator(estimator)

@@ -10,7 +10,7 @@ from megatron_kl.ops.divergences import MAX_EXPONENT, Estimate, Sampled, diverge
 
 
 def estimate(estimator: str, *, logprobs: Tensor, ref_logprobs: Tensor, old_logprobs: Tensor | None) -> Estimate:
-    """A sampled estimator's value, and the derivative by `logprobs` that it prescribes. See `kl_estimate`."""
+    """Return a sampled estimator's value, and the derivative by `logprobs` that it prescribes. See `kl_estimate`."""
     divergence = divergence_of(estimator)
     if not isinstance(divergence, Sampled):
         raise ValueError(f"the KL estimator {estimator!r} needs logits, not logprobs: see score_logits")

@@ -39,12 +39,12 @@ def ordered_sum_(values: Tensor, dim: int) -> Tensor:
 
 
 def weighted(weight: Tensor, value: Tensor) -> Tensor:
-    """weight * value, where no weight means no contribution, even from an infinite value."""
+    """Return weight * value, where no weight means no contribution, even from an infinite value."""
     return torch.where(weight == 0, 0, weight * value)
 
 
 def combine(*, maxima: Tensor, totals: Tensor, label_logits: Tensor, inverse_temperature: Tensor) -> Softmax:
-    """From each shard's `maximum`, `total` and `target`."""
+    """Combine each shard's `maximum`, `total` and `target`."""
     target = label_logits.sum(0)  # all but one are 0
     maximum = torch.maximum(maxima.amax(0), target)
     label_exponent = (target - maximum) * inverse_temperature

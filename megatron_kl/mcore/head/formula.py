@@ -30,7 +30,7 @@ class Product(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Formula:
-    """The sum of `products`, or `times_tanh` times the tanh of that sum. A LoRA is a second product."""
+    """A formula is the sum of `products`, or `times_tanh` times the tanh of that sum. A LoRA is a second product."""
 
     products: tuple[Product, ...]
     shape: torch.Size  # [s, b, V/tp]
@@ -50,7 +50,7 @@ class Formula:
         return dataclasses.replace(self, products=products)
 
     def operands(self, tp_group: groups.Group) -> Operands:
-        """With t * tanh(f x) = t f * cap(x) for a cap of 1 / f."""
+        """Return the operands, using t * tanh(f x) = t f * cap(x) for a cap of 1 / f."""
         first = self.products[0]
         product = first if len(self.products) == 1 else _side_by_side(self.products, tp_group)
         return Operands(
@@ -65,7 +65,7 @@ class Formula:
 
 
 def _side_by_side(products: Sequence[Product], tp_group: groups.Group) -> Product:
-    """a @ A.T + b @ B.T = [a, b] @ [A, B].T. The result has the first one's factor and dtype."""
+    """Use a @ A.T + b @ B.T = [a, b] @ [A, B].T. The result has the first one's factor and dtype."""
     first = products[0]
     sequence_parallel = all(product.sequence_parallel for product in products)
     hidden = []
@@ -85,7 +85,7 @@ def _side_by_side(products: Sequence[Product], tp_group: groups.Group) -> Produc
 
 
 def follow(name: str, arguments: Sequence[Any]) -> Formula | None:
-    """The result of torch's operation `name`, with formulas in place of logits. None if no formula describes it."""
+    """Return the result of torch's operation `name` on formulas in place of logits, or None if it has no formula."""
     match arguments:
         case [Formula() as x] if name in _SAME_VALUES:
             return x

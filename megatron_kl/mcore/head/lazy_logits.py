@@ -20,7 +20,7 @@ _DESCRIPTIONS = ("shape", "dtype", "device", "ndim", "is_cuda", "requires_grad",
 
 
 class _Step(NamedTuple):
-    """An argument that stands for the result of an earlier call of the trace."""
+    """This argument stands for the result of an earlier call of the trace."""
 
     number: int
 
@@ -53,7 +53,7 @@ class NeedsWholeVocabularyError(Exception):
 
 
 class Trace:
-    """The calls that one run of an output layer has deferred.
+    """A trace has the calls that one run of an output layer has deferred.
 
     Attributes:
         computed_for: The operation that had them made after all, if one has.
@@ -77,7 +77,7 @@ class Trace:
 
     @property
     def is_held(self) -> bool:
-        """Whether anything still refers to one of its lazy logits."""
+        """Say whether anything still refers to one of its lazy logits."""
         return any(lazy() is not None for lazy in self._handed_out)
 
     def _record(self, function: Callable[..., Tensor], args: Any, kwargs: dict[str, Any]) -> None:
@@ -187,5 +187,5 @@ def _without_data(lazy: LazyLogits) -> Tensor:
 
 
 def computed(value: Any, *, needed_for: str) -> Any:
-    """The real logits, if `value` is lazy."""
+    """Return the real logits, if `value` is lazy."""
     return value.origin.result(value.number, needed_for=needed_for) if isinstance(value, LazyLogits) else value

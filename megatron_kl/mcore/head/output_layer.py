@@ -16,12 +16,12 @@ from megatron_kl.mcore.head.lazy_logits import AutogradMode, LazyLogits, Trace
 
 
 def defined_by_megatron(owner: Any, method: str) -> bool:
-    """True also where there is no such method."""
+    """This is also true where there is no such method."""
     return getattr(getattr(owner, method, None), "__module__", "megatron.core.").startswith("megatron.core.")
 
 
 def projections(layer: torch.nn.Module) -> list[Any]:
-    """The layer's column-parallel GEMMs onto the vocabulary: its own, and an adapter's last."""
+    """Return the layer's column-parallel GEMMs onto the vocabulary: its own, and an adapter's last."""
     linears = [module for module in layer.modules() if isinstance(module, core("tensor_parallel").ColumnParallelLinear)]
     widest = max((linear.output_size for linear in linears), default=0)
     return [linear for linear in linears if linear.output_size == widest]
@@ -39,7 +39,7 @@ def defer_gemms(linears: list[Any], tp_group: groups.Group) -> Iterator[Trace]:
 
 
 def _gemm(gemm: Callable[..., Tensor], trace: Trace, tp_size: int, /, *args: Any, **options: Any) -> Tensor:
-    """Stands in for `ColumnParallelLinear._forward_impl`, which Megatron calls with keywords."""
+    """Stand in for `ColumnParallelLinear._forward_impl`, which Megatron calls with keywords."""
     if AutogradMode.now() != trace.mode:
         trace.has_gemm_apart = True
         return gemm(*args, **options)

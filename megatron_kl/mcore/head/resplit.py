@@ -25,16 +25,16 @@ class Resplit:
 
     @property
     def shard_width(self) -> int:
-        """The policy's."""
+        """This is the width of the policy's shard."""
         return self.policy_width // groups.size(self.group)
 
     def changes(self, width: int) -> bool:
-        """Whether a teacher that holds `width` tokens on each rank needs it. Without TP the ops take any width."""
+        """Say whether a teacher that holds `width` tokens on each rank needs it. Without TP the ops take any width."""
         is_lined_up = width == self.shard_width and self.teacher_width == self.policy_width
         return groups.size(self.group) > 1 and not is_lined_up
 
     def rows(self, held: Tensor) -> Tensor:
-        """From the teacher's rows [V'/tp, ...], or all V' of them, to a copy of those in the policy's shard.
+        """Take the teacher's rows [V'/tp, ...], or all V' of them, and return a copy of those in the policy's shard.
 
         Rows that the teacher lacks are padding, and become 0. It takes one all-to-all, and no memory but its result.
         """
@@ -57,7 +57,7 @@ class Resplit:
         return result
 
     def _shared(self, *, teacher_rank: int, policy_rank: int) -> int:
-        """How many tokens a shard of the teacher and one of the policy have in common."""
+        """Return how many tokens a shard of the teacher and one of the policy have in common."""
         teacher_shard = self.teacher_width // groups.size(self.group)
         start = max(teacher_rank * teacher_shard, policy_rank * self.shard_width)
         stop = min((teacher_rank + 1) * teacher_shard, (policy_rank + 1) * self.shard_width)

@@ -14,7 +14,7 @@ from megatron_kl.mcore.model.chunks import Chunks
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class HeadSpec:
-    """How the output layer behaved at start-up. Each later call is followed anew: see `lazy_logits`."""
+    """This says how the output layer behaved at start-up. Each later call is followed anew: see `lazy_logits`."""
 
     opaque_because: str | None = None  # ends the sentence "The head can't be fused, because ..."
     scale: float = 1.0
@@ -23,7 +23,7 @@ class HeadSpec:
     mtp_depth: int = 0
 
     def features(self) -> list[str]:
-        """In words, what sets it apart from a plain product."""
+        """Say in words what sets it apart from a plain product."""
         features = {
             f"a scale of {self.scale:g}": not math.isclose(self.scale, 1),
             f"a soft cap of {self.softcap or 0:g}": self.softcap is not None,
@@ -34,7 +34,7 @@ class HeadSpec:
 
 
 def describe_head(chunks: Chunks) -> HeadSpec:
-    """A collective over the last stage's tensor-parallel ranks."""
+    """This is a collective over the last stage's tensor-parallel ranks."""
     model = chunks.last
     assert model is not None
     reason = _why_not_to_try(model)
@@ -85,7 +85,7 @@ def _try_out(chunks: Chunks, model: Any) -> HeadSpec:
 
 
 def why_computed(trace: Trace) -> str:
-    """Why the logits of a traced call aren't lazy. It ends the same sentence as `opaque_because`."""
+    """Say why the logits of a traced call aren't lazy. It ends the same sentence as `opaque_because`."""
     if trace.has_gemm_apart:
         return "its head's product runs in a checkpoint, in an autograd function or without gradients"
     if trace.computed_for is None:

@@ -14,7 +14,7 @@ _SAMPLE_ROWS = 64  # of a weight, which show whether it has been overwritten
 
 
 class _Known(NamedTuple):
-    """A head whose weight is made of parameters."""
+    """This head's weight is made of parameters."""
 
     parameters: tuple[Tensor, ...]  # held, so that no other tensor gets their addresses
     sample: Tensor
@@ -22,7 +22,7 @@ class _Known(NamedTuple):
 
 
 class Teacher:
-    """Keeps one rollout batch's output of the reference. Of a head that isn't fused, it keeps the logits.
+    """This keeps one rollout batch's output of the reference. Of a head that isn't fused, it keeps the logits.
 
     Args:
         borrowed: Whether the head's weight may hold other values by the time that it is read, as it does after a
@@ -39,7 +39,7 @@ class Teacher:
         self._rows: dict[bytes, HeadInput] = {}
 
     def keep(self, head_input: HeadInput) -> HeadInput:
-        """A lasting copy of what reached the reference's head."""
+        """Return a lasting copy of what reached the reference's head."""
         if isinstance(head_input, Tensor):
             return self._lasting_logits(head_input.detach())
         weight = self._lasting_weight(head_input)
@@ -66,7 +66,7 @@ class Teacher:
         return self._known[key].lasting
 
     def _equal_weight(self, weight: Tensor, *, borrowed: bool) -> Tensor:
-        """The kept weight with these values. A model may use several, such as one for each task."""
+        """Return the kept weight with these values. A model may use several, such as one for each task."""
         if self._resplit is not None and self._resplit.changes(len(weight)):
             weight = self._resplit.rows(weight)
             borrowed = False
@@ -88,12 +88,12 @@ class Teacher:
         return kept
 
     def keep_rows(self, head_input: HeadInput, tokens: Tensor) -> None:
-        """For a host that regroups its rows between passes: file each row under its `tokens` [b, s]."""
+        """File each row under its `tokens` [b, s], for a host that regroups its rows between passes."""
         for key, row in zip(_keys(tokens), _activations(head_input).split(1, dim=1), strict=True):
             self._rows[key] = self.keep(_with_activations(head_input, row))
 
     def rows(self, tokens: Tensor) -> HeadInput:
-        """What `keep_rows` has filed for the rows of `tokens`, in their order and on their device."""
+        """Return what `keep_rows` has filed for the rows of `tokens`, in their order and on their device."""
         kept = [self._rows[key] for key in _keys(tokens)]
         if len({_head_of(row) for row in kept}) > 1:
             raise ValueError("the reference scored these rows with different heads, so they can't share a micro-batch")

@@ -23,7 +23,7 @@ _GRADIENT_ROUNDINGS = 4  # a gradient is rounded on the way there and on the way
 
 
 class Outcome(NamedTuple):
-    """In fp32. A gradient that doesn't arrive is None."""
+    """These are in fp32. A gradient that doesn't arrive is None."""
 
     logits: Tensor
     gradients: dict[str, Tensor | None]
@@ -42,7 +42,7 @@ class Trial:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        """Around one run. Each gets the same random draws, and stand-ins for the parameters and buffers."""
+        """Surround one run. Each gets the same random draws, and stand-ins for the parameters and buffers."""
         modes = {module: module.training for module in self._model.modules()}
         with self._chunks.scoring(), torch.inference_mode(False), torch.enable_grad(), contextlib.ExitStack() as stack:
             hidden = _noise(_ROWS, 1, self._weight.shape[1], like=self._weight).requires_grad_()
@@ -64,12 +64,12 @@ class Trial:
             yield
 
     def logits(self) -> Tensor:
-        """What the layer returns."""
+        """Return what the layer returns."""
         weight = self._inputs.get("the tied weight")
         return self._layer(self._inputs["the hidden states"], weight=weight, runtime_gather_output=False)[0]
 
     def modes_at_loss(self) -> list[AutogradMode]:
-        """Autograd's mode wherever a GPTModel's `_postprocess` takes a loss. One that needs more input shows none."""
+        """Return autograd's mode wherever `_postprocess` takes a loss. One that needs more input shows none."""
         modes = []
         hidden = self._inputs["the hidden states"]
         length = _ROWS * (groups.size(self._chunks.tp) if self._model.config.sequence_parallel else 1)
@@ -89,7 +89,7 @@ class Trial:
         return modes
 
     def as_fused(self, operands: Operands) -> Tensor:
-        """The logits that the fused head takes `operands` for, with its sum of their gradient over the ranks."""
+        """Return the logits that the fused head takes `operands` for, with its sum of their gradient over the ranks."""
         tensor_parallel = core("tensor_parallel")
         spread = tensor_parallel.copy_to_tensor_model_parallel_region
         if operands.sequence_parallel:
@@ -104,7 +104,7 @@ class Trial:
         return Outcome(logits.detach().float(), dict(zip(trained, map(_sketch, gradients), strict=True)))
 
     def difference(self, own: Outcome, fused: Outcome) -> str | None:
-        """What differs by more than rounding, with its verb."""
+        """Say what differs by more than rounding, with its verb."""
         # The layer rounds a few times where we round once, and in fp32 it may use TF32.
         rounding = max(torch.finfo(self._weight.dtype).eps, 1e-3)
         if _differ(own.logits, fused.logits, tolerance=rounding):

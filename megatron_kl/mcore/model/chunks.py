@@ -21,7 +21,7 @@ Model = torch.nn.Module | Sequence[torch.nn.Module]
 
 
 def _policy(chunk: Any) -> Any:
-    """What is inside DDP and Float16Module. A wrapper with anything of its own is part of the policy."""
+    """Return what is inside DDP and Float16Module. A wrapper with anything of its own is part of the policy."""
     while [name for name, _ in chunk.named_children()] == ["module"] and not list(chunk.parameters(recurse=False)):
         chunk = chunk.module
     return chunk
@@ -68,14 +68,14 @@ class Chunks:
         return next(self.models[0].parameters()).device
 
     def modules(self) -> list[torch.nn.Module]:
-        """Those of the policies, parents first."""
+        """Return the policies' modules, parents first."""
         return [module for policy in self.policies for module in policy.modules()]
 
     def modes(self) -> Modes:
         return {module: module.training for chunk in self.wrapped for module in chunk.modules()}
 
     def bypasses_forward(self) -> str | None:
-        """The setting, if any, with which Megatron's schedule doesn't call the model's forward for each micro-batch."""
+        """Name the setting, if any, under which Megatron doesn't call the model's forward for each micro-batch."""
         graphs = f"{getattr(self.config, 'cuda_graph_scope', '')} {getattr(self.config, 'cuda_graph_impl', '')}"
         settings = {
             "overlap_moe_expert_parallel_comm": getattr(self.config, "overlap_moe_expert_parallel_comm", False),
@@ -103,18 +103,18 @@ class Chunks:
 
     @property
     def data_parallel(self) -> groups.Group:
-        """The ranks that hold other tokens of a batch: `dp_cp`, and the ranks over which weights are sharded too."""
+        """These ranks hold other tokens of a batch: `dp_cp`, and the ranks over which weights are sharded too."""
         group = getattr(self.models[0].pg_collection, "dp_cp_gtp_remat", None)
         return self.dp_cp if group is None else group
 
     @property
     def counts_tokens(self) -> bool:
-        """Whether this rank adds its tokens to sums over the whole job. Each token is on exactly one such rank."""
+        """Say whether this rank adds its tokens to sums over the job. Each token is on exactly one such rank."""
         return self.last is not None and groups.rank(self.tp) == 0
 
     @property
     def counts_sequences(self) -> bool:
-        """The same for values of whole sequences, of which every context-parallel rank has a copy."""
+        """Say the same for values of whole sequences, of which every context-parallel rank has a copy."""
         return self.counts_tokens and groups.rank(self.cp) == 0
 
     @property
@@ -131,7 +131,7 @@ class Chunks:
         return [buffer.grad_data for each in lists if isinstance(each, list) for buffer in each]
 
     def replica_group(self, name: str, tensor: Tensor) -> groups.Group:
-        """The ranks that hold this same tensor."""
+        """Return the ranks that hold this same tensor."""
         is_expert = ".experts." in name or not getattr(tensor, "allreduce", True)
         return self._group("expt_dp") if is_expert else self.dp_cp
 
@@ -154,14 +154,14 @@ class Chunks:
 
     @contextlib.contextmanager
     def leaving_no_trace(self) -> Iterator[None]:
-        """For passes without gradients that the job wouldn't run without us. The random streams are the caller's."""
+        """Surround a pass that the job wouldn't run without us. The caller sees to the random streams."""
         modules = self.modules()
         with state_restored(modules), forward_alone(modules, self.config):
             yield
 
     @contextlib.contextmanager
     def without_noise(self) -> Iterator[None]:
-        """Evaluation mode. Afterwards each module's mode and the global random streams are as they were."""
+        """Run in evaluation mode. Afterwards each module's mode and the global random streams are as they were."""
         evaluating = dict.fromkeys(self.modes(), False)
         # Megatron's routers add their jitter in evaluation mode too.
         with (
@@ -173,6 +173,6 @@ class Chunks:
 
     @contextlib.contextmanager
     def scoring(self) -> Iterator[None]:
-        """No gradient, no noise and no trace."""
+        """Run with no gradient, no noise and no trace."""
         with self.without_noise(), self.leaving_no_trace():
             yield

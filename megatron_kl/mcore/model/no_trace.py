@@ -64,7 +64,7 @@ def routing_freely(modules: Sequence[Module]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def forward_alone(modules: Sequence[Module], config: Any) -> Iterator[None]:
-    """No gradient, nothing that Megatron prepares for one, and no entry in its logs."""
+    """Run with no gradient, nothing that Megatron prepares for one, and no entry in its logs."""
     with torch.no_grad(), contextlib.ExitStack() as stack:
         switches = {name: off for name, off in _FOR_BACKWARD.items() if getattr(config, name, off) != off}
         if switches:
@@ -87,7 +87,7 @@ def _without_offloading(module: Module) -> dict[str, Any]:
 
 
 def _unlogged(config: Any) -> Iterator[contextlib.AbstractContextManager[Any]]:
-    """The logs that a pass without gradients would write to. megatron-core 0.16 has only the first."""
+    """Silence the logs that a pass without gradients would write to. megatron-core 0.16 has only the first."""
     if config.mtp_num_layers:
         yield patched(core("transformer.multi_token_prediction").MTPLossLoggingHelper, tracker={})
     if observation := sys.modules.get("megatron.core.tensor_observation"):

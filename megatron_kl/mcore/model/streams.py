@@ -31,7 +31,7 @@ Streams = dict[Hashable, Stream]
 
 
 def global_streams(device: torch.device) -> Streams:
-    """Python's, NumPy's, torch's, and those of Megatron's tracker."""
+    """Return Python's, NumPy's, torch's, and those of Megatron's tracker."""
     streams: Streams = {
         "python": Stream(random.getstate, random.setstate),
         "numpy": _pickled(np.random.get_state, np.random.set_state),
@@ -50,7 +50,7 @@ def global_streams(device: torch.device) -> Streams:
 
 
 def held_streams(holders: Iterable[object]) -> Streams:
-    """Those of the generators that modules or functions hold: as attributes, in closures, or as globals."""
+    """Return the streams of generators that modules or functions hold: as attributes, in closures, or as globals."""
     streams: Streams = {}
     seen: dict[int, object] = {}
     level = list(holders)

@@ -38,7 +38,7 @@ class Penalty:
 
 @dataclasses.dataclass(kw_only=True, eq=False)
 class MicroBatch:
-    """One micro-batch of a rollout batch. Its tensors are [b, s], as this rank holds them.
+    """This is one micro-batch of a rollout batch. Its tensors are [b, s], as this rank holds them.
 
     Attributes:
         sequences: Reductions over whole sequences, packed or not, across context-parallel ranks.
@@ -68,29 +68,29 @@ class MicroBatch:
 
     @property
     def labels(self) -> Tensor:
-        """The tokens to score."""
+        """These are the tokens to score."""
         return self.request.labels
 
     @property
     def mask(self) -> Tensor:
-        """Which tokens are scored."""
+        """It says which tokens are scored."""
         assert self.request.mask is not None
         return self.request.mask
 
     @property
     def num_scored(self) -> int:
-        """How many tokens are scored, as a number on the host."""
+        """It counts the scored tokens, as a number on the host."""
         assert self.request.num_scored is not None
         return self.request.num_scored
 
     @property
     def start_logprobs(self) -> Tensor | None:
-        """The policy's logprobs on the weights that the rollout batch started with. None where nothing needs them."""
+        """These are the logprobs on the rollout batch's starting weights, or None where nothing needs them."""
         return self.measured.logprobs if self.measured is not None and self.measured.on_start_weights else None
 
     @property
     def importance_weights(self) -> Tensor | float:
-        """The correction for the sampler's mismatch, or 1 without `importance_sampling`."""
+        """These correct for the sampler's mismatch, and are 1 without `importance_sampling`."""
         weights = None if self.measured is None else self.measured.importance_weights
         return 1.0 if weights is None else weights
 
@@ -163,22 +163,22 @@ class Current:
 
     @property
     def logprobs(self) -> Tensor:
-        """The policy's logprobs, with gradient. They are over the keep sets, if there are any."""
+        """These are the policy's logprobs, with gradient. They are over the keep sets, if there are any."""
         return self._scores.logprobs
 
     @property
     def entropy(self) -> Tensor | None:
-        """The entropy, with gradient. It is None without `entropy=True`."""
+        """This has a gradient, and is None without `entropy=True`."""
         return self._scores.entropy
 
     @property
     def kl(self) -> Tensor | None:
-        """The KL, with gradient. A sampled estimator's is None unless it is in the loss with a coefficient above 0."""
+        """This has a gradient. A sampled estimator's is None unless it is in the loss with a coefficient above 0."""
         return self._scores.kl
 
     @property
     def old_logprobs(self) -> Tensor:
-        """The anchor of the policy ratio: the sampler's logprobs, or `start_logprobs`."""
+        """These anchor the policy ratio, and are the sampler's logprobs, or `start_logprobs`."""
         return self.logprobs.detach() if self._old_logprobs is None else self._old_logprobs
 
     def __getattr__(self, name: str) -> Any:

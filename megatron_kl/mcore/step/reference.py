@@ -57,7 +57,7 @@ class ReferenceSource:
 
     @property
     def swaps(self) -> bool:
-        """Whether the reference's weights are swapped into the policy's tensors."""
+        """Say whether the reference's weights are swapped into the policy's tensors."""
         return not self.chosen() or self.checkpoint is not None
 
     def check(self, settings: RegularizerSettings) -> None:

@@ -95,7 +95,7 @@ class Merged(NamedTuple):
 
 
 class Upstream(NamedTuple):
-    """The gradients [T] of the results, with any stride. None stands for 0."""
+    """These are the gradients [T] of the results, with any stride. None stands for 0."""
 
     logprobs: Tensor | None
     entropy: Tensor | None
@@ -120,19 +120,19 @@ def by_name(names: Sequence[str], rows: Tensor) -> dict[str, Tensor]:
 
 
 class Kernels(Protocol):
-    """A back end's module. Logits are [A, B, V] with any strides, A * B = T, so that views need no copy.
+    """A back end has these functions. Logits are [A, B, V] with any strides, A * B = T, so that views need no copy.
 
     The reference's may have more or less padding than the policy's.
     """
 
     def shard_stats(self, request: Request, *, logits: Tensor, ref_logits: Tensor | None) -> Tensor:
-        """fp32 [statistics, T]. Masked rows hold anything."""
+        """Return fp32 [statistics, T]. Masked rows hold anything."""
 
     def merge(self, request: Request, *, stats: Tensor) -> Merged:
-        """From [tp, statistics, T]. Off the CPU it also asserts that labels and temperatures are valid."""
+        """Merge [tp, statistics, T]. Off the CPU it also asserts that labels and temperatures are valid."""
 
     def shard_mixture(self, request: Request, *, logits: Tensor, ref_logits: Tensor, saved: Tensor) -> Tensor:
-        """fp32 [MIXTURE, T]. Masked rows hold anything."""
+        """Return fp32 [MIXTURE, T]. Masked rows hold anything."""
 
     def shard_grad(
         self, request: Request, *, out: Tensor, logits: Tensor, ref_logits: Tensor | None, saved: Tensor,

@@ -16,7 +16,7 @@ _DTYPES = (torch.float32, torch.bfloat16, torch.float16)  # in the order of the 
 
 
 class _Struct(ctypes.Structure):
-    """The twin of a struct in the C file. A tensor becomes its address, and lives as long as the struct does."""
+    """This mirrors a struct in the C file. A tensor becomes its address, and lives as long as the struct does."""
 
     def __init__(self, **values: Tensor | float | None) -> None:
         super().__init__()

@@ -43,7 +43,7 @@ def _cache() -> Path:
 
 
 def _load_cached(key: str) -> ctypes.CDLL | None:
-    """None if the cache has no sound library, or can't be used at all: there may not even be a home folder."""
+    """Return None if the cache has no sound library, or can't be used: there may not even be a home folder."""
     with contextlib.suppress(OSError, RuntimeError):
         for path in _cache().glob(f"{key}-*.so"):
             if path.name == f"{key}-{_digest(path.read_bytes())}.so":
@@ -100,7 +100,7 @@ def _outcome() -> ctypes.CDLL | str:
 
 
 def library() -> ctypes.CDLL:
-    """The compiled kernels. Raises `BuildError` with the cause where they can't be had."""
+    """Return the compiled kernels, or raise `BuildError` with the cause where they can't be had."""
     outcome = _outcome()
     if isinstance(outcome, str):
         raise BuildError(f"the native back end can't be built, because {outcome}")

@@ -77,7 +77,7 @@ def merge(request: Request, *, stats: Tensor) -> Merged:
 
 
 def merge_mixture(request: Request, *, first: Merged, sums: Tensor) -> Merged:
-    """The JSD's second round, from every shard's `shard_mixture`, [tp, MIXTURE, T]."""
+    """Take the JSD's second round, from every shard's `shard_mixture`, [tp, MIXTURE, T]."""
     saved = by_name(saved_names(request), first.saved)
     kl, for_backward = dense.jsd(saved, by_name(MIXTURE, sums), beta=request.jsd_beta)
     saved.update(for_backward)
@@ -117,7 +117,7 @@ class Coefficients(NamedTuple):
 
 
 def gradient_coefficients(request: Request, *, saved: Tensor, upstream: Upstream) -> Coefficients:
-    """The contract's gradient, with all that is the same along a row multiplied out."""
+    """Return the contract's gradient, with all that is the same along a row multiplied out."""
     row = by_name(saved_names(request), saved)
     inverse = request.inverse_temperature()
     scale = inverse * (-row["log_total"]).exp()  # p / t = scale e^z

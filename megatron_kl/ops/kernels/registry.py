@@ -97,7 +97,7 @@ def _first_that_fits(device: torch.device, statistics: Collection[str]) -> Backe
 
 
 def choose_backend(name: str, device: torch.device, statistics: Collection[str] = ()) -> Backend:
-    """The back end that `name` stands for. Raises if it can't compute `statistics` on `device`."""
+    """Return the back end that `name` stands for. Raise if it can't compute `statistics` on `device`."""
     if name == AUTO:
         return _first_that_fits(device, statistics)
     check_backend_name("backend", name)

@@ -28,7 +28,7 @@ class _Block(NamedTuple):
 
 
 class Labels(NamedTuple):
-    """[T, 1]: a column of each row, and whether that is its label."""
+    """Both are [T, 1]: a column of each row, and whether that is its label."""
 
     column: Tensor
     owned: Tensor
@@ -185,7 +185,7 @@ def block_gradient(
     coefficients: Coefficients,
     inverse: Tensor,
 ) -> Tensor:
-    """The fp32 gradient of a block of logits [rows, columns], in one of the three blocks of `scratch`."""
+    """Return the fp32 gradient of a block of logits [rows, columns], in one of the three blocks of `scratch`."""
     x, weights, r = scratch
     _load(x, logits, softcap=request.softcap)
     if ref_logits is not None:

@@ -23,7 +23,7 @@ _MOST_OMITTING = 32  # logits of a thread in a step, where each has a bit that s
 
 @dataclasses.dataclass
 class Tiling:
-    """A program's warps, and the bytes that a thread reads in a step. Fixed: autotuning would rerun in-place writes."""
+    """A program's warps and a thread's bytes in a step are fixed, because autotuning would rerun in-place writes."""
 
     warps: int = 4
     thread_bytes: int = 64
@@ -48,7 +48,7 @@ def _launch(kernel: Any, *, programs: int, **arguments: Any) -> None:
 
 
 def _matrices(**tensors: Tensor) -> dict[str, Any]:
-    """Each tensor with its strides. Those of the rows are in units of ALIGN: 8, 4, 2 or 1, whichever divides all."""
+    """Return each tensor with its strides. The rows' are in units of ALIGN: 8, 4, 2 or 1, whichever divides all."""
     strides = {}
     for name, tensor in tensors.items():
         strides[f"{name}_outer"] = tensor.stride(0) if tensor.shape[0] > 1 else 0

@@ -90,7 +90,7 @@ def arrange_kernel(
     given, ref_logprobs, keep_ids, keep_offsets, labels, mask, first_row, rows, count, vocab_size,
     PICKS: tl.constexpr, TOP: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """One program a token, from `first_row` on. Of an id that a set repeats, the one that sets its bit is kept."""
+    """Run one program a token, from `first_row` on. Of an id that a set repeats, the one that sets its bit is kept."""
     program = tl.program_id(0).to(tl.int64)
     row = first_row + program
     rows = rows.to(tl.int64)
@@ -269,7 +269,7 @@ def project_kernel(
     labels, mask, picks, spans, set_ids, rows, start, columns,
     HIDDEN: tl.constexpr, UNITS: tl.constexpr, PICKS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """One program a token, which takes BLOCK entries and UNITS hidden units at a time."""
+    """Run one program a token, which takes BLOCK entries and UNITS hidden units at a time."""
     token = _token(tl.program_id(0).to(tl.int64), labels, mask, spans, PICKS)
     row, _, _, _, count = token
     hidden += tl.load(hidden_rows + row) * hidden_row_stride
@@ -295,7 +295,7 @@ def backpropagate_kernel(
     labels, mask, picks, spans, set_ids, rows, start, columns,
     HIDDEN: tl.constexpr, UNITS: tl.constexpr, PICKS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """One program for each UNITS hidden units of a token. Tokens share rows of the weight, so they add atomically."""
+    """Run one program for each UNITS hidden units of a token. Tokens share the weight's rows, so add atomically."""
     PARTS: tl.constexpr = (HIDDEN + UNITS - 1) // UNITS
     token = _token((tl.program_id(0) // PARTS).to(tl.int64), labels, mask, spans, PICKS)
     row, _, _, _, count = token
@@ -328,7 +328,7 @@ def _wide(x):
 
 @triton.jit
 def _tanh(u):
-    """In float64. Triton has no portable tanh, so near 0 it is a series."""
+    """Work in float64. Triton has no portable tanh, so near 0 it is a series."""
     square = u * u
     series = u * (1 - square / 3 * (1 - 2 * square / 5 * (1 - 17 * square / 42)))
     return tl.where(tl.abs(u) < 0.01, series, 1 - 2 / (tl.exp(2 * u) + 1))
@@ -403,7 +403,7 @@ def buckets_kernel(
     labels, mask, temperatures, inverse, softcap, ref_share, policy_share, vocab_size,
     DIVERGENCE: tl.constexpr, REST: tl.constexpr, PICKS: tl.constexpr, TOP: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """One program a token, in float64."""
+    """Run one program a token, in float64."""
     row = tl.program_id(0).to(tl.int64)
     label = tl.load(labels + row).to(tl.int64)
     live = _is_live(label, mask, row)

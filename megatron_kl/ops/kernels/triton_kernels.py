@@ -64,7 +64,7 @@ def _inverse(temperatures, inverse, row):
 
 @triton.jit
 def _capped(x, softcap):
-    """c tanh(x / c), or x without a cap. Triton has no portable tanh, so near 0 it is a Pade approximant."""
+    """Return c tanh(x / c), or x without a cap. Triton has no portable tanh, so near 0 it is a Pade approximant."""
     if softcap is not None:
         u = tl.abs(x * (1 / softcap))
         square = u * u
@@ -97,7 +97,7 @@ def _lane_sum(x):
 
 @triton.jit
 def _absorb(x, m, s, scale):
-    """One online-softmax step for each lane. Returns m, s, the old terms' exponent shift, z and 2^z."""
+    """Take one online-softmax step for each lane. Return m, s, the old terms' exponent shift, z and 2^z."""
     new_m = tl.maximum(m, tl.max(tl.max(x, 2), 0))
     shift = _at_least((m - new_m) * scale, FLOOR)
     z = _at_least((x - new_m[None, :, None]) * scale, FLOOR)
@@ -107,7 +107,7 @@ def _absorb(x, m, s, scale):
 
 @triton.jit
 def _absorb_policy(x, m, s, u, scale, ENTROPY: tl.constexpr):
-    """`_absorb`, with the moment u. Returns m, s, u, the shift and 2^z."""
+    """Run `_absorb` with the moment u. Return m, s, u, the shift and 2^z."""
     m, new_s, shift, z, e = _absorb(x, m, s, scale)
     if ENTROPY:
         u = (u + shift * s) * tl.exp2(shift) + _lane_sum(e * z)
@@ -168,7 +168,7 @@ def _omitting_step(
 
 @triton.jit
 def _rescale(x, probability):
-    """x * probability, where no probability means no contribution, even from an infinite x."""
+    """Return x * probability, where no probability means no contribution, even from an infinite x."""
     return tl.where(probability == 0, 0.0, x * probability)
 
 
@@ -200,7 +200,7 @@ def stats_kernel(
     NAMES: tl.constexpr, ENTROPY: tl.constexpr, TERM: tl.constexpr,
     LANES: tl.constexpr, VECTOR: tl.constexpr, UNROLL: tl.constexpr,
 ):  # fmt: skip
-    """One program a row. Each thread keeps its own running maximum, so the loop has no barrier."""
+    """Run one program a row. Each thread keeps its own running maximum, so the loop has no barrier."""
     BLOCK: tl.constexpr = UNROLL * LANES * VECTOR
     WHOLE_BLOCKS: tl.constexpr = VALID // BLOCK
     row = tl.program_id(0).to(tl.int64)
@@ -279,7 +279,7 @@ def stats_kernel(
 
 @triton.jit
 def _estimate(d, log_ratio, BASE: tl.constexpr, PLUS: tl.constexpr):
-    """`estimators.estimate`, given the bounded log-ratio."""
+    """Compute `estimators.estimate`, given the bounded log-ratio."""
     bounded = log_ratio
     if BASE == "k1":
         value = d
@@ -356,7 +356,7 @@ def merge_kernel(
     NAMES: tl.constexpr, COUNT: tl.constexpr, SHARDS: tl.constexpr, PADDED_SHARDS: tl.constexpr,
     ENTROPY: tl.constexpr, BASE: tl.constexpr, TERM: tl.constexpr, PLUS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """`per_token.merge` in one launch, for BLOCK rows a program."""
+    """Compute `per_token.merge` in one launch, for BLOCK rows a program."""
     rows = rows.to(tl.int64)
     # Lanes past the end redo the last row, and write the same values to it.
     row = tl.minimum(tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK), rows - 1)
@@ -450,7 +450,7 @@ def _log2_probability(x, maximum, log_total, inverse):
 
 @triton.jit
 def _log2(x):
-    """Of a positive number, as n + log2(m) with m within a factor of sqrt(2) of 1. tl.log2 has more instructions."""
+    """Return n + log2(m), with m within a factor of sqrt(2) of 1. tl.log2 has more instructions."""
     bits = x.to(tl.int32, bitcast=True)
     n = (bits - SQRT_HALF_BITS) >> 23
     m = (bits - (n << 23)).to(tl.float32, bitcast=True)
@@ -459,7 +459,7 @@ def _log2(x):
 
 @triton.jit
 def _log2_over_mixture(log_ratio, ref_share, policy_share):
-    """`dense.log_over_mixture` in base 2."""
+    """Compute `dense.log_over_mixture` in base 2."""
     smaller = tl.exp2(-tl.abs(log_ratio))
     mixture = tl.where(log_ratio < 0, ref_share + policy_share * smaller, policy_share + ref_share * smaller)
     return _at_most(log_ratio, 0.0) - _log2(mixture)
@@ -494,7 +494,7 @@ def mixture_kernel(
     X_STRIDE: tl.constexpr, R_STRIDE: tl.constexpr, ALIGN: tl.constexpr,
     WIDTH: tl.constexpr, R_WIDTH: tl.constexpr, VALID: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """One program a row. Each column of the block has sums of its own, so the loop has no barrier."""
+    """Run one program a row. Each column of the block has sums of its own, so the loop has no barrier."""
     WHOLE_BLOCKS: tl.constexpr = VALID // BLOCK
     row = tl.program_id(0).to(tl.int64)
     label = tl.load(labels + row).to(tl.int64)
@@ -597,7 +597,7 @@ def grad_kernel(
     OUT_STRIDE: tl.constexpr, X_STRIDE: tl.constexpr, R_STRIDE: tl.constexpr, ALIGN: tl.constexpr,
     WIDTH: tl.constexpr, R_WIDTH: tl.constexpr, VALID: tl.constexpr, TERM: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """One program for each BLOCK columns of a row. Each element is read before it is written, by the same thread.
+    """Run one program for each BLOCK columns of a row. Each element is read before it is written, by the same thread.
 
     Only the block with the label and those that reach past the real columns have masks.
     """
