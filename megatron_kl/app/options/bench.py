@@ -52,7 +52,7 @@ class BenchOptions:
     jsd_beta: float | None = option(None, "the reference's weight in --estimator jsd; by default 0.5")
     ref_top_k: int | None = option(None, "give full, forward or jsd only the reference's top K logprobs")
     rest: Rest | None = option(None, "what becomes of the tokens outside --ref-top-k; by default tail")
-    keep_size: int | None = option(None, "score each token over a keep set, of this size on average")
+    keep_size: int | None = option(None, "score each token over a keep set, drawn with this mean size, at most V")
     top_k: int | None = option(None, "add a row of ours that also finds the policy's top K")
     entropy: bool = option(True, "run the rows that compute the entropy too")
 
