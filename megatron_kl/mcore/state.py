@@ -1,8 +1,8 @@
-"""Keep what lasts from one rollout batch to the next: the coefficient, the rolling reference and the step."""
+"""Keep what lasts from one rollout batch to the next: the coefficients, the references and the step."""
 
-import contextlib
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -11,58 +11,56 @@ from torch import Tensor
 from megatron_kl._support import check_format
 from megatron_kl.distributed import groups
 from megatron_kl.mcore import core
+from megatron_kl.mcore.domains import NO_KL, Domain
 from megatron_kl.mcore.model.chunks import Chunks
+from megatron_kl.mcore.reference_state import ReferenceState
 from megatron_kl.mcore.swap import ModelReference
-from megatron_kl.rl.controllers import FixedKLController, PIKLController, make_controller
+from megatron_kl.rl.controllers import (
+    FixedKLController,
+    KLController,
+    PIKLController,
+    make_controller,
+    make_meter,
+    step_together,
+)
 from megatron_kl.rl.fraction import Share, draw_share
-from megatron_kl.rl.schedules import make_schedule
 from megatron_kl.settings import KLSettings
 
 _FORMAT_VERSION = 1
-
-
-class _BatchReference(NamedTuple):
-    """This describes the reference that the open rollout batch was scored against."""
-
-    step: int | None
-    equals_policy: bool
-    advanced: bool = False
 
 
 class KLState:
     """`KLRegularizer` and every host keep one of these, and save it in their checkpoints.
 
     Args:
-        rolling: The snapshots, if the reference is swapped into the policy's own tensors.
-        external: Whether the reference is something other than one of the policy's own steps.
+        reference: The job's own, which a domain may share.
+        domains: With any, each has its own coefficient, and `controller` only measures all of them together.
     """
 
-    def __init__(self, chunks: Chunks, settings: KLSettings, *, rolling: ModelReference | None, external: bool) -> None:
+    def __init__(
+        self, chunks: Chunks, settings: KLSettings, *, reference: ReferenceState, domains: Sequence[Domain] = ()
+    ) -> None:
         self.chunks = chunks
         self.settings = settings
-        self.rolling = rolling
-        self.controller = make_controller(settings, chunks.world)
+        self.reference = reference
+        self.domains = list(domains)
+        self.controller = make_meter(settings, chunks.world) if domains else make_controller(settings, chunks.world)
         self.steps_done = 0
-        self._external = external
         # Megatron gives each pipeline stage another seed, and all ranks have to draw the same share.
         self._seed = 0 if settings.kl_fraction == 1 else groups.gather_objects(torch.initial_seed(), chunks.world)[0]
-        self._reference: _BatchReference | None = None
 
-    @contextlib.contextmanager
-    def reference_weights(self, *, advance: bool = False) -> Iterator[None]:
-        """Swap the rolling reference in. Call this once for each rollout batch, while the model holds the policy.
+    @property
+    def rolling(self) -> ModelReference | None:
+        """These are the snapshots of the job's own reference, if it is swapped into the policy's tensors."""
+        return self.reference.rolling
 
-        `advance` moves the reference on at once, and not in `finish`. That is for hosts, which may save between a
-        batch's optimizer steps.
-        """
-        assert self.rolling is not None
-        with self.rolling.swapped():
-            yield
-        self._reference = _BatchReference(
-            step=self.rolling.source_step, equals_policy=self.rolling.equals_policy, advanced=advance
-        )
-        if advance:
-            self.rolling.advance()
+    def coefs(self) -> list[float]:
+        """Return each domain's coefficient, or the only one."""
+        return [domain.controller.value for domain in self.domains] or [self.controller.value]
+
+    def reference_weights(self, *, advance: bool = False) -> AbstractContextManager[None]:
+        """Swap the job's own reference in, as `ReferenceState.weights` does."""
+        return self.reference.weights(advance=advance)
 
     def draw_share(self, count: int, *, minibatch: int, multiple: int = 1) -> Share:
         """Return which of an optimizer step's `count` units the reference scores in the open rollout batch."""
@@ -79,56 +77,82 @@ class KLState:
         seq_tokens: Tensor | None = None,
         log_ratio: Tensor | None = None,
         importance_ratio: Tensor | None = None,
+        domain_ids: Tensor | None = None,
+        domain_tokens: Tensor | None = None,
         split_over_cp: bool = False,
     ) -> None:
-        """Show the controller some tokens, as `KLController.observe` takes them.
+        """Show the controllers some tokens, as `KLController.observe` takes them.
 
         Of the ranks that hold the same ones, only one counts them. `importance_ratio` goes with `log_ratio`, so an
-        exact KL takes neither.
+        exact KL takes neither. Where a sequence may have tokens of several domains, `seq_tokens` counts those that have
+        any domain, and `domain_tokens` those of the token's own.
         """
         counts = self.chunks.counts_tokens if split_over_cp else self.chunks.counts_sequences
-        if counts:
-            self.controller.observe(
-                kl, mask, seq_tokens=seq_tokens, log_ratio=log_ratio, importance_ratio=importance_ratio
-            )
+        if not counts:
+            return
+        ratios = {"log_ratio": log_ratio, "importance_ratio": importance_ratio}
+        if domain_ids is not None:
+            mask = mask.bool() & (domain_ids != NO_KL)
+        self.controller.observe(kl, mask, seq_tokens=seq_tokens, **ratios)
+        own_tokens = seq_tokens if domain_tokens is None else domain_tokens
+        for index, domain in enumerate(self.domains):
+            assert domain_ids is not None
+            domain.controller.observe(kl, mask & (domain_ids == index), seq_tokens=own_tokens, **ratios)
 
-    def finish(self, updated: bool = True, *, num_sequences: int | None = None) -> Mapping[str, float | None]:
+    def finish(
+        self, updated: bool = True, *, num_sequences: int | None = None, by_domain: Sequence[int] | None = None
+    ) -> Mapping[str, float | None]:
         """End the rollout batch on every rank, and return its metrics. `updated` is False if no weight moved.
 
-        With `kl_fraction`, the controller hasn't seen all of the batch's `num_sequences`, which Ziegler's rule counts.
+        With `kl_fraction`, a controller hasn't seen all of its sequences, which Ziegler's rule counts. The batch has
+        `num_sequences`, and `by_domain` has each domain's.
         """
-        reference = self._take_reference()
-        coef = self.controller.value
-        # While the reference is the policy, a KL of 0 says nothing about the coefficient.
-        unseen = {} if self.settings.kl_fraction == 1 else {"num_sequences": num_sequences}
-        mean = self.controller.step(update=updated and not reference.equals_policy, **unseen)
-        if self.rolling is not None:
-            if not reference.advanced:
-                self.rolling.advance(updated)
-            elif not updated:
-                self.rolling.mark_skipped()
+        controllers = self._controllers()
+        coefs = [controller.value for controller in controllers]
+        used = [self.reference, *(domain.reference for domain in self.domains)]
+        references = [reference.scored(self.steps_done) for reference in used]
+        # While a reference is the policy, a KL of 0 says nothing about the coefficient.
+        updates = [updated and not reference.equals_policy for reference in references]
+        sizes: list[int | None] = [None] * len(controllers)
+        if self.settings.kl_fraction != 1:
+            sizes = [num_sequences, *(by_domain or sizes[1:])]
+        if self.domains:
+            means = step_together(controllers, self.chunks.world, updates=updates, num_sequences=sizes)
+        else:
+            unseen = {} if sizes[0] is None else {"num_sequences": sizes[0]}
+            means = [self.controller.step(update=updates[0], **unseen)]
+        for reference in self._references().values():
+            reference.finish(updated=updated)
         self.steps_done += 1
-        metrics = {"kl/coef": coef, "kl/mean": mean, "kl/ref_step": reference.step}
-        if isinstance(self.controller, PIKLController):
-            metrics["kl/controller_input"] = self.controller.last_input
+
+        metrics: dict[str, float | None] = {}
+        for index, prefix in enumerate(["kl", *(f"kl/{domain.name}" for domain in self.domains)]):
+            metrics[f"{prefix}/coef"] = coefs[index]
+            metrics[f"{prefix}/mean"] = means[index]
+            metrics[f"{prefix}/ref_step"] = references[index].step
+            if isinstance(controllers[index], PIKLController):
+                metrics[f"{prefix}/controller_input"] = controllers[index].last_input
+        if self.domains:
+            metrics["kl/coef"] = None
         return metrics
 
-    def _take_reference(self) -> _BatchReference:
-        if self.rolling is None:
-            step = None if self._external else make_schedule(self.settings).source(self.steps_done)
-            return _BatchReference(step=step, equals_policy=False)
-        if self._reference is None:
-            raise ValueError("a rolling reference is set, but the host ran no reference pass here: switch its KL on")
-        reference = self._reference
-        self._reference = None
-        return reference
+    def _controllers(self) -> list[KLController]:
+        return [self.controller, *(domain.controller for domain in self.domains)]
+
+    def _references(self) -> dict[str | None, ReferenceState]:
+        """Return each reference once: the job's under None, and the others under their first domain by name."""
+        found: dict[str | None, ReferenceState] = {None: self.reference}
+        for domain in sorted(self.domains, key=lambda domain: domain.name):
+            if domain.reference not in found.values():
+                found[domain.name] = domain.reference
+        return found
 
     def discard(self) -> None:
         """Forget a rollout batch that hasn't reached the optimizer."""
-        self.controller.clear()
-        self._reference = None
-        if self.rolling is not None:
-            self.rolling.restart_step()
+        for controller in self._controllers():
+            controller.clear()
+        for reference in self._references().values():
+            reference.discard()
 
     def sharded_state_dict(self, prefix: str = "kl.", metadata: Mapping[str, Any] | None = None) -> dict[str, Any]:
         """Return the entries for a Megatron distributed checkpoint."""
@@ -137,31 +161,45 @@ class KLState:
             "format_version": _FORMAT_VERSION,
             "step": self.steps_done,
             "controller": self.controller.state_dict(),
-            "reference": None,
+            "reference": self.reference.state_dict(),
         }
         if self.settings.kl_fraction != 1:
             state["seed"] = self._seed
-        snapshots = {}
-        if self.rolling is not None:
-            state["reference"] = self.rolling.state_dict(snapshots=False)
-            snapshots = self.rolling.sharded_snapshots(f"{prefix}reference.", metadata)
+        entries = {"snapshots": self.reference.sharded_snapshots(prefix, metadata)}
+        if self.domains:
+            state["domains"] = {
+                domain.name: {"controller": domain.controller.state_dict(), "reference": domain.reference.state_dict()}
+                for domain in self.domains
+            }
+            entries["domains"] = {
+                name: reference.sharded_snapshots(f"{prefix}domains.{name}.", metadata)
+                for name, reference in self._references().items()
+                if name is not None
+            }
         shared = core("dist_checkpointing.mapping").ShardedObject(
             key=f"{prefix}state", data=state, global_shape=(1,), global_offset=(0,), replica_id=dist.get_rank()
         )
-        return {"state": shared, "snapshots": snapshots}
+        return {"state": shared, **entries}
 
     def load_state_dict(self, loaded: Mapping[str, Any]) -> None:
-        """A fixed coefficient is a setting and not state, so it stays as it was set."""
+        """A fixed coefficient is a setting and not state, so it stays as it was set. Domains go by their names."""
         state = loaded["state"]
         check_format("KL state", state, _FORMAT_VERSION)
-        if self.rolling is not None:
-            if state["reference"] is None:
-                raise ValueError("the checkpoint holds no reference, because its run kept none")
-            saved = loaded.get("snapshots", {})  # a rank that owns no tensor gets none back
-            snapshots = {key: saved.get(key, {}) for key in self.rolling.snapshots()}
-            self.rolling.load_state_dict({**state["reference"], "snapshots": snapshots})
-        if not isinstance(self.controller, FixedKLController):
-            self.controller.load_state_dict(state["controller"])
+        saved_domains = state.get("domains", {})
+        names = sorted(domain.name for domain in self.domains)
+        if sorted(saved_domains) != names:
+            raise ValueError(
+                f"the KL state was saved with the domains {sorted(saved_domains)}, but now they are {names}: "
+                "keep the saved ones"
+            )
+        for name, reference in self._references().items():
+            if name is None:
+                reference.load_state_dict(state["reference"], loaded.get("snapshots", {}))
+            else:
+                reference.load_state_dict(saved_domains[name]["reference"], loaded.get("domains", {}).get(name, {}))
+        saved = [state, *(saved_domains[domain.name] for domain in self.domains)]
+        for controller, its_state in zip(self._controllers(), saved, strict=True):
+            if not isinstance(controller, FixedKLController):
+                controller.load_state_dict(its_state["controller"])
         self.steps_done = state["step"]
         self._seed = state.get("seed", self._seed)
-        self._reference = None

@@ -1,6 +1,7 @@
 """Estimate a batch's KL from its sampled tokens, over all ranks."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -98,28 +99,37 @@ class ObservedTokens:
         self._waiting = []
         self._num_waiting = 0
 
-    def reduce(self, group: groups.Group) -> BatchKL:
-        """Sum the batch with one all-reduce, which is the same on a rank that has observed nothing."""
+    def sums(self, device: torch.device) -> Tensor:
+        """Return this rank's sums [5, 4], also if it has observed nothing."""
         self._sum_waiting()
-        device = groups.device_for(group)
         sums = torch.zeros(5, 4, dtype=torch.float64, device=device)
         for part in self._sums:
             sums += part.to(device)
         sums[0, 3:].fill_(self._has_log_ratios)
-        counts, observed, weighted, k1, k3 = groups.all_reduce(sums, group).tolist()
-        tokens, sequences, squared_shares, ranks_with_log_ratios = counts
-        if math.isfinite(sequences) and math.isclose(sequences, round(sequences), rel_tol=1e-9):
-            sequences = round(sequences)  # the shares' rounding depends on the layout
-        return BatchKL(
-            tokens=tokens,
-            sequences=sequences,
-            squared_shares=squared_shares,
-            has_log_ratios=ranks_with_log_ratios > 0,
-            observed=Moments(*observed),
-            weighted=Moments(*weighted),
-            k1=Moments(*k1),
-            k3=Moments(*k3),
-        )
+        return sums
+
+
+def reduce_batches(observed: Sequence[ObservedTokens], group: groups.Group) -> list[BatchKL]:
+    """Sum each of these over `group`, all in one all-reduce."""
+    sums = torch.stack([each.sums(groups.device_for(group)) for each in observed])
+    return [_from_sums(rows) for rows in groups.all_reduce(sums, group).tolist()]
+
+
+def _from_sums(rows: list[list[float]]) -> BatchKL:
+    counts, observed, weighted, k1, k3 = rows
+    tokens, sequences, squared_shares, ranks_with_log_ratios = counts
+    if math.isfinite(sequences) and math.isclose(sequences, round(sequences), rel_tol=1e-9):
+        sequences = round(sequences)  # the shares' rounding depends on the layout
+    return BatchKL(
+        tokens=tokens,
+        sequences=sequences,
+        squared_shares=squared_shares,
+        has_log_ratios=ranks_with_log_ratios > 0,
+        observed=Moments(*observed),
+        weighted=Moments(*weighted),
+        k1=Moments(*k1),
+        k3=Moments(*k3),
+    )
 
 
 def _batch_sums(rows: Tensor) -> Tensor:

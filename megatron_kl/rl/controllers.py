@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, get_args
 
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 from megatron_kl._support import check_choice, check_format, check_number, warn_once
 from megatron_kl.distributed import groups
 from megatron_kl.ops.estimators import check_like
-from megatron_kl.rl.batch_kl import BatchKL, ObservedTokens
+from megatron_kl.rl.batch_kl import BatchKL, ObservedTokens, reduce_batches
 from megatron_kl.rl.pi_rule import PAUSE, PIRule
 from megatron_kl.settings import KLSettings, Unit
 
@@ -93,7 +93,10 @@ class KLController:
         With no tokens or a non-finite KL it returns None, and the coefficient stays. `num_sequences` is the batch's
         size, if only a share of it was observed.
         """
-        batch = self._observed.reduce(self.group)
+        (batch,) = reduce_batches([self._observed], self.group)
+        return self._conclude(batch, update=update, num_sequences=num_sequences)
+
+    def _conclude(self, batch: BatchKL, *, update: bool, num_sequences: int | None) -> float | None:
         self._observed = ObservedTokens()
         self.last_input = None
         if batch.tokens == 0 or not all(map(math.isfinite, (batch.observed.total, batch.sequences))):
@@ -305,6 +308,26 @@ class PIKLController(_TargetController):
         saved_rule = PIRule.restored(state["rule"]) if "rule" in state else None
         super().load_state_dict(state)
         self._rule = saved_rule or PIRule(base=self.value, floor=self.value, arrived=True)
+
+
+def step_together(
+    controllers: Sequence[KLController],
+    group: groups.Group,
+    *,
+    updates: Sequence[bool],
+    num_sequences: Sequence[int | None],
+) -> list[float | None]:
+    """Do what each controller's `step` does, with one all-reduce for all of them."""
+    batches = reduce_batches([controller._observed for controller in controllers], group)
+    return [
+        controller._conclude(batch, update=update, num_sequences=count)
+        for controller, batch, update, count in zip(controllers, batches, updates, num_sequences, strict=True)
+    ]
+
+
+def make_meter(settings: KLSettings, group: groups.Group) -> KLController:
+    """Return a controller that measures as that of `settings` does, and steers nothing."""
+    return make_controller(KLSettings(kl_coef=0, kl_unit=settings.kl_unit, kl_rest=settings.kl_rest), group)
 
 
 def make_controller(settings: KLSettings, group: groups.Group) -> KLController:

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch.distributed as dist
@@ -17,6 +17,7 @@ from megatron_kl.hosts.common.settings import check_weights_can_be_swapped, host
 from megatron_kl.mcore.head.deferred import DeferredHead
 from megatron_kl.mcore.head.teacher import Teacher
 from megatron_kl.mcore.model.chunks import Chunks, Model
+from megatron_kl.mcore.reference_state import ReferenceState
 from megatron_kl.mcore.state import KLState
 from megatron_kl.mcore.swap import ModelReference
 from megatron_kl.ops.request import Request, Scores
@@ -77,7 +78,7 @@ class RunState(KLState):
         if schedule:
             check_weights_can_be_swapped(chunks)
             rolling = ModelReference(chunks, settings)
-        super().__init__(chunks, settings, rolling=rolling, external=rolling is None)
+        super().__init__(chunks, settings, reference=ReferenceState(rolling))
         self.term = None if placement is None else host_term(settings, placement=placement)
         self.is_dense = self.term is not None and self.term.dense
         self.first_step = FirstStep(chunks, pending=wants_kl and placement == "loss" and self.controller.value > 0)
@@ -158,8 +159,10 @@ class RunState(KLState):
         has_same_weights = batch.old_is_policy and batch.steps == 0
         self.first_step.count(mask, logprobs=logprobs.current, old_logprobs=logprobs.old if has_same_weights else None)
 
-    def finish(self, updated: bool = True, *, num_sequences: int | None = None) -> dict[str, float]:
+    def finish(
+        self, updated: bool = True, *, num_sequences: int | None = None, by_domain: Sequence[int] | None = None
+    ) -> dict[str, float]:
         """End the rollout batch on every rank, and return those of its metrics that exist."""
         self.controller.group = dist.group.WORLD  # some hosts rebuild their groups
-        metrics = super().finish(updated, num_sequences=num_sequences)
+        metrics = super().finish(updated, num_sequences=num_sequences, by_domain=by_domain)
         return {name: value for name, value in metrics.items() if value is not None}

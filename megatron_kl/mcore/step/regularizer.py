@@ -12,6 +12,7 @@ from megatron_kl.mcore.head.head import Head
 from megatron_kl.mcore.model.chunks import Chunks, Model
 from megatron_kl.mcore.model.modes import Modes, in_modes
 from megatron_kl.mcore.model.streams import held_streams, rewound
+from megatron_kl.mcore.reference_state import ReferenceState
 from megatron_kl.mcore.state import KLState
 from megatron_kl.mcore.step import checks
 from megatron_kl.mcore.step.guards import STEP, CallGuard
@@ -23,6 +24,7 @@ from megatron_kl.mcore.step.setup import Setup
 from megatron_kl.mcore.step.survey import Survey, survey
 from megatron_kl.rl.controllers import KLController, make_controller
 from megatron_kl.rl.fraction import Share
+from megatron_kl.rl.schedules import make_schedule
 from megatron_kl.settings import KLSettings, PlainLoss, RegularizerSettings
 
 
@@ -88,7 +90,10 @@ class KLRegularizer:
             checkpoint=ref_checkpoint, model=ref_model, context=ref_context, precomputed=ref_precomputed
         )
         self._reference = Reference(source, self.settings, policy=chunks, head=head, vocab_size=vocab_size)
-        self._state = KLState(chunks, self.settings, rolling=self._reference.rolling, external=bool(source.chosen()))
+        schedule = None if source.chosen() else make_schedule(self.settings)
+        self._state = KLState(
+            chunks, self.settings, reference=ReferenceState(self._reference.rolling, schedule=schedule)
+        )
         self._setup = Setup(
             chunks=chunks,
             head=head,
