@@ -27,6 +27,8 @@ _HOMES = {
     "scaled_step": "rl.grad_scaler",
     "score_hidden": "ops.score",
     "score_logits": "ops.score",
+    "sequence_kl_mask": "rl.trust_region",
+    "token_kl_mask": "rl.trust_region",
     "vocab_parallel_cross_entropy": "mcore.cross_entropy",
 }
 __all__ = list(_HOMES)
@@ -54,6 +56,8 @@ if TYPE_CHECKING:
     from megatron_kl.rl.reference import RollingReference as RollingReference
     from megatron_kl.rl.schedules import ReferenceSchedule as ReferenceSchedule
     from megatron_kl.rl.schedules import reference_step as reference_step
+    from megatron_kl.rl.trust_region import sequence_kl_mask as sequence_kl_mask
+    from megatron_kl.rl.trust_region import token_kl_mask as token_kl_mask
 
 
 def __getattr__(name: str) -> Any:

@@ -33,7 +33,8 @@ SECTIONS = {
     "Controllers": "FixedKLController PIKLController AdaptiveKLController KLController",
     "References": "RollingReference ReferenceSchedule reference_step",
     "Losses and batches": (
-        "clipped_policy_loss aggregation_weights kl_penalized_advantages scaled_step dispatch Dispatch"
+        "clipped_policy_loss token_kl_mask sequence_kl_mask aggregation_weights kl_penalized_advantages scaled_step "
+        "dispatch Dispatch"
     ),
     "Flow policies": "FlowSchedule Transition flatten_trajectories TrainPair",
     "Hosts": "hosts.megatron_lm.install hosts.verl.install hosts.slime.install",

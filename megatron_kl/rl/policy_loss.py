@@ -12,18 +12,35 @@ from megatron_kl.rl.sequences import Sequences
 from megatron_kl.settings import Correction
 
 
+def check_broadcasts(name: str, other: Tensor, logprobs: Tensor) -> None:
+    """Raise unless `other` has the shape of `logprobs`, or sizes of 1 in it."""
+    sizes = zip(other.shape, logprobs.shape, strict=False)
+    if other.dim() not in (0, logprobs.dim()) or any(size not in (1, wanted) for size, wanted in sizes):
+        raise ValueError(f"{name} has shape {tuple(other.shape)}, but logprobs has {tuple(logprobs.shape)}")
+
+
 def clipped_policy_loss(
-    logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, clip_low: float = 0.2, clip_high: float = 0.2
+    logprobs: Tensor,
+    old_logprobs: Tensor,
+    advantages: Tensor,
+    clip_low: float = 0.2,
+    clip_high: float = 0.2,
+    *,
+    dual_clip: float | None = None,
 ) -> Tensor:
     """Return PPO's loss max(-A r, -A clip(r, 1 - clip_low, 1 + clip_high)) by token; r = e^(logprobs - old_logprobs).
 
+    Where A < 0, that has no bound in r. `dual_clip`, above 1, caps r there, and a capped token has no gradient.
+
     The other tensors have the shape of `logprobs`, or sizes of 1 in it. Gradient flows to `logprobs` alone.
     """
-    for name, other in {"old_logprobs": old_logprobs, "advantages": advantages}.items():
-        sizes = zip(other.shape, logprobs.shape, strict=False)
-        if other.dim() not in (0, logprobs.dim()) or any(size not in (1, wanted) for size, wanted in sizes):
-            raise ValueError(f"{name} has shape {tuple(other.shape)}, but logprobs has {tuple(logprobs.shape)}")
+    check_broadcasts("old_logprobs", old_logprobs, logprobs)
+    check_broadcasts("advantages", advantages, logprobs)
     ratio = (logprobs - old_logprobs.detach()).clamp(max=MAX_EXPONENT).exp()
+    if dual_clip is not None:
+        if check_number("dual_clip", dual_clip) <= 1:
+            raise ValueError(f"dual_clip caps the ratio, so it must be above 1, got {dual_clip}")
+        ratio = torch.where(advantages < 0, ratio.clamp(max=dual_clip), ratio)
     cost = -advantages.detach()
     loss = cost * ratio
     clipped = cost * ratio.detach().clamp(1 - clip_low, 1 + clip_high)

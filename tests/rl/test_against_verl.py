@@ -1,9 +1,16 @@
-"""Estimators, placements, aggregation and importance weights against verl's own functions."""
+"""Estimators, placements, aggregation, importance weights and trust regions against verl's own functions."""
 
 import pytest
 import torch
 
-from megatron_kl import AdaptiveKLController, aggregation_weights, clipped_policy_loss, kl_estimate
+from megatron_kl import (
+    AdaptiveKLController,
+    aggregation_weights,
+    clipped_policy_loss,
+    kl_estimate,
+    sequence_kl_mask,
+    token_kl_mask,
+)
 from megatron_kl.rl.advantages import group_advantages
 from megatron_kl.rl.aggregation import MODES, weighted_sum
 from megatron_kl.rl.policy_loss import ImportanceSampling
@@ -82,3 +89,49 @@ def test_importance_weights(level, kind, threshold):
     weights, clipped = ImportanceSampling(f"{level}-{kind}", 2.0).weights(log_ratio, MASK, Sequences(MASK))
     torch.testing.assert_close(weights, expected)
     assert 0 < clipped.sum() < MASK.sum()
+
+
+def _moved():
+    """Return enough tokens that every mask keeps some and drops some: logprobs, old logprobs, advantages and a mask."""
+    generator = torch.Generator().manual_seed(1)
+    old = -3 * torch.rand(64, 16, generator=generator)
+    steps = torch.linspace(0.05, 1.2, 64)[:, None] * torch.randn(64, 16, generator=generator)
+    mask = torch.arange(16) < torch.randint(1, 17, (64, 1), generator=generator)
+    return (old + steps).clamp(max=-0.01).requires_grad_(), old, torch.randn(64, 16, generator=generator), mask
+
+
+@pytest.mark.parametrize("cap", [1.1, 3.0])
+def test_the_dual_clip(cap):
+    new, old, advantages, mask = _moved()
+    expected, _, _, capped = algos.compute_policy_loss(old, new, advantages, mask, 0.2, 0.2, 0.28, clip_ratio_c=cap)
+    ours = clipped_policy_loss(new, old, advantages, 0.2, 0.28, dual_clip=cap)[mask].mean()
+    assert capped > 0
+    torch.testing.assert_close(ours, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(loss, new) for loss in (ours, expected)))
+
+
+@pytest.mark.parametrize("estimator", ["k2", "k3"])
+@pytest.mark.parametrize("level", ["token", "seq_mean", "seq_sum", "seq_max"])
+def test_masks_by_kl(level, estimator):
+    from verl.trainer.ppo.rollout_corr_helper import compute_rollout_rejection_mask
+
+    new, old, _, mask = _moved()
+    expected, _ = compute_rollout_rejection_mask(new.detach() - old, mask.float(), f"{level}_{estimator}", 0.2)
+    if level == "token":
+        keep = token_kl_mask(new, old, 0.2, estimator=estimator) & mask
+    else:
+        keep = sequence_kl_mask(new, old, 0.2, mask=mask, sequences=None, estimator=estimator, reduction=level[4:])
+    assert torch.equal(keep, expected.bool())
+    assert 0 < keep.sum() < mask.sum()
+
+
+def test_the_mask_of_dppo():
+    from omegaconf import OmegaConf
+
+    new, old, advantages, mask = _moved()
+    config = {"clip_ratio": 0.05, "clip_ratio_low": None, "clip_ratio_high": None, "global_batch_info": {}}
+    loss, _ = algos.get_policy_loss_fn("dppo_kl")(old, new, advantages, mask, config=OmegaConf.create(config))
+    (gradient,) = torch.autograd.grad(loss, new)
+    keep = token_kl_mask(new, old, 0.05, estimator="binary", advantages=advantages) & mask
+    assert torch.equal(keep, gradient != 0)
+    assert 0 < keep.sum() < mask.sum()
