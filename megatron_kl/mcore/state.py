@@ -1,8 +1,9 @@
 """Keep what lasts from one rollout batch to the next: the coefficients, the references and the step."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -24,7 +25,7 @@ from megatron_kl.rl.controllers import (
     step_together,
 )
 from megatron_kl.rl.fraction import Share, draw_share
-from megatron_kl.settings import KLSettings
+from megatron_kl.settings import KLSettings, Unit
 
 _FORMAT_VERSION = 1
 
@@ -57,6 +58,18 @@ class KLState:
     def coefs(self) -> list[float]:
         """Return each domain's coefficient, or the only one."""
         return [domain.controller.value for domain in self.domains] or [self.controller.value]
+
+    def meters(self) -> "KLState":
+        """Return a state that measures as this one does, and neither steers nor keeps anything."""
+        domains = [
+            Domain(name=each.name, controller=self._meter(each.controller), reference=ReferenceState())
+            for each in self.domains
+        ]
+        settings = KLSettings(kl_coef=0, kl_unit=self.settings.kl_unit, kl_rest=self.settings.kl_rest)
+        return KLState(self.chunks, settings, reference=ReferenceState(), domains=domains)
+
+    def _meter(self, like: KLController) -> KLController:
+        return make_meter(dataclasses.replace(self.settings, kl_unit=cast(Unit, like.unit)), self.chunks.world)
 
     def reference_weights(self, *, advance: bool = False) -> AbstractContextManager[None]:
         """Swap the job's own reference in, as `ReferenceState.weights` does."""

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -63,7 +63,8 @@ def _weights(chunks: Chunks, *, kinds: set[str]) -> dict[str, Replicated]:
 class ModelReference(RollingReference):
     """This reference rolls by `settings`, or holds the weights of `checkpoint`: a Megatron or Hugging Face folder.
 
-    `vocab_size` is the true size, where it is known. A checkpoint with fewer tokens is refused.
+    `vocab_size` is the true size, where it is known. A checkpoint with fewer tokens is refused. `others` are the
+    model's earlier references, with which a checkpoint's shares the place where the policy waits.
     """
 
     def __init__(
@@ -74,8 +75,11 @@ class ModelReference(RollingReference):
         checkpoint: str | Path | None = None,
         keep_initial: bool = False,
         vocab_size: int | None = None,
+        others: Iterable["ModelReference"] = (),
     ) -> None:
         self._chunks = chunks
+        if checkpoint is not None:
+            self._lent_backup = next((other._backup for other in others if other._external), None)
         # Frozen parameters are the same at every step, so only another checkpoint needs copies of them.
         self._copied, self._left_out = _kinds(chunks, frozen_too=checkpoint is not None)
         self._tensors = _weights(chunks, kinds=self._copied)

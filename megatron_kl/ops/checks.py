@@ -88,6 +88,8 @@ def check_inputs(request: Request) -> None:
     check_like("ref_logprobs", request.ref_logprobs, "labels", labels)
     check_like("old_logprobs", request.old_logprobs, "labels", labels)
     check_like("temperature", request.temperatures, "labels", labels)
+    check_like("domain_ids", request.domain_ids, "labels", labels, floating=False)
+    check_like("kl_weights", request.kl_weights, "labels", labels, floating=False)
     if request.temperatures is not None and request.temperatures.requires_grad:
         raise ValueError("no gradient flows to temperature: detach it")
     if (request.ref_top_ids is None) != (request.ref_top_logprobs is None):

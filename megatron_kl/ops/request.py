@@ -48,6 +48,8 @@ class Request(NamedTuple):
     ref_top_logprobs: Tensor | None = None
     keep_ids: Tensor | None = None
     keep_offsets: Tensor | None = None
+    domain_ids: Tensor | None = None  # only a regularizer's loss reads this and the next
+    kl_weights: Tensor | None = None
 
     # What a caller may have worked out from those already. With the counts, the host never waits for the device.
     num_scored: int | None = None

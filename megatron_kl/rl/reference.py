@@ -46,6 +46,8 @@ class RollingReference:
         external: The reference isn't one of the policy's steps: the caller fills `snapshots()["0"]`.
     """
 
+    _lent_backup: Snapshot | None = None  # external references take turns, so they can share the policy's copy
+
     @groups.required_with_several_ranks("group")
     def __init__(
         self,
@@ -86,23 +88,25 @@ class RollingReference:
         weights = self._weights
         averaged = self.schedule.ema_decay is not None
         count = self.schedule.depth + self._keep_initial
-        size = (count + 1) * weights.snapshot_bytes()
+        saved = count * weights.snapshot_bytes()  # all but the policy's own copy
         if averaged:
-            size += weights.snapshot_bytes(widen=True)
-        total, per_node = host_memory.check_room(size, folder, group)
-        saved = size - weights.snapshot_bytes()  # all but the policy's own copy
+            saved += weights.snapshot_bytes(widen=True)
+        needs_backup = self._lent_backup is None
+        total, per_node = host_memory.check_room(saved + needs_backup * weights.snapshot_bytes(), folder, group)
         saved_in_all = sum(groups.gather_objects(saved, group))
+        copies = count + needs_backup + averaged
         self.cost = (
-            f"The reference keeps {count + 1 + averaged} copies of the weights in {folder or 'host memory'}: "
+            f"The reference keeps {copies} copies of the weights in {folder or 'host memory'}: "
             f"{host_memory.format_bytes(total)} in all, at most {host_memory.format_bytes(per_node)} on a node. "
             f"They add {host_memory.format_bytes(saved_in_all)} to each checkpoint."
         )
         if groups.rank(group) == 0:
             logger.warning(self.cost)  # at a level that shows without any set-up of logging
         with groups.failing_together(group):
-            slots = [weights.allocate(folder) for _ in range(count + 1)]
+            backup = weights.allocate(folder) if self._lent_backup is None else self._lent_backup
+            slots = [weights.allocate(folder) for _ in range(count)]
             average = weights.allocate(folder, widen=True) if averaged else None
-        return slots[1:], slots[0], average
+        return slots, backup, average
 
     @property
     def source_step(self) -> int | None:

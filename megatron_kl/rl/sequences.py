@@ -78,6 +78,11 @@ class Sequences:
         ids, index = zigzag_positions(boundaries, self._shape.numel(), cp_size, groups.rank(self.cp_group))
         return TokenPlaces(ids=ids.view(self._shape), unsplit=index.view(self._shape), ends=boundaries[1:])
 
+    @property
+    def is_packed(self) -> bool:
+        """Say whether the batch is a pack, and not one sequence a row."""
+        return self._packed is not None
+
     def __len__(self) -> int:
         return self._shape[0] if self._packed is None else len(self._packed) - 1
 

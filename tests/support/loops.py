@@ -103,7 +103,7 @@ class Loop:
             for piece in (p for shard in hf_names.shards_of(entry) for p in hf_names.pieces(shard, architecture)):
                 wanted = expected[piece.name]
                 torch.testing.assert_close(
-                    piece.local.double(), wanted[piece.place], rtol=0, atol=1e-4 * wanted.abs().max().item()
+                    piece.local.cpu().double(), wanted[piece.place], rtol=0, atol=1e-4 * wanted.abs().max().item()
                 )
 
 

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +16,7 @@ from megatron_kl.mcore.head.declared_loss import DeclaredLoss, score_with_declar
 from megatron_kl.mcore.head.lazy_logits import AutogradMode, LazyLogits, NeedsWholeVocabularyError, computed
 from megatron_kl.mcore.head.operands import HeadInput, unrounded
 from megatron_kl.mcore.head.output_layer import defined_by_megatron, projections
+from megatron_kl.mcore.head.pairing import Pairing, Part, score_in_parts
 from megatron_kl.mcore.head.spec import describe_head, why_applied, why_computed
 from megatron_kl.mcore.head.takeover import Takeover
 from megatron_kl.mcore.head.teacher import Teacher
@@ -38,6 +39,8 @@ class Task(NamedTuple):
     keep: Teacher | None = None  # in the reference's pass, where to keep what reaches this head
     loss: DeclaredLoss | None = None  # in a training pass. A head that isn't fused has no use for it.
     with_scores: bool = True
+    pairing: Pairing | None = None  # in a reference's pass on other inputs: its tokens that `request` is about
+    parts: Sequence[Part] | None = None  # in place of `teacher`, from the passes that had a pairing
     fp32_logits: bool = False
 
 
@@ -146,16 +149,17 @@ class Head:
             _check_same_labels(labels, passed_labels)
             _check_keeps_gradient(AutogradMode.now(), at_start=takeover.mode)
             head_input = self._reached(logits, takeover, batch_first=False)
+            if task.pairing is not None:
+                head_input = task.pairing.rows(head_input)
             kept = None if task.keep is None else task.keep.keep(head_input)
             if not task.with_scores:
                 results.append(HeadResult(scores=None, kept=kept))
                 return torch.zeros_like(labels, dtype=torch.float32)
-            head_input = unrounded(head_input) if task.fp32_logits else head_input
             # A declared loss adds to main_grad at once, so it is left out of an attempt that may be repeated.
             may_repeat = takeover.trace is not None and takeover.trace.lacks_columns
-            scores = self.score(head_input, task.request, teacher=task.teacher, loss=None if may_repeat else task.loss)
+            scores = self._score_task(head_input, task._replace(loss=None) if may_repeat else task)
             results.append(HeadResult(scores=scores, kept=kept))
-            return -scores.logprobs
+            return -scores.logprobs if task.pairing is None else torch.zeros_like(labels, dtype=torch.float32)
 
         patches: dict[str, Any] = {"compute_language_model_loss": loss}
         if getattr(self.model, "fuse_linear_cross_entropy", False):  # that kernel would bypass the loss
@@ -176,6 +180,15 @@ class Head:
                 "for its labels. It must do so once, because that is where the tokens are scored."
             )
         return output, results.pop()
+
+    def _score_task(self, head_input: HeadInput, task: Task) -> Scores:
+        if task.pairing is not None:
+            head_input = task.pairing.spread(head_input)
+        if task.fp32_logits:
+            head_input = unrounded(head_input)
+        if task.parts is not None:
+            return score_in_parts(functools.partial(self.score, head_input, loss=task.loss), task.request, task.parts)
+        return self.score(head_input, task.request, teacher=task.teacher, loss=task.loss)
 
     def run_without_loss(self, call: Call) -> HeadInput:
         """Make a call that returns the logits [b, s, V/tp], and return what stands for them."""

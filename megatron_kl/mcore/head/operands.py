@@ -38,3 +38,11 @@ HeadInput = Operands | Tensor
 def unrounded(head_input: HeadInput) -> HeadInput:
     """Use this for logprobs that are compared with a dense divergence's, whose fused head doesn't round its logits."""
     return dataclasses.replace(head_input, fp32_logits=True) if isinstance(head_input, Operands) else head_input
+
+
+def activations(head_input: HeadInput) -> Tensor:
+    return head_input.hidden if isinstance(head_input, Operands) else head_input
+
+
+def with_activations(head_input: HeadInput, values: Tensor) -> HeadInput:
+    return dataclasses.replace(head_input, hidden=values) if isinstance(head_input, Operands) else values

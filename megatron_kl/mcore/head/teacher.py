@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from megatron_kl.mcore.head.operands import HeadInput, Operands, unrounded
+from megatron_kl.mcore.head.operands import HeadInput, Operands, activations, unrounded, with_activations
 from megatron_kl.mcore.head.resplit import Resplit
 
 _BLOCK_TOKENS = 512  # whose logits are split again at a time
@@ -89,16 +89,16 @@ class Teacher:
 
     def keep_rows(self, head_input: HeadInput, tokens: Tensor) -> None:
         """File each row under its `tokens` [b, s], for a host that regroups its rows between passes."""
-        for key, row in zip(_keys(tokens), _activations(head_input).split(1, dim=1), strict=True):
-            self._rows[key] = self.keep(_with_activations(head_input, row))
+        for key, row in zip(_keys(tokens), activations(head_input).split(1, dim=1), strict=True):
+            self._rows[key] = self.keep(with_activations(head_input, row))
 
     def rows(self, tokens: Tensor) -> HeadInput:
         """Return what `keep_rows` has filed for the rows of `tokens`, in their order and on their device."""
         kept = [self._rows[key] for key in _keys(tokens)]
         if len({_head_of(row) for row in kept}) > 1:
             raise ValueError("the reference scored these rows with different heads, so they can't share a micro-batch")
-        rows = [_activations(row).to(tokens.device, non_blocking=True) for row in kept]
-        return _with_activations(kept[0], torch.cat(rows, dim=1))
+        rows = [activations(row).to(tokens.device, non_blocking=True) for row in kept]
+        return with_activations(kept[0], torch.cat(rows, dim=1))
 
 
 def _on_host(tensor: Tensor) -> Tensor:
@@ -108,14 +108,6 @@ def _on_host(tensor: Tensor) -> Tensor:
 
 def _head_of(head_input: HeadInput) -> tuple[int, float, float | None] | None:
     return (id(head_input.weight), head_input.scale, head_input.softcap) if isinstance(head_input, Operands) else None
-
-
-def _activations(head_input: HeadInput) -> Tensor:
-    return head_input.hidden if isinstance(head_input, Operands) else head_input
-
-
-def _with_activations(head_input: HeadInput, values: Tensor) -> HeadInput:
-    return dataclasses.replace(head_input, hidden=values) if isinstance(head_input, Operands) else values
 
 
 def _keys(tokens: Tensor) -> list[bytes]:

@@ -121,6 +121,11 @@ class Chunks:
     def world(self) -> groups.Group:
         return dist.group.WORLD
 
+    @property
+    def microbatch_multiple(self) -> int:
+        """An interleaved schedule takes micro-batches in groups of this many."""
+        return self.config.microbatch_group_size_per_vp_stage if len(self.models) > 1 else 1
+
     def ddp_option(self, name: str) -> bool:
         return bool(getattr(getattr(self.wrapped[0], "ddp_config", None), name, False))
 

@@ -6,6 +6,7 @@ from typing import get_args
 
 from megatron_kl._support import check_choice, check_number, check_temperature
 from megatron_kl.distributed import groups
+from megatron_kl.mcore.domains import DomainSettings
 from megatron_kl.mcore.head.output_layer import defined_by_megatron
 from megatron_kl.mcore.model.chunks import Chunks
 from megatron_kl.ops.divergences import REVERSE_KL
@@ -108,10 +109,11 @@ def term_for_batch(
     return term if precomputed else dataclasses.replace(term, estimator=REVERSE_KL)
 
 
-def check_settings(settings: RegularizerSettings) -> None:
+def check_settings(settings: RegularizerSettings, *, domains: Sequence[DomainSettings] = ()) -> None:
     term = term_of(settings)
     make_schedule(settings)
-    make_controller(settings, None)
+    if not domains:
+        make_controller(settings, None)
     check_choice("kl_reward_level", settings.kl_reward_level, ("token", "sequence"))
     check_choice("kl_source", settings.kl_source, ("learner", "sampler"))
     check_temperature("temperature", settings.temperature)
@@ -130,9 +132,9 @@ def check_settings(settings: RegularizerSettings) -> None:
         )
     correction_of(settings)
     check_fraction(settings.kl_fraction)
-    if settings.kl_fraction != 1 and not settings.uses_kl:
+    if settings.kl_fraction != 1 and not (settings.uses_kl or domains):
         raise ValueError("kl_fraction has no effect with a coefficient of 0: set kl_log_always to measure the KL")
-    check_fraction_fits_placement(settings, coef=settings.kl_coef)
+    check_fraction_fits_placement(settings, coef=max([each.settings.kl_coef for each in domains] or [settings.kl_coef]))
 
 
 def check_plain_loss(plain_loss: str | None, settings: RegularizerSettings) -> None:
@@ -174,6 +176,8 @@ def check_passed_reference(passed: Collection[str], *, term: KLTerm, precomputed
             "ref_precomputed=True goes together with passing ref_logprobs=, or ref_top_ids= and ref_top_logprobs=, "
             "to the model"
         )
+    if precomputed and "ref_inputs" in passed:
+        raise ValueError("ref_inputs are for a reference that runs here, and with ref_precomputed none does")
     if has_logprobs and has_top_k:
         raise ValueError(
             "the forward step passes both ref_logprobs= and ref_top_ids=, and only one can be the reference"

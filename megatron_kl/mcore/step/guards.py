@@ -1,5 +1,7 @@
 """Catch a loop that would train on something other than it seems to. Each error is raised on every rank."""
 
+import dataclasses
+import weakref
 import zlib
 from collections.abc import Sequence
 
@@ -20,12 +22,54 @@ _FULL_PRECISION_FLOOR = 1e-5
 _HALF_PRECISION_FLOOR = 1e-2
 
 
+@dataclasses.dataclass
+class _Use:
+    """All regularizers of one model share this record."""
+
+    batches: int = 0  # that any has opened
+    is_open: bool = False
+    finalised_version: int | None = None
+
+
+_USES: weakref.WeakKeyDictionary[torch.nn.Module, _Use] = weakref.WeakKeyDictionary()
+_ONE_REGULARIZER = "Use one KLRegularizer for a model, with domains= for several teachers."
+
+
 class CallGuard:
-    """Before each training pass and each `step`, the ranks tell each other what they are about to do."""
+    """Before each training pass and each `step`, the ranks tell each other what they are about to do.
+
+    It also keeps two regularizers of one model out of each other's way.
+    """
 
     def __init__(self, chunks: Chunks) -> None:
         self._chunks = chunks
-        self._finalised_version: int | None = None
+        self._use = _USES.setdefault(chunks.models[0], _Use())
+        self._batches_seen = self._use.batches
+
+    def check_alone(self, *, needs_every_batch: bool) -> None:
+        """Refuse to go on beside another regularizer's open batch, or with `needs_every_batch`, after any of its."""
+        if self._batches_seen == self._use.batches:
+            return
+        if self._use.is_open:
+            raise ValueError(f"another KLRegularizer has a rollout batch open on this model. {_ONE_REGULARIZER}")
+        if needs_every_batch:
+            raise ValueError(
+                "another KLRegularizer has trained this model meanwhile, so this one's reference is no longer the "
+                f"step that it should be. {_ONE_REGULARIZER}"
+            )
+
+    def note_batch_opened(self) -> None:
+        self._use.batches += 1
+        self._use.is_open = True
+        self.catch_up()
+
+    def note_batch_closed(self) -> None:
+        if self._batches_seen == self._use.batches:
+            self._use.is_open = False
+
+    def catch_up(self) -> None:
+        """Take the model as it is now, as after loading a checkpoint."""
+        self._batches_seen = self._use.batches
 
     def check_same_on_all_ranks(self, call: int, *, has_changed_mode: bool = False) -> bool:
         """`call` is a minibatch's index, or STEP. Return whether the model has changed its mode on any rank."""
@@ -54,14 +98,14 @@ class CallGuard:
 
     def note_training_pass(self) -> None:
         gradients = self._chunks.grad_buffers() if _why_finalised_once(self._chunks) else []
-        self._finalised_version = gradients[0]._version if gradients else None
+        self._use.finalised_version = gradients[0]._version if gradients else None
 
     def _holds_finalised_gradients(self) -> bool:
-        if self._finalised_version is None:
+        if self._use.finalised_version is None:
             return False
         gradients = self._chunks.grad_buffers()
         # Zeroing them counts as a new version, which spares an ordinary loop a look at their values.
-        return gradients[0]._version == self._finalised_version and any(each.any() for each in gradients)
+        return gradients[0]._version == self._use.finalised_version and any(each.any() for each in gradients)
 
 
 def _check_same_call(*, lowest: int, highest: int) -> None:
@@ -108,15 +152,21 @@ def kl_above_rounding(per_token: list[Tensor], chunks: Chunks, *, num_tokens: in
     return kl if kl > floor else None
 
 
-def check_equal_models_agree(minibatch: MiniBatch, chunks: Chunks) -> None:
-    """The same weights have scored `minibatch` as the reference and as the policy."""
-    per_token = [_divergence(micro) * minibatch.share.weight for micro in minibatch.in_share()]
+def check_equal_models_agree(minibatch: MiniBatch, chunks: Chunks, *, domains: list[int]) -> None:
+    """The same weights have scored these `domains` of `minibatch` as the reference and as the policy."""
+    per_token = [_within(domains, micro, _divergence(micro)) * minibatch.share.weight for micro in minibatch.in_share()]
     if kl := kl_above_rounding(per_token, chunks, num_tokens=minibatch.num_tokens):
         raise ValueError(
             f"the reference has the policy's own weights, yet the KL between them is {kl:.3g}. The model or the "
             "forward step has noise that can't be repeated for the reference, and that would count as divergence. "
             "Draw it from torch's, NumPy's or Python's generator, or from one that a module holds as an attribute."
         )
+
+
+def _within(domains: list[int], micro: MicroBatch, values: Tensor) -> Tensor:
+    if micro.domain_ids is None:
+        return values
+    return sum((torch.where(micro.domain_ids == domain, values, 0) for domain in domains), torch.zeros_like(values))
 
 
 def _divergence(micro: MicroBatch) -> Tensor:

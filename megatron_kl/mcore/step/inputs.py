@@ -6,7 +6,7 @@ A rank's whole rollout batch is checked at once, so that launches and host syncs
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,8 +14,9 @@ from torch import Tensor
 from megatron_kl._limits import MISSING_LOGPROB
 from megatron_kl._support import warn_once
 from megatron_kl.distributed import groups
+from megatron_kl.mcore.domains import NO_KL
 from megatron_kl.mcore.model.intercept import Arguments
-from megatron_kl.mcore.step.microbatch import MicroBatch
+from megatron_kl.mcore.step.microbatch import MicroBatch, View
 from megatron_kl.mcore.step.replay import BATCH_KEYWORDS
 from megatron_kl.ops.checks import check_inputs, check_tail
 from megatron_kl.ops.estimators import check_like
@@ -28,6 +29,7 @@ from megatron_kl.settings import RegularizerSettings
 # Only the training pass takes these, and a pass may supply them instead. So the micro-batch holds them.
 _LOGPROBS = ("ref_logprobs", "sampler_logprobs")
 _HARM = {"ref_logprobs": "The KL would be too high", "sampler_logprobs": "The policy ratio would be too high"}
+_INTEGERS = (torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64)
 _ROUNDING = 1e-4  # of a logprob that should be 0
 
 
@@ -37,7 +39,12 @@ class _Check(NamedTuple):
 
 
 def read_microbatches(
-    calls: Sequence[Arguments], settings: RegularizerSettings, *, vocab_size: int, cp_group: groups.Group
+    calls: Sequence[Arguments],
+    settings: RegularizerSettings,
+    *,
+    vocab_size: int,
+    num_domains: int,
+    cp_group: groups.Group,
 ) -> tuple[list[MicroBatch], bool]:
     """Return the micro-batches, and whether a `loss_mask` holds weights other than 0 and 1.
 
@@ -49,8 +56,12 @@ def read_microbatches(
     tokens = _JoinedCalls(calls)
     logprobs = {name: values for name in _LOGPROBS if (values := tokens.logprobs(name)) is not None}
     checks = [_weights_check(tokens), _labels_check(tokens, vocab_size=vocab_size)]
-    for index, mask in enumerate(tokens.split(tokens.mask)):
-        requests[index] = request = requests[index]._replace(mask=mask)
+    checks += _domain_checks(tokens, num_domains=num_domains)
+    cleaned = {"mask": tokens.mask, "domain_ids": tokens.domain_ids, "kl_weights": tokens.kl_weights}
+    by_call = {name: tokens.split(values) for name, values in cleaned.items() if values is not None}
+    for index in range(len(calls)):
+        own: dict[str, Any] = {name: parts[index] for name, parts in by_call.items()}
+        requests[index] = request = requests[index]._replace(**own)
         if request.gathers_ids():
             gathered, is_valid = arrange_and_validate(request.flattened()._replace(backend=settings.kl_backend))
             requests[index] = request._replace(gathered=gathered)
@@ -76,6 +87,7 @@ def read_microbatches(
         micro = MicroBatch(
             request=request._replace(num_scored=numbers[0][index], num_with_set=num_with_set),
             sequences=Sequences(request.labels, _boundaries(call), cp_group),
+            ref_view=_ref_view(call["ref_inputs"], cp_group),
             ref_logprobs=passed.get("ref_logprobs"),
             sampler_logprobs=passed.get("sampler_logprobs"),
         )
@@ -83,15 +95,32 @@ def read_microbatches(
     return microbatches, bool(failures[0])
 
 
-def _request(call: Arguments, settings: RegularizerSettings, *, vocab_size: int) -> Request:
-    """Check the shapes and dtypes. The request still lacks its mask."""
+def _labels(call: Arguments, *, name: str = "labels") -> Tensor:
     labels = call["labels"]
     if labels.dim() != 2 or labels.is_floating_point():
-        raise ValueError(f"labels must be integers [b, s], got {labels.dtype} {tuple(labels.shape)}")
-    check_like("loss_mask", call["loss_mask"], "labels", labels, floating=False)
+        raise ValueError(f"{name} must be integers [b, s], got {labels.dtype} {tuple(labels.shape)}")
+    check_like("loss_mask", call["loss_mask"], name, labels, floating=False)
+    return labels
+
+
+def _ref_view(ref_inputs: Arguments | None, cp_group: groups.Group) -> View | None:
+    if ref_inputs is None:
+        return None
+    labels = _labels(ref_inputs, name="the labels of ref_inputs")
+    mask = labels != IGNORE_LABEL
+    if ref_inputs["loss_mask"] is not None:
+        mask &= ref_inputs["loss_mask"] != 0
+    return View(labels, mask, Sequences(labels, _boundaries(ref_inputs), cp_group))
+
+
+def _request(call: Arguments, settings: RegularizerSettings, *, vocab_size: int) -> Request:
+    """Check the shapes and dtypes. The request still lacks its mask."""
+    labels = _labels(call)
+    if call["domain_ids"] is not None and getattr(call["domain_ids"], "dtype", None) not in _INTEGERS:
+        raise ValueError("domain_ids must be a tensor of integers [b, s]: each token's place in domains, or -1")
     for name in _LOGPROBS:
         check_like(name, call[name], "labels", labels)
-    inputs = {name: call[name] for name in BATCH_KEYWORDS if name not in _LOGPROBS}
+    inputs = {name: call[name] for name in BATCH_KEYWORDS if name not in (*_LOGPROBS, "ref_inputs")}
     request = Request(labels=labels, temperature=settings.temperature, vocab_size=vocab_size, **inputs)
     check_inputs(request)
     if estimator := settings.kl_estimator:
@@ -126,6 +155,14 @@ class _JoinedCalls:
         self.mask = self.labels != IGNORE_LABEL
         if self.loss_mask is not None:
             self.mask &= self.loss_mask != 0
+        self.has_kl = self.mask
+        self.domain_ids = self.joined("domain_ids", missing=0)
+        if self.domain_ids is not None:
+            self.domain_ids = torch.where(self.mask, self.domain_ids.long(), NO_KL)
+            self.has_kl = self.domain_ids != NO_KL
+        self.kl_weights = self.joined("kl_weights", missing=1)
+        if self.kl_weights is not None:
+            self.kl_weights = torch.where(self.has_kl, self.kl_weights.detach().float(), 0)
 
     def joined(self, name: str, *, missing: int, by_token: Callable[[Tensor], Tensor] | None = None) -> Tensor | None:
         """Return None if no call passes `name`. `by_token` first makes one value for each token."""
@@ -140,9 +177,10 @@ class _JoinedCalls:
         return flattened(parts)
 
     def logprobs(self, name: str) -> Tensor | None:
-        """Return them in fp32, and 0 where masked."""
+        """Return them in fp32, and 0 where they aren't used."""
         values = self.joined(name, missing=0)
-        return None if values is None else torch.where(self.mask, values.detach().float(), 0)
+        is_used = self.has_kl if name == "ref_logprobs" else self.mask
+        return None if values is None else torch.where(is_used, values.detach().float(), 0)
 
     def split(self, flat: Tensor) -> list[Tensor]:
         return split_like(flat, self._shapes)
@@ -172,6 +210,23 @@ def _labels_check(tokens: _JoinedCalls, *, vocab_size: int) -> _Check:
     return _Check(outside.any(), report)
 
 
+def _domain_checks(tokens: _JoinedCalls, *, num_domains: int) -> Iterator[_Check]:
+    def refusing(name: str, values: Tensor, *, is_bad: Tensor, advice: str) -> _Check:
+        def report() -> None:
+            raise ValueError(f"{name} holds {values[is_bad][0].item()} at a scored token, but {advice}")
+
+        return _Check(is_bad.any(), report)
+
+    if (ids := tokens.domain_ids) is not None:
+        if not num_domains:
+            raise ValueError("the forward step passes domain_ids, but the regularizer has no domains")
+        advice = f"the domains are 0 to {num_domains - 1}, and -1 is for no KL"
+        yield refusing("domain_ids", ids, is_bad=(ids < NO_KL) | (ids >= num_domains), advice=advice)
+    if (weights := tokens.kl_weights) is not None:
+        is_bad = ~weights.isfinite() | (weights < 0)
+        yield refusing("kl_weights", weights, is_bad=is_bad, advice="a weight must be finite and at least 0")
+
+
 def _arrange_on_host(request: Request) -> None:
     """There the check raises an error that names the bad value."""
     on_host = (value.cpu() if isinstance(value, Tensor) else value for value in request.flattened())
@@ -192,7 +247,7 @@ def _teacher_checks(tokens: _JoinedCalls) -> Iterator[_Check]:
     largest = tokens.joined("ref_top_ids", missing=0, by_token=lambda ids: ids.amax(-1))
     if largest is not None:
         notice = "ref_top_ids holds nothing but padding at a scored token, so the KL there is 0."
-        yield _Check((tokens.mask & (largest < 0)).any(), functools.partial(warn_once, notice))
+        yield _Check((tokens.has_kl & (largest < 0)).any(), functools.partial(warn_once, notice))
 
 
 def _sets_check(name: str, logprobs: Tensor, *, set_sizes: Tensor) -> _Check:

@@ -1,5 +1,6 @@
 """Call the user's `loss_func` with `current` in place, and add the KL to what it returns."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -7,9 +8,11 @@ import torch
 from torch import Tensor
 
 from megatron_kl.distributed import groups
+from megatron_kl.mcore.domains import NO_KL
 from megatron_kl.mcore.head.declared_loss import DeclaredLoss
 from megatron_kl.mcore.head.head import HeadResult, Task
 from megatron_kl.mcore.model.chunks import Chunks
+from megatron_kl.mcore.step.coefficients import coefficients, weighted
 from megatron_kl.mcore.step.microbatch import Current, MicroBatch, MiniBatch, policy_scores
 from megatron_kl.mcore.step.setup import Setup, policy_task
 from megatron_kl.ops.request import Scores
@@ -25,17 +28,21 @@ class Loss:
 
     Attributes:
         kl_terms: Each micro-batch's part of the aggregated KL, where that is in the loss.
-        coef: Their factor: the coefficient, times the weight that makes up for `kl_fraction`.
+        coef: Their factor: the coefficient, times the weight that makes up for `kl_fraction`. With domains, the
+            coefficients are in the terms.
+        old_and_new: Each micro-batch's old logprobs and this pass's, unless the pass is its own anchor.
     """
 
     def __init__(self, setup: Setup, minibatch: MiniBatch, term: KLTerm, *, on_start_weights: bool) -> None:
         self.kl_terms: list[Tensor] = []
-        self.coef = setup.state.controller.value * minibatch.share.weight
+        self.old_and_new: list[tuple[Tensor, Tensor]] = []
+        self.coef, self._by_domain = coefficients(setup.state)
+        self.coef *= minibatch.share.weight
         self._setup = setup
         self._minibatch = minibatch
         self._term = term
         self._on_start_weights = on_start_weights
-        self._has_kl = term.placement == "loss" and self.coef > 0
+        self._has_kl = term.placement == "loss" and any(setup.state.coefs())
         self._token_counts: list[Tensor] = []  # as the user's loss_func returned them
 
     def tasks(self, *, for_training: bool) -> list[Task]:
@@ -80,8 +87,11 @@ class Loss:
                 return losses.addcmul(scores.kl, weights, value=self.coef)
             return losses
 
-        all_args = (own_weights, micro.weights, self._anchor(micro), micro.importance_weights, *args)
+        all_args = (own_weights, self._kl_weights(micro), self._anchor(micro), micro.importance_weights, *args)
         return DeclaredLoss(per_token, all_args, grad_scale=micro.scale.final_gradient())
+
+    def _kl_weights(self, micro: MicroBatch) -> Tensor:
+        return weighted(micro.weights, micro, by_domain=self._by_domain)
 
     def _anchor(self, micro: MicroBatch) -> Tensor | None:
         """Return the policy ratio's denominator, or None where this pass is its own."""
@@ -96,7 +106,11 @@ class Loss:
         micro = self._minibatch.microbatches[index]
         scores = result.scores
         assert scores is not None
-        self._setup.current = Current(micro, scores, old_logprobs=self._anchor(micro))
+        if micro.domain_ids is not None and scores.kl is not None:
+            scores = dataclasses.replace(scores, kl=torch.where(micro.domain_ids == NO_KL, 0, scores.kl))
+        anchor = self._anchor(micro)
+        self._setup.current = Current(micro, scores, old_logprobs=anchor)
+        is_first = micro.measured is None
         if micro.measured is None:
             micro.measured = policy_scores(
                 micro,
@@ -105,6 +119,8 @@ class Loss:
                 correction=self._setup.correction,
                 on_start_weights=self._on_start_weights,
             )
+        if anchor is not None:
+            self.old_and_new.append((anchor, micro.measured.logprobs if is_first else scores.logprobs.detach().clone()))
         try:
             return loss_func(output, **options)
         finally:
@@ -126,7 +142,7 @@ class Loss:
         scores = result.scores
         assert scores is not None
         if self._has_kl and scores.kl is not None:
-            term = (scores.kl * micro.weights).sum()  # the ops give 0 where masked
+            term = (scores.kl * self._kl_weights(micro)).sum()  # the ops give 0 where masked
             self.kl_terms.append(term.detach())
             loss = loss + term * (self.coef * micro.scale.factor(num_tokens))
         elif self._has_kl or micro.declared is not None or self._setup.plain_loss is not None:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from megatron_kl.mcore.head.operands import HeadInput
+from megatron_kl.mcore.head.pairing import Part
 from megatron_kl.mcore.step.loss_scale import LossScale
 from megatron_kl.mcore.step.replay import BATCH_KEYWORDS, Replay
 from megatron_kl.ops.estimators import check_like
@@ -15,6 +16,14 @@ from megatron_kl.ops.request import Request, Scores
 from megatron_kl.rl.fraction import Share
 from megatron_kl.rl.policy_loss import ImportanceSampling
 from megatron_kl.rl.sequences import Sequences
+
+
+class View(NamedTuple):
+    """A view is the tokens [b, s] that a model reads, as this rank holds them."""
+
+    labels: Tensor
+    mask: Tensor
+    sequences: Sequences
 
 
 class PolicyScores(NamedTuple):
@@ -44,7 +53,7 @@ class MicroBatch:
         sequences: Reductions over whole sequences, packed or not, across context-parallel ranks.
         sampler_logprobs: The sampler's logprobs, if the forward step passed any.
         ref_logprobs: The reference's logprobs. They are None if kl_estimator names full, forward or jsd, if no
-            reference is kept, or if kl_fraction has left this micro-batch out.
+            reference is kept, or if kl_fraction has left this micro-batch out. They are 0 where a token has no KL.
         weights: The sum of weights * x over the optimizer step's micro-batches and ranks aggregates x.
         seq_tokens: For each token, the number of scored tokens in its whole sequence.
     """
@@ -53,12 +62,16 @@ class MicroBatch:
     request: Request
     sequences: Sequences
     sampler_logprobs: Tensor | None = None
+    ref_view: View | None = None  # with ref_inputs
     weights: Tensor = dataclasses.field(init=False)
     seq_tokens: Tensor = dataclasses.field(init=False)
     scale: LossScale = dataclasses.field(init=False)
+    kl_tokens: Tensor | None = None  # with domains, those of `seq_tokens` that have one
+    domain_tokens: Tensor | None = None  # and those that have the token's own
     # The reference's pass sets these, unless the data brought them.
     ref_logprobs: Tensor | None = None
     teacher: HeadInput | None = None  # for a dense divergence
+    parts: list[Part] | None = None  # in its place, with domains or ref_inputs
     initial_logprobs: Tensor | None = None  # those of step 0, with kl_log_initial
     # The first pass on the policy's weights leads to these.
     measured: PolicyScores | None = None
@@ -76,6 +89,11 @@ class MicroBatch:
         """It says which tokens are scored."""
         assert self.request.mask is not None
         return self.request.mask
+
+    @property
+    def domain_ids(self) -> Tensor | None:
+        """These are each token's place in `domains`, and -1 where it has no KL or isn't scored."""
+        return self.request.domain_ids
 
     @property
     def num_scored(self) -> int:

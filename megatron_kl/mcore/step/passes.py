@@ -1,7 +1,7 @@
 """`run_pass`, the one function that runs Megatron's schedule over recorded micro-batches and scores them."""
 
 import functools
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +10,8 @@ from megatron_kl.mcore.head.head import Head, HeadResult, Task
 from megatron_kl.mcore.model.chunks import Chunks
 from megatron_kl.mcore.model.intercept import Call, intercepted
 from megatron_kl.mcore.step.replay import BATCH_KEYWORDS, Replay, placeholder_output
+
+Edit = Callable[[Call], Call]
 
 
 class PassResults(NamedTuple):
@@ -25,6 +27,7 @@ class _Turn(NamedTuple):
     replay: Replay
     data_iterator: Any
     runs_model: bool  # otherwise it only moves the data on
+    edit: Edit | None
 
 
 def run_pass(
@@ -34,6 +37,7 @@ def run_pass(
     tasks: Sequence[Task],
     *,
     only: Sequence[Collection[int]] | None = None,
+    edits: Sequence[Mapping[int, Edit]] | None = None,
     loss: Callable[..., Any] | None = None,
     forward_only: bool = True,
     shares_draws: bool = True,
@@ -46,12 +50,16 @@ def run_pass(
         replays: Their micro-batches go through the pipeline back to back, so that it fills only once.
         tasks: One for each micro-batch that runs, on the stage that has the `head`.
         only: For each replay, the micro-batches to run. By default all do.
+        edits: In place of `only`, what becomes of the model's call in each micro-batch that runs. These may differ
+            between data-parallel ranks, and the forward step gets zeros from the last stage.
         loss: It is called as `loss(index, result, loss_func, output)` in place of the user's `loss_func`. Without it,
             no loss is taken.
         forward_only: As Megatron's schedule takes it.
         shares_draws: Whether `chunks` have the policy's architecture, and so get the policy's random draws.
     """
-    if only is None:
+    if edits is not None:
+        only = edits
+    elif only is None:
         only = [range(replay.num_microbatches) for replay in replays]
     remaining = enumerate(tasks)
     scored: list[HeadResult] = []
@@ -63,20 +71,22 @@ def run_pass(
         if not turn.runs_model:
             with draws.aside():
                 return placeholder_output(call, chunks)
-        call = call.without(BATCH_KEYWORDS)._replace(within=draws.in_model if shares_draws else draws.aside)
+        to_run = call if turn.edit is None else turn.edit(call)
+        to_run = to_run.without(BATCH_KEYWORDS)._replace(within=draws.in_model if shares_draws else draws.aside)
         if head is None or not call.has_head:
-            return call.run()
+            return to_run.run()
         index, task = next(remaining)
         torch._assert_async(
             (call.arguments()["labels"] == task.request.labels).all(),
             "the forward step gave other labels when it was replayed: it must depend on its data iterator alone",
         )
-        output, result = head.run_with_loss(call, task)
+        output, result = head.run_with_loss(to_run, task)
         awaiting_loss.append((index, result))
-        return output
+        return output if turn.edit is None else placeholder_output(call, chunks)
 
     def forward_step(turns: Iterator[_Turn], chunk: Any, *args: Any) -> tuple[Any, Any]:
         nonlocal turn
+        output = None
         for turn in turns:
             with turn.replay.draws.in_forward_step(chunk):
                 output, loss_func = turn.replay.forward_step(turn.data_iterator, chunk, *args)
@@ -91,20 +101,33 @@ def run_pass(
             return output, None
         return output, functools.partial(loss, index, result, loss_func)
 
+    turns_by_chunk = _turns(replays, only, edits, num_chunks=len(chunks.wrapped))
     with intercepted(chunks, call_model), replays[0].schedule_for(chunks) as schedule:
         reports = schedule(
             forward_step_func=forward_step,
-            data_iterator=_turns(replays, only, num_chunks=len(chunks.wrapped)),
+            data_iterator=turns_by_chunk,
             num_microbatches=sum(map(len, only)),
             forward_only=forward_only,
         )
+        if edits is not None:  # a forward step may have collectives, so every rank has to call it equally often
+            for turns, chunk in zip(turns_by_chunk, chunks.wrapped, strict=True):
+                forward_step(turns, chunk)
     return PassResults(reports=reports, scored=scored)
 
 
-def _turns(replays: Sequence[Replay], only: Sequence[Collection[int]], *, num_chunks: int) -> list[Iterator[_Turn]]:
+def _turns(
+    replays: Sequence[Replay],
+    only: Sequence[Collection[int]],
+    edits: Sequence[Mapping[int, Edit]] | None,
+    *,
+    num_chunks: int,
+) -> list[Iterator[_Turn]]:
     """Rewind the replays, and return each chunk's turns."""
     by_chunk: list[list[_Turn]] = [[] for _ in range(num_chunks)]
-    for replay, indices in zip(replays, only, strict=True):
+    for replay, indices, its_edits in zip(replays, only, edits or [{}] * len(replays), strict=True):
         for turns, data_iterator in zip(by_chunk, replay.rewind(), strict=True):
-            turns += [_Turn(replay, data_iterator, runs_model=i in indices) for i in range(replay.num_microbatches)]
+            turns += [
+                _Turn(replay, data_iterator, runs_model=i in indices, edit=its_edits.get(i))
+                for i in range(replay.num_microbatches)
+            ]
     return [iter(turns) for turns in by_chunk]

@@ -1,5 +1,6 @@
 """Turn a batch's KL into penalties on its rewards or advantages."""
 
+import functools
 from collections.abc import Iterable
 from typing import cast
 
@@ -7,7 +8,8 @@ import torch
 from torch import Tensor
 
 from megatron_kl.distributed import groups
-from megatron_kl.mcore.model.chunks import Chunks
+from megatron_kl.mcore.state import KLState
+from megatron_kl.mcore.step.coefficients import coefficients, weighted
 from megatron_kl.mcore.step.inputs import split_like
 from megatron_kl.mcore.step.microbatch import MicroBatch, Penalty
 from megatron_kl.rl.advantages import centred_penalty, masked_totals
@@ -17,7 +19,7 @@ from megatron_kl.settings import RegularizerSettings
 
 
 def place_penalties(
-    microbatches: list[MicroBatch], chunks: Chunks, settings: RegularizerSettings, *, term: KLTerm, coef: float
+    microbatches: list[MicroBatch], state: KLState, settings: RegularizerSettings, *, term: KLTerm
 ) -> None:
     """Give each micro-batch its `penalty`. It is a collective over the last stage's DP and CP ranks."""
     # A batch that is scored again keeps its penalties, which the loop may have taken already.
@@ -27,9 +29,19 @@ def place_penalties(
     masks = [micro.mask for micro in microbatches]
     mask = flattened(masks)
     kl = _measured(microbatches, term, mask=mask, source=settings.kl_source)
+    coef, by_domain = coefficients(state)
+    if by_domain is not None or microbatches[0].request.kl_weights is not None:
+        pairs = zip(microbatches, split_like(kl, masks), strict=True)
+        kl = flattened(weighted(part, micro, by_domain=by_domain) for micro, part in pairs)
     if settings.kl_placement == "advantage":
-        totals = groups.all_reduce(masked_totals(kl, mask), chunks.data_parallel)
-        centred = -coef * centred_penalty(kl, mask, totals).float()
+        domains = [mask]
+        if by_domain is not None:  # each is centred on its own, so that one's coefficient doesn't shift another's
+            ids = _joined(micro.domain_ids for micro in microbatches)
+            domains = [ids == index for index in range(len(state.domains))]
+        totals = torch.stack([masked_totals(kl, domain) for domain in domains])
+        groups.all_reduce(totals, state.chunks.data_parallel)
+        each = (centred_penalty(kl, domain, its_totals) for domain, its_totals in zip(domains, totals, strict=True))
+        centred = -coef * functools.reduce(torch.add, each).float()
         penalties = [Penalty(values=part, per_sequence=False) for part in split_like(centred, masks)]
     else:
         pairs = zip(microbatches, split_like(coef * kl, masks), strict=True)

@@ -1,31 +1,32 @@
 """`KLRegularizer`: KL regularisation for an existing Megatron-Core training loop."""
 
+import types
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from megatron_kl._support import check_integer, warn_once
+from megatron_kl._support import check_integer, check_number, warn_once
 from megatron_kl.distributed import groups
 from megatron_kl.distributed.shared_errors import SharedErrors
 from megatron_kl.mcore import core
+from megatron_kl.mcore.domains import read_domains
 from megatron_kl.mcore.head.head import Head
 from megatron_kl.mcore.model.chunks import Chunks, Model
 from megatron_kl.mcore.model.modes import Modes, in_modes
 from megatron_kl.mcore.model.streams import held_streams, rewound
-from megatron_kl.mcore.reference_state import ReferenceState
 from megatron_kl.mcore.state import KLState
 from megatron_kl.mcore.step import checks
 from megatron_kl.mcore.step.guards import STEP, CallGuard
 from megatron_kl.mcore.step.microbatch import Current, MiniBatch
-from megatron_kl.mcore.step.reference import Context, Reference, ReferenceSource
+from megatron_kl.mcore.step.reference_source import Context, ReferenceSource
+from megatron_kl.mcore.step.references import DOMAIN_SOURCES, References
 from megatron_kl.mcore.step.replay import NothingToScoreError, Replay
 from megatron_kl.mcore.step.rollout_batch import RolloutBatch
 from megatron_kl.mcore.step.setup import Setup
 from megatron_kl.mcore.step.survey import Survey, survey
-from megatron_kl.rl.controllers import KLController, make_controller
+from megatron_kl.rl.controllers import KLController
 from megatron_kl.rl.fraction import Share
-from megatron_kl.rl.schedules import make_schedule
-from megatron_kl.settings import KLSettings, PlainLoss, RegularizerSettings
+from megatron_kl.settings import PlainLoss, RegularizerSettings
 
 
 class KLRegularizer:
@@ -44,6 +45,9 @@ class KLRegularizer:
     After top-p or top-k sampling, the forward step also passes `keep_ids=` and `keep_offsets=`. The policy's and the
     reference's logprobs are then over those sets, and so are the policy ratio and a sampled KL.
 
+    It may also pass `kl_weights=` [b, s] to weight each token's KL, and `ref_inputs=`, the keywords with which the
+    reference is called in place of the policy's.
+
     Args:
         model: This rank's model, or its list of chunks, as passed to the schedule. It is a GPTModel or a HybridModel,
             or a multimodal or PEFT model around one.
@@ -57,6 +61,11 @@ class KLRegularizer:
         ref_context: The reference is the policy inside `with ref_context():`, say with its adapters off.
         ref_precomputed: The forward step passes `ref_logprobs=` [b, s] to the model; or, for full, forward and jsd,
             `ref_top_ids=` and `ref_top_logprobs=` [b, s, K].
+        domains: `{name: {setting: value}}`. A domain may have its own coefficient, target and reference, and what it
+            doesn't set is the regularizer's. The forward step passes `domain_ids=` [b, s], with -1 for no KL.
+        teacher_heads_gib: For full, forward and jsd, several references keep their heads on the device up to this
+            size. The others wait on the host, and come one at a time.
+        kl_old_limit: `past_limit` is set once a training pass finds a larger mean KL to the old policy.
         settings: `kl_coef`, `kl_target` and the other fields of `megatron_kl.settings.RegularizerSettings`.
     """
 
@@ -71,10 +80,17 @@ class KLRegularizer:
         ref_model: Model | None = None,
         ref_context: Context | None = None,
         ref_precomputed: bool = False,
+        domains: Mapping[str, Mapping[str, Any]] | None = None,
+        teacher_heads_gib: float = 4.0,
+        kl_old_limit: float | None = None,
         **settings: Any,
     ) -> None:
         self.settings = RegularizerSettings(**settings)
-        checks.check_settings(self.settings)
+        by_domain = [] if domains is None else read_domains(domains, self.settings, sources=DOMAIN_SOURCES)
+        checks.check_settings(self.settings, domains=by_domain)
+        heads_bytes = check_number("teacher_heads_gib", teacher_heads_gib, allow_zero=True) * 2**30
+        self._old_limit = None if kl_old_limit is None else check_number("kl_old_limit", kl_old_limit)
+        self._is_past_limit = False
         checks.check_plain_loss(plain_loss, self.settings)
         self._chunks = chunks = Chunks(model)
         self._vocab_size = _true_vocab_size(chunks, vocab_size)
@@ -89,11 +105,10 @@ class KLRegularizer:
         source = ReferenceSource(
             checkpoint=ref_checkpoint, model=ref_model, context=ref_context, precomputed=ref_precomputed
         )
-        self._reference = Reference(source, self.settings, policy=chunks, head=head, vocab_size=vocab_size)
-        schedule = None if source.chosen() else make_schedule(self.settings)
-        self._state = KLState(
-            chunks, self.settings, reference=ReferenceState(self._reference.rolling, schedule=schedule)
+        self._references = references = References(
+            source, self.settings, by_domain, policy=chunks, head=head, vocab_size=vocab_size, heads_bytes=heads_bytes
         )
+        self._state = KLState(chunks, self.settings, reference=references.own.state, domains=references.domains)
         self._setup = Setup(
             chunks=chunks,
             head=head,
@@ -102,7 +117,7 @@ class KLRegularizer:
             correction=checks.correction_of(self.settings),
             entropy=entropy,
             plain_loss=plain_loss,
-            reference=self._reference,
+            references=self._references,
             state=self._state,
         )
         self._errors = SharedErrors(chunks.world)
@@ -116,11 +131,30 @@ class KLRegularizer:
     @property
     def controller(self) -> KLController:
         """The controller, whose `value` is the coefficient."""
+        self._check_has_one_controller()
         return self._state.controller
 
     @controller.setter
     def controller(self, controller: KLController) -> None:
+        self._check_has_one_controller()
         self._state.controller = controller
+
+    def _check_has_one_controller(self) -> None:
+        if self._state.domains:
+            raise ValueError("each domain has its own controller: use KLRegularizer.controllers[name]")
+
+    @property
+    def controllers(self) -> Mapping[str, KLController]:
+        """Each domain's controller, by its name."""
+        return types.MappingProxyType({domain.name: domain.controller for domain in self._state.domains})
+
+    @property
+    def past_limit(self) -> bool:
+        """After `train`, whether that pass has found the policy past `kl_old_limit`. It is equal on all ranks.
+
+        The loop then skips the optimizer's step, and leaves its epochs for `step`.
+        """
+        return self._is_past_limit
 
     @property
     def steps_done(self) -> int:
@@ -143,6 +177,8 @@ class KLRegularizer:
         check_integer("num_microbatches", arguments.get("num_microbatches"))
         if forward_only:
             return self._validate(**arguments)
+        if self._old_limit is not None:
+            raise ValueError("kl_old_limit stops the epochs of prepare() and train(), and forward_backward() has none")
         self._check_no_batch_is_open()
         self._guard.check_same_on_all_ranks(0)
         batch = self._open_batch(**arguments)
@@ -157,13 +193,13 @@ class KLRegularizer:
         if not self._is_ours(model):
             schedule = core("pipeline_parallel.schedules").get_forward_backward_func()
             return schedule(forward_only=True, model=model, **arguments)
+        self._guard.check_alone(needs_every_batch=self._references.follow_policy)
         (replay,) = _replays(**arguments)
         try:
             surveyed = self._survey([replay])
         except NothingToScoreError as error:
             warn_once(f"This forward-only pass is Megatron's own, with no temperature and no KL. For those, {error}.")
         else:
-            # Validation data may come without the precomputed reference that the training data has.
             if surveyed.has_reference:
                 self._check_passed_reference(surveyed)
             batch = RolloutBatch(self._setup, surveyed)
@@ -213,9 +249,10 @@ class KLRegularizer:
         self, *, model: Model | None = None, kl_shares: Sequence[Share] | None = None, **arguments: Any
     ) -> RolloutBatch:
         self._check_is_ours(model)
-        if self.controller.value > 0 and not self._reference.is_kept:
+        coef = max(self._state.coefs())
+        if coef > 0 and not self._references.is_kept:
             raise ValueError("no reference was kept, because kl_coef started at 0: set kl_log_always to raise it later")
-        checks.check_fraction_fits_placement(self.settings, coef=self.controller.value)
+        checks.check_fraction_fits_placement(self.settings, coef=coef)
         replays = _replays(**arguments)
         shares = self._shares([replay.num_microbatches for replay in replays], kl_shares)
         surveyed = self._survey(replays)
@@ -227,6 +264,8 @@ class KLRegularizer:
         batch.score_reference(held_out=False, may_stand_in=self._reference_may_stand_in())
         batch.prepare_losses()
         self._batch = batch
+        self._is_past_limit = False
+        self._guard.note_batch_opened()
         return batch
 
     def train(self, minibatch: MiniBatch) -> list[Any]:
@@ -237,6 +276,11 @@ class KLRegularizer:
         batch = self._batch
         if batch is None or minibatch not in batch.minibatches:
             raise RuntimeError("train() takes one of the minibatches that prepare() returned, until step() ends them")
+        if self._is_past_limit:
+            raise RuntimeError(
+                "the policy is past kl_old_limit: leave the epochs when past_limit is set, and call step()"
+            )
+        self._guard.check_alone(needs_every_batch=True)
         self._training_modes = self._chunks.modes()
         index = batch.minibatches.index(minibatch)
         has_changed_mode = self._training_modes != batch.modes
@@ -252,12 +296,14 @@ class KLRegularizer:
             batch.prepare_losses()
         results = batch.train(minibatch)
         self._after_training_pass(minibatch)
+        if self._old_limit is not None:
+            self._is_past_limit = not batch.kl_to_old(latest=True) <= self._old_limit  # also if it is NaN
         return results
 
     def _after_training_pass(self, minibatch: MiniBatch) -> None:
         self._guard.note_training_pass()
         if not self._has_trained:
-            self._reference.check_noise_is_shared(minibatch, self._state)
+            self._references.check_noise_is_shared(minibatch)
         self._has_trained = True
 
     def evaluate(
@@ -279,25 +325,25 @@ class KLRegularizer:
             kl/tokens     how many tokens were scored
             kl/sequences  how many sequences had one
 
-        `kl/initial` and `mismatch/*` are as `step` gives them.
+        `kl/NAME/mean`, `kl/initial` and `mismatch/*` are as `step` gives them.
         """
         self._check_is_ours(model)
         check_integer("num_microbatches", num_microbatches)
-        if not self._reference.is_kept:
+        if not self._references.is_kept:
             raise ValueError("no reference was kept, because kl_coef started at 0: set kl_log_always to evaluate")
+        self._guard.check_alone(needs_every_batch=self._references.follow_policy)
         with self._chunks.without_noise(), rewound(held_streams(self._chunks.modules())):
             surveyed = self._survey(_replays(forward_step_func, data_iterator, num_microbatches, **schedule))
             self._check_batch(surveyed)
             batch = RolloutBatch(self._setup, surveyed)
             batch.score_reference(held_out=True, may_stand_in=self._reference_may_stand_in())
             batch.score_start_weights()
-        # It measures as the controller does, and steers nothing.
-        fixed = KLSettings(kl_coef=0, kl_unit=self.settings.kl_unit, kl_rest=self.settings.kl_rest)
-        meter = make_controller(fixed, self._chunks.world)
-        measured = batch.finish(meter)
+        meters = self._state.meters()
+        measured = batch.finish(meters)
+        means = {name: value for name, value in meters.finish(updated=False).items() if name.endswith("/mean")}
         (minibatch,) = batch.minibatches
         return {
-            "kl/mean": meter.step(update=False),
+            **means,
             "kl/ref_step": None if self._state.rolling is None else self._state.rolling.source_step,
             "kl/tokens": minibatch.num_tokens,
             "kl/sequences": minibatch.num_sequences,
@@ -317,7 +363,11 @@ class KLRegularizer:
             kl/loss      what the KL added to the loss, as a mean over the batch's optimizer steps
             kl/ref_step  the step whose weights were the reference
             kl/initial   with kl_log_initial, k3 to step 0
+            kl/old       after several training passes, their mean k3 from the old policy
             mismatch/*   with the sampler's logprobs, how far those are from the starting weights'
+
+        Each domain has its own kl/NAME/mean, coef, ref_step and controller_input. `kl/mean` is then over the tokens
+        of all domains, and `kl/coef` is None.
         """
         batch = self._batch
         if batch is None or batch.trained == 0:
@@ -327,12 +377,15 @@ class KLRegularizer:
                 f"updated must be True or False, got {updated!r}. It is the first result of a Megatron optimizer's "
                 "step(). With a torch optimizer, call step() with no argument."
             )
+        self._guard.check_alone(needs_every_batch=True)
         if not self._has_one_pass:
             self._guard.check_same_on_all_ranks(STEP)
-        measured = batch.finish(self.controller)
+        measured = batch.finish(self._state)
         num_sequences = sum(minibatch.num_sequences for minibatch in batch.minibatches)
-        metrics = self._state.finish(updated=bool(updated), num_sequences=num_sequences)
-        self._batch = None
+        metrics = self._state.finish(
+            updated=bool(updated), num_sequences=num_sequences, by_domain=batch.sequences_by_domain
+        )
+        self._close_batch()
         return {**metrics, **measured}
 
     def discard(self) -> None:
@@ -340,7 +393,11 @@ class KLRegularizer:
         self._state.discard()
         if self._batch is not None:
             self._batch.release_teacher()
+        self._close_batch()
+
+    def _close_batch(self) -> None:
         self._batch = None
+        self._guard.note_batch_closed()
 
     def sharded_state_dict(
         self, prefix: str = "kl.", sharded_offsets: tuple[Any, ...] = (), metadata: Mapping[str, Any] | None = None
@@ -353,7 +410,8 @@ class KLRegularizer:
     def load_state_dict(self, loaded: Mapping[str, Any]) -> None:
         """Take what `dist_checkpointing.load` made of `sharded_state_dict`. A fixed coefficient keeps its setting."""
         self._state.load_state_dict(loaded)
-        self._batch = None
+        self._close_batch()
+        self._guard.catch_up()
 
     def _shares(self, counts: list[int], drawn: Sequence[Share] | None) -> list[Share]:
         """Return which of each optimizer step's `counts` micro-batches the reference scores."""
@@ -362,12 +420,18 @@ class KLRegularizer:
                 shares = checks.checked_shares(drawn, counts=counts, fraction=self.settings.kl_fraction)
             self._guard.check_same_shares(shares)
             return shares
-        is_interleaved = len(self._chunks.models) > 1
-        multiple = self._chunks.config.microbatch_group_size_per_vp_stage if is_interleaved else 1
+        multiple = self._chunks.microbatch_multiple
         return [self._state.draw_share(count, minibatch=index, multiple=multiple) for index, count in enumerate(counts)]
 
     def _survey(self, replays: list[Replay]) -> Survey:
-        return survey(self._chunks, replays, self.settings, vocab_size=self._vocab_size, errors=self._errors)
+        return survey(
+            self._chunks,
+            replays,
+            self.settings,
+            vocab_size=self._vocab_size,
+            num_domains=len(self._state.domains),
+            errors=self._errors,
+        )
 
     def _reference_may_stand_in(self) -> bool:
         """The first batch runs both passes, to compare them. Within an open batch, the policy may have moved on."""
@@ -383,16 +447,19 @@ class KLRegularizer:
     def _check_no_batch_is_open(self) -> None:
         if self._batch is not None:
             raise RuntimeError("the last rollout batch is still open: call KLRegularizer.step() after the optimizer's")
+        self._guard.check_alone(needs_every_batch=self._references.follow_policy)
 
     def _check_passed_reference(self, surveyed: Survey) -> None:
-        precomputed = self._reference.source.precomputed
+        precomputed = self._references.precomputed
         checks.check_passed_reference(surveyed.passed, term=self._setup.term, precomputed=precomputed)
 
     def _check_batch(self, surveyed: Survey) -> None:
         self._check_passed_reference(surveyed)
+        if self._state.domains and "domain_ids" not in surveyed.passed:
+            raise ValueError("with domains, the forward step passes domain_ids= [b, s] to the model")
         # A loop that masks by labels of -100 may have a batch without any, later on.
         self._has_seen_mask |= surveyed.has_mask
-        if self._reference.is_kept and not self._has_seen_mask:
+        if self._references.is_kept and not self._has_seen_mask:
             raise ValueError(
                 "the model got no loss_mask= and no label of -100, so the KL would cover prompts and padding too. "
                 "Pass the mask of your loss to the model as loss_mask=, also if it is 1 everywhere."

@@ -17,12 +17,17 @@ from megatron_kl.mcore.model.streams import Streams, held_streams
 from megatron_kl.mcore.step.batch_copy import copy_batch
 from megatron_kl.mcore.step.draws import Draws
 from megatron_kl.mcore.step.recording import Recording
+from megatron_kl.mcore.step.views import can_select, check_ref_inputs, in_own_view
 from megatron_kl.ops.request import PER_TOKEN_INPUTS
 
 _NOT_FROM_THE_BATCH = ("labels", "mask", "temperatures", "old_logprobs", "ids")
 # A forward step may pass these to the model. They are meant for us, and the model never sees them.
-BATCH_KEYWORDS = ("sampler_logprobs", *(name for name in PER_TOKEN_INPUTS if name not in _NOT_FROM_THE_BATCH))
-_RECORDED = ("labels", "loss_mask", "packed_seq_params", *BATCH_KEYWORDS)
+BATCH_KEYWORDS = (
+    "sampler_logprobs",
+    "ref_inputs",
+    *(name for name in PER_TOKEN_INPUTS if name not in _NOT_FROM_THE_BATCH),
+)
+_OF_A_VIEW = ("labels", "loss_mask", "packed_seq_params")
 _OUR_KEYWORDS = ("forward_step_func", "data_iterator", "model", "num_microbatches", "forward_only")
 
 
@@ -31,7 +36,12 @@ class NothingToScoreError(ValueError):
 
 
 class Replay:
-    """`schedule` holds the other arguments of Megatron's schedule. Call `record` once, before any pass."""
+    """`schedule` holds the other arguments of Megatron's schedule. Call `record` once, before any pass.
+
+    Attributes:
+        own_views: For each call of a chunk, whether it has `ref_inputs`.
+        can_select: Whether a reference could run each call on some of its sequences alone.
+    """
 
     def __init__(
         self, forward_step: Callable[..., Any], data_iterator: Any, *, num_microbatches: int, schedule: Arguments
@@ -39,6 +49,8 @@ class Replay:
         self.forward_step = forward_step
         self.num_microbatches = num_microbatches
         self.draws = Draws()
+        self.own_views: list[bool] = []
+        self.can_select = True
         sources = data_iterator if isinstance(data_iterator, list) else [data_iterator]
         self._recordings = [Recording(source, reading=self.draws.aside) for source in sources]
         # With first_val_step=False, FP8 layers would keep the weights that they quantised in the pass before.
@@ -59,6 +71,10 @@ class Replay:
 
         def in_place_of_model(call: Call) -> Tensor:
             with self.draws.aside():  # the model's call ends a section, as it does in the other passes
+                self.own_views.append(call.kwargs.get("ref_inputs") is not None)
+                if self.own_views[-1]:
+                    check_ref_inputs(call, ours=BATCH_KEYWORDS)
+                self.can_select &= can_select(in_own_view(call).without(BATCH_KEYWORDS).arguments())
                 if call.has_head:
                     calls.append(_recorded(call.arguments()))
                 return placeholder_output(call, chunks)
@@ -114,8 +130,11 @@ def _recorded(arguments: Arguments) -> Arguments:
         raise NothingToScoreError("the forward step must pass labels= to the model: they are what is scored")
     if arguments.get("output_processor") is not None:
         raise NothingToScoreError("the forward step passes an output_processor, which would replace scoring")
+    recorded = {name: arguments.get(name) for name in (*_OF_A_VIEW, *BATCH_KEYWORDS)}
+    if (ref_inputs := recorded["ref_inputs"]) is not None:
+        recorded["ref_inputs"] = {name: ref_inputs.get(name) for name in _OF_A_VIEW}
     # The forward step may go on to edit these, or fill the same buffers with the next micro-batch.
-    return copy_batch({name: arguments.get(name) for name in _RECORDED})
+    return copy_batch(recorded)
 
 
 def _schedule_of(chunks: Chunks) -> Callable[..., list[Any]]:

@@ -6,7 +6,7 @@ from megatron_kl.mcore.head.head import Head, Task
 from megatron_kl.mcore.model.chunks import Chunks
 from megatron_kl.mcore.state import KLState
 from megatron_kl.mcore.step.microbatch import Current, MicroBatch
-from megatron_kl.mcore.step.reference import Reference
+from megatron_kl.mcore.step.references import References
 from megatron_kl.rl.kl_term import KLTerm
 from megatron_kl.rl.policy_loss import ImportanceSampling
 from megatron_kl.settings import PlainLoss, RegularizerSettings
@@ -21,14 +21,14 @@ class Setup:
     correction: ImportanceSampling | None
     entropy: bool
     plain_loss: PlainLoss | None
-    reference: Reference
+    references: References
     state: KLState
     current: Current | None = None  # while the user's loss_func runs
 
 
 def policy_task(micro: MicroBatch, term: KLTerm) -> Task:
     """Ask for the logprobs, and for a dense divergence if the reference has left its hidden states or its top k."""
-    if micro.teacher is None and micro.request.ref_top_ids is None:
+    if micro.teacher is None and micro.parts is None and micro.request.ref_top_ids is None:
         return Task(micro.request)
     request = micro.request._replace(estimator=term.estimator, jsd_beta=term.jsd_beta, rest=term.rest)
-    return Task(request, teacher=micro.teacher)
+    return Task(request, teacher=micro.teacher, parts=micro.parts)

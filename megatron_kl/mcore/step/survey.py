@@ -13,6 +13,7 @@ from megatron_kl.mcore.model.chunks import Chunks
 from megatron_kl.mcore.model.intercept import Arguments
 from megatron_kl.mcore.model.no_trace import state_restored
 from megatron_kl.mcore.model.streams import model_streams
+from megatron_kl.mcore.step.domain_counts import count_domains
 from megatron_kl.mcore.step.inputs import read_microbatches, split_like
 from megatron_kl.mcore.step.loss_scale import LossScale
 from megatron_kl.mcore.step.microbatch import MicroBatch, MiniBatch
@@ -30,6 +31,12 @@ class Survey(NamedTuple):
     passed: frozenset[str]  # those of BATCH_KEYWORDS that the forward step passes
     has_mask: bool  # whether any micro-batch has a loss_mask, or a label of -100
     has_weighted_mask: bool  # whether any loss_mask holds anything but 0 and 1
+    can_select: bool  # whether a reference could read only some sequences of each micro-batch
+    sequences_by_domain: list[int] | None  # with domain_ids
+
+    @property
+    def has_own_view(self) -> bool:
+        return "ref_inputs" in self.passed
 
     @property
     def has_sampler_logprobs(self) -> bool:
@@ -53,6 +60,7 @@ def survey(
     settings: RegularizerSettings,
     *,
     vocab_size: int,
+    num_domains: int = 0,
     errors: SharedErrors | None = None,
 ) -> Survey:
     """This is a collective of the whole job. `replays` has an entry for each optimizer step.
@@ -69,25 +77,36 @@ def survey(
                 calls = [call for replay in replays for call in replay.record(chunks, streams=streams)]
         except NothingToScoreError as error:
             refusal = str(error)
-        microbatches, has_weights = read_microbatches(calls, settings, vocab_size=vocab_size, cp_group=chunks.cp)
+        microbatches, has_weights = read_microbatches(
+            calls, settings, vocab_size=vocab_size, num_domains=num_domains, cp_group=chunks.cp
+        )
     has_loss_mask = any(call["loss_mask"] is not None for call in calls)
     has_mask = has_loss_mask or any(micro.num_scored < micro.labels.numel() for micro in microbatches)
 
     passing = [sum(call[name] is not None for call in calls) for name in BATCH_KEYWORDS]
-    local = torch.tensor([refusal is not None, has_mask, has_weights, len(calls), *passing], device="cpu")
+    own_views = [has_own for replay in replays for has_own in replay.own_views]
+    is_whole = not all(replay.can_select for replay in replays)
+    flags = [refusal is not None, has_mask, has_weights, is_whole, any(own_views), not all(own_views)]
+    local = torch.tensor([*flags, len(calls), *passing], device="cpu")
     reduced = groups.all_reduce(local.to(chunks.device, non_blocking=True), chunks.world)
-    refusals, masks, weighted_masks, total, *passing = reduced.tolist()
+    refusals, masks, weighted_masks, whole, with_view, without_view, total, *passing = reduced.tolist()
     if refusals:
         raise NothingToScoreError(next(filter(None, groups.gather_objects(refusal, chunks.world))))
     # Ranks that passed different keywords would make different collectives.
     for name, count in zip(BATCH_KEYWORDS, passing, strict=True):
         if 0 < count < total:
             raise ValueError(f"{count} of {total} micro-batches pass {name}: all must, or none, on every rank")
+    if with_view and without_view:
+        raise ValueError("only some pipeline stages pass ref_inputs: all must, since each runs the reference on them")
+    passed = frozenset(itertools.compress(BATCH_KEYWORDS, passing))
+    by_domain = count_domains(microbatches, chunks, num_domains=num_domains) if "domain_ids" in passed else None
     return Survey(
         minibatches=_minibatches(chunks, replays, microbatches, settings),
-        passed=frozenset(itertools.compress(BATCH_KEYWORDS, passing)),
+        passed=passed,
         has_mask=masks > 0,
         has_weighted_mask=weighted_masks > 0,
+        can_select=whole == 0,
+        sequences_by_domain=by_domain,
     )
 
 

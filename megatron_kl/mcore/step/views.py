@@ -1,0 +1,132 @@
+"""Call a reference on other inputs than the policy's: its own `ref_inputs`, or only some of the sequences."""
+
+import dataclasses
+import inspect
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from megatron_kl._support import first_that_applies
+from megatron_kl.mcore.model.intercept import Arguments, Call
+
+# These keywords of a language model are [..., b, s].
+_PER_TOKEN = ("input_ids", "position_ids", "labels", "loss_mask", "padding_mask", "mtp_input_mask")
+_PACK = "packed_seq_params"
+_OFFSETS = ("cu_seqlens_q", "cu_seqlens_kv", "cu_seqlens_q_padded", "cu_seqlens_kv_padded")
+_OF_THE_WHOLE_PACK = ("seq_idx", "tokens_per_sample", "cp_scatter_cache")
+
+
+def _is_option(value: object) -> bool:
+    return value is None or isinstance(value, bool | int | float | str)
+
+
+def in_own_view(call: Call) -> Call:
+    """Return the call that its `ref_inputs` ask for, if it has any. Only options such as None carry over."""
+    given = call.kwargs.get("ref_inputs")
+    if given is None:
+        return call
+    options = {name: value for name, value in call.arguments().items() if _is_option(value)}
+    return call._replace(args=(), kwargs={**options, **given})
+
+
+def check_ref_inputs(call: Call, *, ours: tuple[str, ...]) -> None:
+    """Refuse now what would fail in the middle of a pipeline. `ours` are the keywords that no model takes."""
+    given = call.kwargs["ref_inputs"]
+    if not isinstance(given, Mapping):
+        raise ValueError(f"ref_inputs must be a dictionary of the model's keywords, got a {type(given).__name__}")
+    if name := next((name for name in ours if given.get(name) is not None), None):
+        raise ValueError(f"ref_inputs holds {name}, which describes the policy's tokens: pass it to the model itself")
+    if call.has_head and not isinstance(given.get("labels"), Tensor):
+        raise ValueError("ref_inputs needs its own labels")
+    try:
+        inspect.signature(call.forward).bind(**in_own_view(call).without(ours).kwargs)
+    except TypeError as error:
+        raise ValueError(f"the model can't be called with ref_inputs: {error}") from None
+
+
+def why_shapes_are_fixed(config: Any) -> str | None:
+    """Name the setting, if any, under which every pass needs the policy's shapes."""
+    gathers_tokens = config.expert_model_parallel_size > 1 and config.moe_token_dispatcher_type == "allgather"
+    return first_that_applies(
+        {"tp_comm_overlap": config.tp_comm_overlap, "moe_token_dispatcher_type allgather": gathers_tokens}
+    )
+
+
+def sequences_interact(config: Any) -> bool:
+    """Say whether a sequence's result depends on the others in its micro-batch."""
+    return config.moe_expert_capacity_factor is not None or "sinkhorn" in config.moe_router_load_balancing_type
+
+
+def can_select(arguments: Arguments) -> bool:
+    """Say whether we know how each argument divides by sequence. Of an image's patches, for one, we don't."""
+    pack = arguments.get(_PACK)
+    if pack is not None and pack.qkv_format != "thd":
+        return False
+    is_packed = pack is not None
+    for name, value in arguments.items():
+        if _is_option(value) or name == _PACK:
+            continue
+        is_known = name in _PER_TOKEN or (name == "attention_mask" and not is_packed)
+        if not (is_known and isinstance(value, Tensor) and value.dim() >= 2):
+            return False
+        if is_packed and value.shape[-2] != 1:
+            return False
+    return True
+
+
+class Selection(NamedTuple):
+    """A selection is some of a micro-batch's sequences. It is the same on every pipeline stage.
+
+    Attributes:
+        sequences: Their indices, in order.
+        spans: Where each begins and ends among this rank's flattened tokens.
+        filler: A pack starts with one more sequence of this many tokens a rank, which makes its length divisible.
+        cp_size: So many ranks share each sequence.
+    """
+
+    sequences: list[int]
+    spans: list[tuple[int, int]]
+    filler: int
+    cp_size: int
+
+    def tokens(self) -> Tensor:
+        """Return, on the host, the place in the micro-batch of each selected token."""
+        spans = [torch.arange(begin, end, device="cpu") for begin, end in self.spans]
+        return torch.cat([torch.zeros(self.filler, dtype=torch.long, device="cpu"), *spans])
+
+    def places(self, tokens: Tensor) -> Tensor:
+        """Return where these of the micro-batch's tokens are in the selection."""
+        return torch.searchsorted(self.tokens()[self.filler :], tokens) + self.filler
+
+    def of(self, call: Call) -> Call:
+        """Return the call on these sequences alone."""
+        arguments = call.arguments()
+        pack = arguments.get(_PACK)
+        index = torch.tensor(self.sequences, device="cpu") if pack is None else self.tokens()
+        for name in _PER_TOKEN:
+            if (values := arguments.get(name)) is not None:
+                arguments[name] = _picked(values, index, dim=-2 if pack is None else -1)
+        mask = arguments.get("attention_mask")
+        if mask is not None and len(mask) > 1:
+            arguments["attention_mask"] = _picked(mask, index, dim=0)
+        if pack is not None:
+            arguments[_PACK] = self._of_pack(pack, length=len(index))
+        return call._replace(args=(), kwargs=arguments)
+
+    def _of_pack(self, pack: Any, *, length: int) -> Any:
+        changes: dict[str, Any] = {name: None for name in _OF_THE_WHOLE_PACK if hasattr(pack, name)}
+        if getattr(pack, "total_tokens", None) is not None:
+            changes["total_tokens"] = length * self.cp_size
+        first = [0, self.filler * self.cp_size] if self.filler else [0]
+        for name in _OFFSETS:
+            if (offsets := getattr(pack, name)) is not None:
+                start = torch.tensor(first, dtype=offsets.dtype, device="cpu").to(offsets.device, non_blocking=True)
+                lengths = _picked(offsets.diff(), torch.tensor(self.sequences, device="cpu"), dim=0)
+                changes[name] = torch.cat([start, lengths]).cumsum(0, dtype=offsets.dtype)
+        return dataclasses.replace(pack, **changes)
+
+
+def _picked(values: Tensor, index: Tensor, *, dim: int) -> Tensor:
+    return values.index_select(dim, index.to(values.device, non_blocking=True))
