@@ -34,6 +34,8 @@ def run_snippets(snippets, folder):
 
 def _readers_own(folder, scratch):
     """Return the model, optimizer and data, which the manual leaves to its reader."""
+    from megatron_kl.app.model.build import build_model
+
     loop = Loop(folder, make_rollouts())
     given = loop.arguments(lm_loss)
     batches = [{**batch, "advantages": torch.ones(2, 1)} for batch in given["data_iterator"][0]]
@@ -46,6 +48,8 @@ def _readers_own(folder, scratch):
         "model": loop.model,
         "optimizer": loop.optimizer.megatron,
         "folder": scratch,
+        "checkpoint": folder,
+        "teacher": build_model(folder, loop.layout),
         "data": iter(batches * 9),
         "forward_step": forward_step,
         "shapes": {"seq_length": 1, "micro_batch_size": 1},

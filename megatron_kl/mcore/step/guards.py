@@ -32,7 +32,6 @@ class _Use:
 
 
 _USES: weakref.WeakKeyDictionary[torch.nn.Module, _Use] = weakref.WeakKeyDictionary()
-_ONE_REGULARIZER = "Use one KLRegularizer for a model, with domains= for several teachers."
 
 
 class CallGuard:
@@ -46,30 +45,22 @@ class CallGuard:
         self._use = _USES.setdefault(chunks.models[0], _Use())
         self._batches_seen = self._use.batches
 
-    def check_alone(self, *, needs_every_batch: bool) -> None:
-        """Refuse to go on beside another regularizer's open batch, or with `needs_every_batch`, after any of its."""
-        if self._batches_seen == self._use.batches:
-            return
-        if self._use.is_open:
-            raise ValueError(f"another KLRegularizer has a rollout batch open on this model. {_ONE_REGULARIZER}")
-        if needs_every_batch:
+    def check_alone(self, *, has_open_batch: bool) -> None:
+        """Refuse rollout batches that overlap. A batch left open before this regularizer was made doesn't count."""
+        if self._batches_seen != self._use.batches and (has_open_batch or self._use.is_open):
             raise ValueError(
-                "another KLRegularizer has trained this model meanwhile, so this one's reference is no longer the "
-                f"step that it should be. {_ONE_REGULARIZER}"
+                "another KLRegularizer has a rollout batch on this model at the same time. Use one for a model, with "
+                "domains= for several teachers."
             )
 
     def note_batch_opened(self) -> None:
         self._use.batches += 1
         self._use.is_open = True
-        self.catch_up()
+        self._batches_seen = self._use.batches
 
     def note_batch_closed(self) -> None:
         if self._batches_seen == self._use.batches:
             self._use.is_open = False
-
-    def catch_up(self) -> None:
-        """Take the model as it is now, as after loading a checkpoint."""
-        self._batches_seen = self._use.batches
 
     def check_same_on_all_ranks(self, call: int, *, has_changed_mode: bool = False) -> bool:
         """`call` is a minibatch's index, or STEP. Return whether the model has changed its mode on any rank."""

@@ -78,11 +78,6 @@ class References:
             self.domains.append(Domain(name=name, controller=controller, reference=reference.state))
         self._running = [reference for reference in self._domains_of if reference.is_kept]
 
-    @property
-    def follow_policy(self) -> bool:
-        """Say whether any is made of the policy's own earlier steps."""
-        return any(reference.is_kept and not reference.source.chosen() for reference in self._running)
-
     def assign(self, surveyed: Survey) -> dict[Reference, Assignment] | None:
         """Return what each has to read, or None where the only one reads what the policy does. It is a collective."""
         if self.precomputed or not (self.domains or surveyed.has_own_view):

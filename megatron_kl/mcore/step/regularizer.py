@@ -193,7 +193,7 @@ class KLRegularizer:
         if not self._is_ours(model):
             schedule = core("pipeline_parallel.schedules").get_forward_backward_func()
             return schedule(forward_only=True, model=model, **arguments)
-        self._guard.check_alone(needs_every_batch=self._references.follow_policy)
+        self._guard.check_alone(has_open_batch=self._batch is not None)
         (replay,) = _replays(**arguments)
         try:
             surveyed = self._survey([replay])
@@ -280,7 +280,7 @@ class KLRegularizer:
             raise RuntimeError(
                 "the policy is past kl_old_limit: leave the epochs when past_limit is set, and call step()"
             )
-        self._guard.check_alone(needs_every_batch=True)
+        self._guard.check_alone(has_open_batch=self._batch is not None)
         self._training_modes = self._chunks.modes()
         index = batch.minibatches.index(minibatch)
         has_changed_mode = self._training_modes != batch.modes
@@ -331,7 +331,7 @@ class KLRegularizer:
         check_integer("num_microbatches", num_microbatches)
         if not self._references.is_kept:
             raise ValueError("no reference was kept, because kl_coef started at 0: set kl_log_always to evaluate")
-        self._guard.check_alone(needs_every_batch=self._references.follow_policy)
+        self._guard.check_alone(has_open_batch=self._batch is not None)
         with self._chunks.without_noise(), rewound(held_streams(self._chunks.modules())):
             surveyed = self._survey(_replays(forward_step_func, data_iterator, num_microbatches, **schedule))
             self._check_batch(surveyed)
@@ -377,7 +377,7 @@ class KLRegularizer:
                 f"updated must be True or False, got {updated!r}. It is the first result of a Megatron optimizer's "
                 "step(). With a torch optimizer, call step() with no argument."
             )
-        self._guard.check_alone(needs_every_batch=True)
+        self._guard.check_alone(has_open_batch=self._batch is not None)
         if not self._has_one_pass:
             self._guard.check_same_on_all_ranks(STEP)
         measured = batch.finish(self._state)
@@ -411,7 +411,6 @@ class KLRegularizer:
         """Take what `dist_checkpointing.load` made of `sharded_state_dict`. A fixed coefficient keeps its setting."""
         self._state.load_state_dict(loaded)
         self._close_batch()
-        self._guard.catch_up()
 
     def _shares(self, counts: list[int], drawn: Sequence[Share] | None) -> list[Share]:
         """Return which of each optimizer step's `counts` micro-batches the reference scores."""
@@ -447,7 +446,7 @@ class KLRegularizer:
     def _check_no_batch_is_open(self) -> None:
         if self._batch is not None:
             raise RuntimeError("the last rollout batch is still open: call KLRegularizer.step() after the optimizer's")
-        self._guard.check_alone(needs_every_batch=self._references.follow_policy)
+        self._guard.check_alone(has_open_batch=self._batch is not None)
 
     def _check_passed_reference(self, surveyed: Survey) -> None:
         precomputed = self._references.precomputed

@@ -1,6 +1,7 @@
 """What several teachers read, what they leave alone, and what is refused."""
 
 import functools
+import re
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from megatron_kl import KLRegularizer
 from megatron_kl._support import patched
 from tests.support.loops import zero_loss
 from tests.support.models import VOCAB, load, logprobs
-from tests.support.ranks import on_ranks
+from tests.support.ranks import on_ranks, run, torchrun_command
 from tests.support.teachers import SMALL, TEMPERATURE, Case, TeacherLoop, make_rows
 
 TWO = {"a": {}, "b": {}}
@@ -253,19 +254,17 @@ def test_bad_settings_of_domains_are_refused_at_the_start(tiny):
 def _two_regularizers(case, other):
     loop, first = case.start({})
     make = functools.partial(KLRegularizer, loop.model, vocab_size=VOCAB)
-    with_teacher, with_start = make(ref_checkpoint=other), make()
+    with_teacher = make(ref_checkpoint=other)
     first.forward_backward(**loop.arguments())
     for call in (with_teacher.forward_backward, with_teacher.prepare, with_teacher.evaluate):
-        with pytest.raises(ValueError, match=r"has a rollout batch open.*domains="):
+        with pytest.raises(ValueError, match=r"at the same time.*domains="):
             call(**loop.arguments())
     first.discard()
 
-    # Fixed teachers may take turns. The start of a model that another has trained is gone.
+    # They may take turns.
     with_teacher.forward_backward(**loop.arguments())
     with_teacher.step()
     case.run(loop, first)
-    with pytest.raises(ValueError, match="has trained this model meanwhile"):
-        with_start.evaluate(**loop.arguments())
 
     # A new one replaces one that was left open.
     first.forward_backward(**loop.arguments())
@@ -277,3 +276,12 @@ def _two_regularizers(case, other):
 def test_two_regularizers_on_one_model_work_or_are_refused(tiny):
     case = Case([tiny(**SMALL)], make_rows(2, num_domains=0), {"ref_checkpoint": tiny(**SMALL, drift=0.05)})
     on_ranks(1, _two_regularizers, case, tiny(**SMALL, drift=-0.05))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("recipe", "metrics"), [("domains", 3), ("hint", 1)])
+def test_the_examples_students_learn_from_their_teachers(recipe, metrics):
+    output = run(torchrun_command(2, "examples/teachers.py", recipe)).stdout
+    printed = re.findall(r"mean: (\S+) before, (\S+) after", output)
+    assert len(printed) == metrics
+    assert all(float(before) > 0.5 and float(after) < 0.05 for before, after in printed), printed
