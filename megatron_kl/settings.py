@@ -11,7 +11,8 @@ SCHEDULE_SETTINGS = ("kl_penalty_step_lag", "kl_ref_step", "kl_ref_reset_interva
 
 Unit = Literal["token", "sequence_mean", "sequence_sum"]
 BackendName = Literal["auto", "triton", "native", "torch"]
-Rest = Literal["tail", "renormalize", "truncate"]
+RestWithoutSamples = Literal["tail", "renormalize", "truncate"]
+Rest = Literal[RestWithoutSamples, "sampled"]
 Placement = Literal["loss", "reward", "advantage"]
 RewardLevel = Literal["token", "sequence"]
 PlainLoss = Literal["cross-entropy", "zero"]

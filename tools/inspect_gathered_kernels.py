@@ -63,7 +63,8 @@ def launch_top_k() -> None:
     triton_gathered.bucket_scores(
         PLAIN._replace(**top, estimator="full", rest="truncate"), picked=picked, saved=SAVED_ROWS
     )
-    for request in (PLAIN._replace(estimator="forward", rest="renormalize"), CAPPED._replace(estimator="jsd")):
+    renormalized = PLAIN._replace(estimator="forward", rest="renormalize")
+    for request in (renormalized, CAPPED._replace(estimator="jsd"), PLAIN._replace(estimator="full", rest="sampled")):
         triton_gathered.bucket_grads(request._replace(**top), picked=picked, saved=SAVED_ROWS, upstream=UPSTREAM)
 
 

@@ -27,6 +27,12 @@ def reverse_kl(logprobs: Tensor, ref_logprobs: Tensor, beta: float) -> Terms:
     return Terms(values=values, slopes=values + probabilities)
 
 
+def centered(terms: Terms, logprobs: Tensor, ref_logprobs: Tensor) -> Terms:
+    """Add q - p to the reverse KL's terms, for a sampled rest. ops/gathered/sampled_tail.py says why."""
+    probabilities = logprobs.exp()
+    return Terms(values=terms.values + (ref_logprobs.exp() - probabilities), slopes=terms.values)
+
+
 def forward_kl(logprobs: Tensor, ref_logprobs: Tensor, beta: float) -> Terms:
     ref_probabilities = ref_logprobs.exp()
     return Terms(values=weighted(ref_probabilities, ref_logprobs - logprobs), slopes=-ref_probabilities)

@@ -11,6 +11,7 @@ from megatron_kl.ops.divergences import (
     DEFAULT_BETA,
     RESTS,
     REVERSE_KL,
+    SAMPLED_REST,
     at_beta,
     canonical_estimator,
     check_options,
@@ -28,6 +29,10 @@ _MOST_CAP = 1e18
 _COARSE_TAIL = (
     "ref_top_logprobs are in half precision, so their rounding hides any tail below about 1e-3. "
     "Keep them in fp32, or pass rest='renormalize'."
+)
+KEEP_SETS_HIDE_THE_REST = (
+    "a sampled rest can't go with keep sets: the tokens outside a set are never sampled, so their part of the KL would "
+    "be lost. Sample without top-p and top-k, or take the rest as 'tail'."
 )
 _DETACHED = (
     "The reference requires a gradient, but none flows to it: only the policy is trained. For KL(reference || policy), "
@@ -191,6 +196,9 @@ def _checked_estimator(request: Request, source: SourceSummary) -> str | None:
         raise ValueError(f"ref_softcap caps the reference's logits, so it needs {arguments}")
     if has_logits and has_top_k:
         raise ValueError(f"there is one reference: pass {arguments} or ref_top_ids, and not both")
+    if request.rest == SAMPLED_REST:
+        _check_sampled_rest(request)
+        return REVERSE_KL
     dense = is_dense(estimator)
     if not dense and (has_logits or has_top_k):
         raise ValueError(
@@ -206,3 +214,17 @@ def _checked_estimator(request: Request, source: SourceSummary) -> str | None:
         raise ValueError("old_logprobs weights a sampled estimator, so it needs ref_logprobs")
     check_tail(request.ref_top_logprobs, estimator=estimator, jsd_beta=request.jsd_beta, rest=request.rest)
     return at_beta(estimator, request.jsd_beta) if dense or has_logprobs else None
+
+
+def _check_sampled_rest(request: Request) -> None:
+    if request.ref_top_ids is None:
+        raise ValueError("rest='sampled' needs a top-k reference: ref_top_ids and ref_top_logprobs")
+    if request.ref_logprobs is None:
+        raise ValueError("rest='sampled' needs ref_logprobs, the reference's logprobs of the labels")
+    if request.old_logprobs is None:
+        raise ValueError(
+            "rest='sampled' gives a KL only on labels that were sampled, so it needs old_logprobs, the logprobs with "
+            "which they were drawn"
+        )
+    if request.keep_ids is not None:
+        raise ValueError(KEEP_SETS_HIDE_THE_REST)

@@ -22,7 +22,9 @@ LOW_VAR_CAP = 10.0
 REVERSE_KL = "full"
 FORWARD_KL = "forward"
 DEFAULT_BETA = 0.5
-RESTS = ("tail", "renormalize", "truncate")  # what becomes of the tokens outside a top k; the first by default
+SAMPLED_REST = "sampled"
+# What becomes of the tokens outside a top k. The first is the default.
+RESTS = ("tail", "renormalize", "truncate", SAMPLED_REST)
 _OF_REFERENCE = ("ref_maximum", "ref_total", "ref_target")
 
 
@@ -231,3 +233,5 @@ def check_options(estimator: str, *, jsd_beta: float, rest: str) -> None:
     check_choice("rest", rest, RESTS)
     if rest == "truncate" and has_beta(at_beta(estimator, jsd_beta)):
         raise ValueError("the JSD can't truncate its sum over the top k: take the rest as 'tail' or 'renormalize'")
+    if rest == SAMPLED_REST and at_beta(estimator, jsd_beta) != REVERSE_KL:
+        raise ValueError(f"a sampled rest estimates the reverse KL, so its estimator is {REVERSE_KL}, not {estimator}")

@@ -58,7 +58,7 @@ def score_logits(
     Args:
         logits: This rank's shard [..., V/tp], in fp32, bf16 or fp16. All shards are equally wide.
         labels: Global token ids [...], already shifted. -100 masks a token.
-        ref_logprobs: The reference's logprobs [...], for a sampled estimator.
+        ref_logprobs: The reference's logprobs [...], for a sampled estimator or a sampled `rest`.
         ref_logits: The reference's shard, for "full", "forward" and "jsd". With `vocab_size` and no TP, it may be
             padded to another width than `logits`.
         old_logprobs: The sampling policy's logprobs [...]. See `kl_estimate`.
@@ -81,7 +81,9 @@ def score_logits(
             An id whose logprob is -inf, or -9999 or less, is padding too.
         ref_top_logprobs: Its logprobs of those, over its whole vocabulary. They are taken as given, not tempered.
         rest: What becomes of the other tokens. "tail" makes them one more bucket on both sides, "renormalize" scales
-            both sides to sum to 1 over the K, and "truncate" cuts the sum short, which the JSD refuses.
+            both sides to sum to 1 over the K, and "truncate" cuts the sum short, which the JSD refuses. "sampled"
+            estimates their part of "full" from the label, without bias in value or gradient. It needs `ref_logprobs`,
+            `old_logprobs`, no keep sets, and ids that don't depend on the label: remove one that an engine appended.
         ids: Global ids [..., K], which may repeat. They give `id_logprobs` over the whole vocabulary, with gradient.
             An id of -1 is padding, and gives 0.
         top_k: Gives the policy's `top_ids` and `top_logprobs` [..., K], best first and without gradient. Ties go to

@@ -6,7 +6,15 @@ from typing import get_args
 from torch import Tensor
 
 from megatron_kl._support import check_choice, warn_once
-from megatron_kl.ops.divergences import canonical_estimator, check_options, divergence_of, has_beta, is_dense
+from megatron_kl.ops.divergences import (
+    REVERSE_KL,
+    SAMPLED_REST,
+    canonical_estimator,
+    check_options,
+    divergence_of,
+    has_beta,
+    is_dense,
+)
 from megatron_kl.ops.estimators import kl_estimate
 from megatron_kl.settings import KLSettings, Placement
 
@@ -31,6 +39,9 @@ class KLTerm:
     ) -> "KLTerm":
         """The default estimator is the one with the right gradient in that placement. A useless one gets a warning."""
         check_choice("placement", placement, get_args(Placement))
+        if rest == SAMPLED_REST:
+            _check_sampled_rest(placement=placement, off_policy_ratio=off_policy_ratio)
+            estimator = REVERSE_KL if estimator is None else estimator
         if estimator is None:
             estimator = "k3+" if placement == "loss" else "k1"
         estimator = canonical_estimator(estimator)
@@ -50,6 +61,11 @@ class KLTerm:
         """Return whether it needs the reference's whole distribution, or its top-k. Only a head can then compute it."""
         return is_dense(self.estimator)
 
+    @property
+    def samples_rest(self) -> bool:
+        """Return whether the tokens outside a top-k reference are estimated from the sampled one."""
+        return self.rest == SAMPLED_REST
+
     def ratio_to(self, old_logprobs: Tensor | None) -> Tensor | None:
         """Return the `old_logprobs` to give the ops. Only a sampled estimator in the loss is weighted by the ratio."""
         weighted = self.off_policy_ratio and self.placement == "loss" and not self.dense
@@ -68,3 +84,13 @@ def _check_options(estimator: str, *, jsd_beta: float, rest: str) -> None:
         raise ValueError(f"kl_jsd_beta only applies to kl_estimator jsd, not to {estimator}")
     if rest != KLSettings.kl_rest and not is_dense(estimator):
         raise ValueError(f"kl_rest only applies to a top-k reference with full, forward or jsd, not to {estimator}")
+
+
+def _check_sampled_rest(*, placement: str, off_policy_ratio: bool) -> None:
+    if placement != "loss":
+        raise ValueError(
+            f"kl_rest sampled needs the KL in the loss. In the {placement}, its sum over the top k would give no "
+            "gradient: use k1 there."
+        )
+    if not off_policy_ratio:
+        raise ValueError("kl_rest sampled is unbiased only with its ratio to the sampler: leave kl_off_policy_ratio on")

@@ -31,6 +31,7 @@ ASKS = {
     "tail jsd and all": Ask("tail", "jsd", beta=0.3, **EVERYTHING),
     "renormalized jsd": Ask("renormalize", "jsd"),
     "truncated reverse": Ask("truncate", "full", top_k=11),
+    "sampled rest and all": Ask("sampled rest", "full", **{**EVERYTHING, "keep": False}),
     "ids": Ask("sampled", "k2", ids=True),
     "top k": Ask(top_k=4),
     "keep sets": Ask("sampled", "k2", keep=True, softcap=4.0),
@@ -201,7 +202,13 @@ def _tensor_parallel():
     for name in ("forward and all", "jsd and all", "tail jsd and all"):
         check_logits(Problem(ASKS[name], (2, 2), 18), 32, backend="triton", group=world)
 
-    for name, rounds in {"forward and all": 1, "jsd and all": 2, "tail jsd and all": 1, "keep sets": 1}.items():
+    for name, rounds in {
+        "forward and all": 1,
+        "jsd and all": 2,
+        "tail jsd and all": 1,
+        "keep sets": 1,
+        "sampled rest and all": 1,
+    }.items():
         problem = Problem(ASKS[name], (4, 2), 18)
         hidden, weight = problem.normal(4, 2, 8), problem.normal(8, 8).requires_grad_()
         dense = problem.ask.reference == "dense"
@@ -554,6 +561,8 @@ def check_compiled(name, compiler, lengths=(4,), group=None):
 
 
 @pytest.mark.slow_on_gpu
-@pytest.mark.parametrize("name", ["jsd", "keep sets", "tail jsd and all"])
+@pytest.mark.parametrize(
+    "name", ["jsd", "keep sets", "tail jsd and all", pytest.param("sampled rest and all", marks=pytest.mark.slow)]
+)
 def test_compiled(name):
     check_compiled(name, "aot_eager")

@@ -42,6 +42,15 @@ def top_k_divergence(p, ids, logprobs, estimator, rest="tail", beta=0.5):
     return divergence(picked, q, estimator, beta)
 
 
+def with_sampled_tail(p, ids, logprobs, *, label, ref_logprob, sampler_logprob):
+    """The reverse KL's estimate at one sampled label. Nothing is detached."""
+    given = {int(id_): float(value) for id_, value in zip(ids, logprobs, strict=True) if id_ >= 0}
+    terms = [(id_, q, 1.0) for id_, q in given.items()]
+    if label not in given:
+        terms.append((label, float(ref_logprob), math.exp(-sampler_logprob)))
+    return sum(weight * (p[id_].exp() * (p[id_] - q - 1) + math.exp(q)) for id_, q, weight in terms)
+
+
 def flat_sets(sets):
     offsets = torch.tensor([0, *map(len, sets)]).cumsum(0)
     ids = torch.tensor([id_ for ids in sets for id_ in ids], dtype=torch.int32)
@@ -50,7 +59,7 @@ def flat_sets(sets):
 
 @dataclasses.dataclass
 class Ask:
-    """What a call asks for. `reference` is None, "sampled", "dense", or the `rest` of a top-k one."""
+    """What a call asks for. `reference` is None, "sampled", "dense", the `rest` of a top-k one, or "sampled rest"."""
 
     reference: str | None = None
     estimator: str = "k3"
@@ -96,7 +105,11 @@ class Problem:
             ids = self._ids(6)
             logprobs = self.normal(*shape, vocab + 1).log_softmax(-1).gather(-1, ids.clamp(0, vocab - 1))
             logprobs = logprobs.masked_fill((ids < 0) | (ids >= vocab), math.nan)
-            self.options.update(ref_top_ids=ids.int(), ref_top_logprobs=logprobs, rest=ask.reference)
+            self.options.update(ref_top_ids=ids.int(), ref_top_logprobs=logprobs, rest=ask.reference.split()[0])
+        if ask.reference == "sampled rest":
+            unread = ~self.live | (ids == self.labels[..., None]).any(-1)
+            ref, old = (-1 - self.normal(2, *shape).abs()).masked_fill(unread, math.nan)
+            self.options.update(ref_logprobs=ref, old_logprobs=old)
         self.sets = [[] for _ in self.labels.flatten()]
         if ask.keep:
             for index, label in enumerate(self.labels.flatten().tolist()):
@@ -136,6 +149,10 @@ class Problem:
         elif ask.reference == "dense":
             q = self._logprobs(ref_logits.detach(), where, options.get("ref_softcap"))
             found["kl"] = divergence(p, q, ask.estimator, ask.beta)
+        elif ask.reference == "sampled rest":
+            given = options["ref_top_ids"][where], options["ref_top_logprobs"][where]
+            ref, old = options["ref_logprobs"][where], options["old_logprobs"][where]
+            found["kl"] = with_sampled_tail(p, *given, label=label, ref_logprob=ref, sampler_logprob=old)
         elif ask.reference:
             given = options["ref_top_ids"][where], options["ref_top_logprobs"][where]
             found["kl"] = top_k_divergence(p, *given, ask.estimator, ask.reference, ask.beta)

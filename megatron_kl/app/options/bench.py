@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from megatron_kl._support import check_choice, check_integer
 from megatron_kl.flags import flag
-from megatron_kl.settings import Rest, option
+from megatron_kl.settings import RestWithoutSamples, option
 
 BENCH_SIZES = ("tokens", "vocab", "hidden")
 _OP_DEFAULTS = {"tokens": 1024, "vocab": 151936, "hidden": 4096, "dtypes": "bf16", "estimator": "k3"}
@@ -51,7 +51,7 @@ class BenchOptions:
     backend: str = option("auto", "our ops' back end, or several with commas between; the first is the baseline")
     jsd_beta: float | None = option(None, "the reference's weight in --estimator jsd; by default 0.5")
     ref_top_k: int | None = option(None, "give full, forward or jsd only the reference's top K logprobs")
-    rest: Rest | None = option(None, "what becomes of the tokens outside --ref-top-k; by default tail")
+    rest: RestWithoutSamples | None = option(None, "what becomes of the tokens outside --ref-top-k; by default tail")
     keep_size: int | None = option(None, "score each token over a keep set, drawn with this mean size, at most V")
     top_k: int | None = option(None, "add a row of ours that also finds the policy's top K")
     entropy: bool = option(True, "run the rows that compute the entropy too")

@@ -6,7 +6,7 @@ from typing import Literal
 from megatron_kl._support import check_integer, check_number, check_temperature
 from megatron_kl.app.model.layout import Layout
 from megatron_kl.flags import flag
-from megatron_kl.settings import KLSettings, Rest, option
+from megatron_kl.settings import KLSettings, RestWithoutSamples, option
 
 
 def _require(options: object, *names: str) -> None:
@@ -46,7 +46,9 @@ class ScoreOptions(JobOptions):
     kl_estimator: str = option("full", "what the field kl holds: full (also called reverse), forward or jsd")
     kl_jsd_beta: float = option(KLSettings.kl_jsd_beta, "the reference's share of jsd's mixture")
     ref_top_k: int | None = option(None, "add the reference's likeliest N tokens, which train takes as its teacher")
-    kl_rest: Rest = option(KLSettings.kl_rest, "with --ref-top-k, what becomes of the other tokens in ref_top_kl")
+    kl_rest: RestWithoutSamples = option(
+        KLSettings.kl_rest, "with --ref-top-k, what becomes of the other tokens in ref_top_kl"
+    )
 
     def check(self) -> None:
         super().check()

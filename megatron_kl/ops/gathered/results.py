@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
-from megatron_kl.ops.divergences import is_dense
+from megatron_kl.ops.divergences import SAMPLED_REST, is_dense
 from megatron_kl.ops.gathered.arrange import arranged
+from megatron_kl.ops.gathered.sampled_tail import sampled_tail
 from megatron_kl.ops.kernels.contract import NO_COLUMN
 from megatron_kl.ops.kernels.gathered_contract import gathered_of
 from megatron_kl.ops.request import Request, Scores
@@ -43,10 +44,13 @@ def make_scores(request: Request, outputs: Outputs, shape: torch.Size) -> Scores
         logprobs = _logprobs(request, outputs, logits=outputs.top_logits).detach()
         top_ids = _as_result(outputs.top_ids, outputs.live, shape)
         top_logprobs = _as_result(logprobs.float(), outputs.live, shape)
+    kl = outputs.kl
+    if request.rest == SAMPLED_REST:
+        kl = kl + sampled_tail(request, outputs.logprobs)
     return Scores(
         logprobs=outputs.logprobs.view(shape),
         entropy=outputs.entropy.view(shape) if request.entropy else None,
-        kl=outputs.kl.view(shape) if request.estimator else None,
+        kl=kl.view(shape) if request.estimator else None,
         mask=outputs.live.view(shape),
         id_logprobs=id_logprobs,
         top_ids=top_ids,

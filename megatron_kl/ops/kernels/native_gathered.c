@@ -9,7 +9,7 @@
 // In the order of CHECKS, BUCKET_DIVERGENCES and RESTS.
 enum { TOP_IDS, FIRST_OFFSET, LAST_OFFSET, OFFSETS, KEEP_IDS, IDS, LABEL, MASS, REPEAT, CHECKS };
 enum { REVERSE_KL, FORWARD_KL, JSD };
-enum { TAIL, RENORMALIZE, TRUNCATE };
+enum { TAIL, RENORMALIZE, TRUNCATE, SAMPLED };
 
 // ---- Arguments. Each struct has a twin in native_gathered.py.
 
@@ -451,7 +451,7 @@ static BucketTerm bucket_term(const Tokens *tokens, const Buckets *buckets, doub
     if (buckets->divergence == FORWARD_KL) return (BucketTerm){weighted(q, ref_logprob - logprob), -q};
     if (buckets->divergence == REVERSE_KL) {
         const double value = weighted(p, logprob - ref_logprob);
-        return (BucketTerm){value, value + p};
+        return buckets->rest == SAMPLED ? (BucketTerm){value + (q - p), value} : (BucketTerm){value, value + p};
     }
     if (logprob < buckets->floor) logprob = buckets->floor;
     if (ref_logprob < buckets->floor) ref_logprob = buckets->floor;

@@ -299,6 +299,8 @@ def _buckets(request: Request, *, picked: Tensor, saved: Tensor) -> _Buckets:
         compared = torch.nn.functional.pad(_renormalized(z[:, :top]), (0, 2), value=-math.inf)
         ref_logprobs = _renormalized(ref_logprobs)
     terms = divergence.on_buckets(compared[:, :top], ref_logprobs, request.jsd_beta)
+    if request.rest == "sampled":
+        terms = buckets.centered(terms, compared[:, :top], ref_logprobs)
     kl = terms.values.sum(1)
     slopes = torch.nn.functional.pad(terms.slopes, (0, 2))
     total_slope = slopes.sum(1)

@@ -371,11 +371,14 @@ def _buckets(token, slots, softcap, TOP: tl.constexpr):
 
 
 @triton.jit
-def _bucket_term(logprob, ref_logprob, ref_share, policy_share, DIVERGENCE: tl.constexpr):
+def _bucket_term(logprob, ref_logprob, ref_share, policy_share, DIVERGENCE: tl.constexpr, REST: tl.constexpr):
     """Return a bucket's term of the divergence, and its slope by `logprob`. ops/buckets.py has the same formulas."""
     p = tl.exp(logprob)
     q = tl.exp(ref_logprob)
-    if DIVERGENCE == "full":
+    if REST == "sampled":
+        slope = _rescale(logprob - ref_logprob, p)
+        value = slope + (q - p)
+    elif DIVERGENCE == "full":
         value = _rescale(logprob - ref_logprob, p)
         slope = value + p
     elif DIVERGENCE == "forward":
@@ -441,7 +444,7 @@ def buckets_kernel(
         mass = 1 - tl.exp(ref_top)
         is_empty = (tl.sum(counts, 0) == vocab_size) | ((tail == NOTHING) & (mass < ROUNDING))
         ref_tail = tl.where(is_empty, NOTHING, tl.log(tl.where(mass > 0, mass, LOST_TAIL)))
-        tail_value, tail_slope = _bucket_term(tail - normalizer, ref_tail, ref_share, policy_share, DIVERGENCE)
+        tail_value, tail_slope = _bucket_term(tail - normalizer, ref_tail, ref_share, policy_share, DIVERGENCE, REST)
 
     logprobs = tl.zeros([BLOCK], tl.float64)
     entropies = logprobs
@@ -454,7 +457,7 @@ def buckets_kernel(
         logprobs += tl.where(ids == label, logprob, 0.0)
         entropies += _rescale(tl.where(slots == TOP + 1, others_entropy, 0.0) - logprob, tl.exp(logprob))
         compared = tl.where(slots < TOP, z - shift, NOTHING)
-        value, term_slope = _bucket_term(compared, ref - ref_shift, ref_share, policy_share, DIVERGENCE)
+        value, term_slope = _bucket_term(compared, ref - ref_shift, ref_share, policy_share, DIVERGENCE, REST)
         values += value
         slopes += term_slope
     entropy = tl.sum(entropies, 0)
@@ -482,7 +485,7 @@ def buckets_kernel(
                 grad += _wide(tl.load(grad_normalizer + row * normalizer_stride)) * p
             if grad_kl is not None:
                 compared = tl.where(slots < TOP, z - shift, NOTHING)
-                value, term_slope = _bucket_term(compared, ref - ref_shift, ref_share, policy_share, DIVERGENCE)
+                value, term_slope = _bucket_term(compared, ref - ref_shift, ref_share, policy_share, DIVERGENCE, REST)
                 own_slope = tl.where(slots < TOP, term_slope, tl.exp(z - _or_zero(tail)) * tail_slope)
                 share = tl.exp(compared) if REST == "renormalize" else p
                 grad += _wide(tl.load(grad_kl + row * kl_stride)) * (own_slope - share * total_slope)
