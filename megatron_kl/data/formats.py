@@ -29,6 +29,7 @@ class ReadOptions:
     # if it has no reward. Beside a reward they are as likely the sampler's own.
     teacher: str | None = None
     uses_reference: bool = True  # if not, a file's own reference may be unusable
+    samples_rest: bool = False  # whether the teacher also has to give its logprob of each response token
 
 
 class Shape(NamedTuple):
@@ -123,9 +124,8 @@ def _teachers_answer(answer: Record, fields: Fields, options: ReadOptions) -> Fi
     by_kind.pop("generated", None)
     if teacher.choose(answer, by_kind, str(options.teacher)) is None:
         return {}
-    return teacher.fields_from_scored_rollout(
-        answer, by_kind["prompt"], prompt=fields["prompt_ids"], response=fields["response_ids"]
-    )
+    read = teacher.fields_for_sampled_rest if options.samples_rest else teacher.fields_from_scored_rollout
+    return read(answer, by_kind["prompt"], prompt=fields["prompt_ids"], response=fields["response_ids"])
 
 
 def _is_engines(record: Record) -> bool:
@@ -176,6 +176,11 @@ def _generation(record: Record, options: ReadOptions) -> Fields:
         return fields
     by_kind = sglang.top_logprobs(record) if is_sglangs else vllm.top_logprobs(record, mode=mode)
     kind = teacher.choose(record, by_kind, str(options.teacher))
+    if kind is not None and options.samples_rest:
+        raise record.error(
+            "--kl-rest sampled needs the student's samples with their logprobs, and this is only the teacher's "
+            "response. Let the teacher score those samples, and put its prompt_logprobs or meta_info into their rows."
+        )
     if kind == "generated":
         temperature = record.number("temperature") if "temperature" in record else options.temperature
         fields.update(teacher.fields_from_generated(by_kind[kind], temperature=temperature))

@@ -126,7 +126,8 @@ def _rollout(record: Record, vocab_size: int | None, options: formats.ReadOption
     with contextlib.nullcontext() if options.uses_reference else contextlib.suppress(ValueError):
         ref_top = read_top_logprobs(record, mask, vocab_size)
     ref_logprobs = None
-    with contextlib.nullcontext() if options.uses_reference and ref_top is None else contextlib.suppress(ValueError):
+    uses_logprobs = options.uses_reference and (ref_top is None or options.samples_rest)
+    with contextlib.nullcontext() if uses_logprobs else contextlib.suppress(ValueError):
         ref_logprobs = _ref_logprobs(record, mask, keep_sets, measured=measured)
     reward, temperature = (record.number(name) if name in record else None for name in ("reward", "temperature"))
     truncated = as_bit(record.get("truncated"))

@@ -238,3 +238,33 @@ def test_a_kind_of_top_logprobs_that_was_asked_for_must_be_there(tmp_path):
     for row in (CHAT, IDS):
         with pytest.raises(ValueError, match="line 1: --teacher-logprobs is prompt"):
             read(tmp_path, row, teacher="prompt")
+
+
+@pytest.mark.parametrize("name", ["ours-with-vllms", "ours-with-sglangs", "slime"])
+def test_for_a_sampled_rest_a_teacher_also_gives_each_tokens_logprob(tmp_path, name):
+    (rollout,) = read(tmp_path, SCORED[name], samples_rest=True)
+    assert (teacher_of(rollout), rollout.ref_logprobs) == (TEACHER, [-0.5, -3])
+
+
+@pytest.mark.parametrize("ranks", [(1, 2, 2), (5, 2, 2), (2, 2, 7), (None, None, None)])
+def test_for_a_sampled_rest_the_token_that_vllm_appended_is_removed(tmp_path, ranks):
+    """k is 1. One position shows that: by having one entry, or by a rank past its entries."""
+    scores = [None]
+    for token, rank in zip([2, 3, 4], ranks, strict=True):
+        is_best = rank == 1 or (rank is None and token == 2)
+        best = {} if is_best else {"9": {"logprob": -1.0, "rank": rank and 1}}
+        scores.append({str(token): {"logprob": -1.0, "rank": rank}, **best})  # a tie, as bf16 makes many
+    (rollout,) = read(tmp_path, {**IDS, "prompt_logprobs": scores}, samples_rest=True)
+    assert (teacher_of(rollout), rollout.ref_logprobs) == ([{9: -1}, {9: -1}], [-1, -1])
+
+
+@pytest.mark.parametrize("row", [*GENERATED.values(), SCORED["vllm-chat"], SCORED["sglang"]])
+def test_a_teachers_response_alone_has_no_samples_for_a_sampled_rest(tmp_path, row):
+    with pytest.raises(ValueError, match="line 1: --kl-rest sampled needs the student's samples"):
+        read(tmp_path, row, samples_rest=True)
+
+
+def test_for_a_sampled_rest_vllms_lists_must_be_as_it_wrote_them(tmp_path):
+    scores = [None, *({str(id_): {"logprob": -2.0} for id_ in ids} for ids in ([2], [3, 5, 6], [4]))]
+    with pytest.raises(ValueError, match="line 1: prompt_logprobs has lists of many lengths"):
+        read(tmp_path, {**IDS, "prompt_logprobs": scores}, samples_rest=True)

@@ -16,7 +16,7 @@ def _known_counts():
     from tests.ops.test_distillation import ASKS, check_hidden, counts_of
     from tests.support.distillation import Problem
 
-    for name in ("keep sets", "keep sets and all", "tail forward"):
+    for name in ("keep sets", "keep sets and all", "tail forward", "sampled rest and all"):
         problem = Problem(ASKS[name], (3, 2), 21)
         given = counts_of(problem)
         with counting() as counts:

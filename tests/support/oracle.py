@@ -36,6 +36,13 @@ def _on_top_k(p, ids, q, rest):
     return p, q
 
 
+def _with_sampled_rest(p, ids, q, token, ref_logprob, sampler_logprob):
+    """One token's estimate of the reverse KL. Nothing is detached."""
+    terms = {token: (ref_logprob, math.exp(-sampler_logprob))}
+    terms |= {id_: (value, 1) for id_, value in zip(ids, q, strict=True) if id_ >= 0}
+    return sum(weight * (p[id_].exp() * (p[id_] - q - 1) + math.exp(q)) for id_, (q, weight) in terms.items())
+
+
 def _aggregate(values, mode, norm_length):
     values = [value for value in values if len(value)]
     if mode == "token-mean":
@@ -159,11 +166,10 @@ class Oracle:
     def _score(self, model, row):
         """(log p over the vocabulary, the token's logprob over its keep set), at the scored tokens."""
         if model is None:
-            return [
-                top
-                for *top, live in zip(row["ref_top_ids"], row["ref_top_logprobs"], row["loss_mask"], strict=True)
-                if live
-            ], None
+            names = ["ref_top_ids", "ref_top_logprobs"]
+            if self.option("kl_rest") == "sampled":
+                names += ["response_ids", "ref_logprobs", "logprobs"]
+            return [top for *top, live in zip(*map(row.get, names), row["loss_mask"], strict=True) if live], None
         everything = distributions(model, row, self.option("temperature", 1.0))[:, : self.vocab_size].log_softmax(-1)
         chosen = everything.gather(1, torch.tensor(row["response_ids"])[:, None])[:, 0]
         if "keep_ids" in row:
@@ -173,6 +179,8 @@ class Oracle:
 
     def _kl(self, policy, reference):
         beta = self.option("kl_jsd_beta", 0.5)
+        if self.option("kl_rest") == "sampled":
+            return torch.stack([_with_sampled_rest(p, *top) for p, top in zip(policy[0], reference[0], strict=True)])
         if self.top_k:
             rest = self.option("kl_rest", "tail")
             pairs = [_on_top_k(p, *top, rest) for p, top in zip(policy[0], reference[0], strict=True)]

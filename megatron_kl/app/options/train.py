@@ -170,7 +170,7 @@ class TrainOptions(RegularizerSettings, PromptOptions, JobOptions):
         if self.group_size is None:
             values["group_size"] = 1 if distils and self.prompts is not None else 4
         if (distils or exact) and self.kl_estimator is None and self.kl_placement == "loss":
-            values["kl_estimator"] = "forward" if distils and self.prompts is None else "full"
+            values["kl_estimator"] = "forward" if distils and self.prompts is None and not self.samples_rest else "full"
         if self.lr_decay_style != "constant" and self.lr_decay_iters is None:
             values["lr_decay_iters"] = self.steps  # so that a resume with other --steps names the new curve
         if distils and values["kl_coef"] == 0:
@@ -178,6 +178,11 @@ class TrainOptions(RegularizerSettings, PromptOptions, JobOptions):
         if distils and self.kl_reward_level == "sequence":
             raise ValueError("--kl-reward-level sequence needs rewards, whose groups give it a baseline")
         return dataclasses.replace(self, **values)
+
+    @property
+    def samples_rest(self) -> bool:
+        """Return whether the tokens outside a teacher's top k are estimated from the sampled one."""
+        return self.kl_rest == "sampled"
 
     @property
     def truncates(self) -> bool:

@@ -1,13 +1,17 @@
-"""Choose and check the reference that a file of rollouts brings along: each token's logprob, or a teacher's top-k."""
+"""Choose and check the reference that a file of rollouts brings along: its logprobs, its top k, or both."""
 
 import math
 from collections.abc import Sequence
 
+import numpy as np
+
+from megatron_kl._limits import MAX_DISAGREEMENT
 from megatron_kl.app.model.folder import ModelFiles
 from megatron_kl.app.model.vocabulary import tokenizer_fingerprint
 from megatron_kl.app.options import TrainOptions
 from megatron_kl.data.rollouts import Rollout
 from megatron_kl.flags import flag
+from megatron_kl.ops.checks import KEEP_SETS_HIDE_THE_REST
 from megatron_kl.ops.divergences import is_dense
 from megatron_kl.settings import SCHEDULE_SETTINGS
 
@@ -19,21 +23,28 @@ def other_reference(options: TrainOptions) -> str | None:
     return next((flag(name) for name in ("ref_model", *SCHEDULE_SETTINGS) if getattr(options, name) is not None), None)
 
 
-def reference_field(rollouts: Sequence[Rollout], options: TrainOptions, model: ModelFiles) -> str | None:
-    """Return which of "ref_logprobs" and "ref_top_ids" the run uses, if any, and check every rollout for it."""
+def reference_fields(rollouts: Sequence[Rollout], options: TrainOptions, model: ModelFiles) -> list[str]:
+    """Return which of "ref_logprobs" and "ref_top_ids" the run uses, if any, and check every rollout for them."""
     has_logprobs = options.uses_kl and any(rollout.ref_logprobs is not None for rollout in rollouts)
     has_top = any(rollout.ref_top is not None for rollout in rollouts)
     if not options.precomputed_reference or not (has_logprobs or has_top):
-        return None
+        return []
     if other := other_reference(options):
         raise ValueError(
             f"{other} conflicts with the {'ref_logprobs' if has_logprobs else 'ref_top_logprobs'} in "
             f"{options.rollouts}: leave it out, or pass --no-precomputed-reference"
         )
+    if options.samples_rest:
+        if not has_top:
+            raise ValueError(f"--kl-rest sampled needs a teacher's top logprobs, and {options.rollouts} has none")
+        _check_top(rollouts, options, model)
+        for rollout in rollouts:
+            _check_sampled_rest(rollout)
+        return ["ref_top_ids", "ref_logprobs"]
     dense = options.kl_placement == "loss" if options.kl_estimator is None else is_dense(options.kl_estimator)
     if dense and has_top:
         _check_top(rollouts, options, model)
-        return "ref_top_ids"
+        return ["ref_top_ids"]
     if not has_logprobs:
         raise ValueError(
             f"{options.rollouts} has a teacher's top-k, which needs --kl-estimator forward, reverse or jsd in the loss"
@@ -51,7 +62,7 @@ def reference_field(rollouts: Sequence[Rollout], options: TrainOptions, model: M
             "lacks the sampler's logprobs. If it did sample them, pass --kl-estimator k3+. If not, pass --ref-model "
             "and --no-precomputed-reference."
         )
-    return "ref_logprobs"
+    return ["ref_logprobs"]
 
 
 def _check_logprobs(rollouts: Sequence[Rollout], options: TrainOptions) -> None:
@@ -83,3 +94,23 @@ def _check_top(rollouts: Sequence[Rollout], options: TrainOptions, model: ModelF
             raise ValueError(
                 f"{rollout.where}: the teacher's logprobs were made with another tokenizer than that of {model.name}"
             )
+
+
+def _check_sampled_rest(rollout: Rollout) -> None:
+    assert rollout.ref_top is not None
+    if rollout.keep_sets is not None:
+        raise ValueError(f"{rollout.where}: {KEEP_SETS_HIDE_THE_REST}")
+    if rollout.logprobs is None:
+        raise ValueError(
+            f"{rollout.where}: {rollout.logprobs_fault or 'the sampler logprobs are missing'}. --kl-rest sampled gives "
+            "a KL only on sampled tokens, and needs the logprobs with which they were drawn."
+        )
+    if rollout.ref_logprobs is None:
+        raise ValueError(f"{rollout.where}: --kl-rest sampled needs ref_logprobs, the teacher's logprob of each token")
+    is_token = rollout.ref_top.ids == np.array(rollout.response_ids)[:, None]
+    gaps = np.abs(rollout.ref_top.logprobs - np.array(rollout.ref_logprobs)[:, None])
+    if (differs := (is_token & (gaps > MAX_DISAGREEMENT)).any(1)).any():
+        raise ValueError(
+            f"{rollout.where}: ref_logprobs and ref_top_logprobs differ at response token {differs.argmax()}, so they "
+            "aren't one teacher's at one temperature"
+        )

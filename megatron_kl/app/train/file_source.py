@@ -10,7 +10,7 @@ from megatron_kl._support import warn_once
 from megatron_kl.app.model.batches import Example, check_max_tokens
 from megatron_kl.app.model.folder import ModelFiles
 from megatron_kl.app.options import TrainOptions
-from megatron_kl.app.train.file_reference import other_reference, reference_field
+from megatron_kl.app.train.file_reference import other_reference, reference_fields
 from megatron_kl.data.formats import ReadOptions
 from megatron_kl.data.rollouts import Rollout, read_rollouts
 from megatron_kl.ops.divergences import is_dense
@@ -32,6 +32,7 @@ class FileSource:
             reward_key=options.reward_key,
             teacher=options.teacher_logprobs or ("auto" if needs_teacher else None),
             uses_reference=needs_teacher and options.uses_kl,
+            samples_rest=options.samples_rest,
         )
         rollouts = read_rollouts(Path(str(options.rollouts)), vocab_size=vocab_size, options=reading)
         self._rollouts = [dataclasses.replace(rollout, fields={}) for rollout in rollouts]
@@ -41,14 +42,13 @@ class FileSource:
         else:
             self._check_rewards()
         self._check_lengths(model)
-        reference = reference_field(self._rollouts, options, model)
+        reference = reference_fields(self._rollouts, options, model)
         self.fields = ["loss_mask"]
         if self._has_logprobs():
             self.fields.append("sampler_logprobs")
         if any(rollout.keep_sets is not None for rollout in self._rollouts):
             self.fields.append("keep_ids")
-        if reference is not None:
-            self.fields.append(reference)
+        self.fields += reference
 
     def _check_lengths(self, model: ModelFiles) -> None:
         longest = max(self._rollouts, key=lambda rollout: len(rollout.prompt_ids) + len(rollout.response_ids))

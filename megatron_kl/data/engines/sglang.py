@@ -42,8 +42,11 @@ def top_logprobs(record: Record) -> dict[str, RawTopLogprobs]:
     meta = Record(record.where, record.need("meta_info"))
     by_kind = {}
     if _has_top(meta, "input"):
-        tokens = functools.partial(_ids, meta, "input_token_logprobs")
-        by_kind["prompt"] = RawTopLogprobs(positions=functools.partial(_top, meta, "input"), tokens=tokens)
+        by_kind["prompt"] = RawTopLogprobs(
+            positions=functools.partial(_top, meta, "input"),
+            tokens=functools.partial(_ids, meta, "input_token_logprobs"),
+            token_logprobs=lambda: [logprob for _, logprob in _pairs(meta, meta.get("input_token_logprobs"))],
+        )
     if _has_top(meta, "output"):
         positions = functools.partial(_top, meta, "output")
         by_kind["generated"] = RawTopLogprobs(positions=positions, tempered=True, truncated="top_p_token_ids" in meta)

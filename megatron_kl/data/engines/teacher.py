@@ -17,12 +17,16 @@ class RawTopLogprobs:
     Attributes:
         positions: An entry for each token, up to the last one.
         tokens: The tokens that those belong to, if the engine says.
+        token_logprobs: Their own logprobs, if the engine gives those apart.
+        top_k: The k that was asked for, if the engine appends a token that isn't among its top k.
         tempered: Whether they are from after the sampling temperature. A prompt's never are.
         truncated: Whether they are from after top-p and top-k.
     """
 
     positions: Callable[[], list[Position]]
     tokens: Callable[[], list[int]] | None = None
+    token_logprobs: Callable[[], list[Any]] | None = None
+    top_k: Callable[[], int] | None = None
     tempered: bool = False
     truncated: bool = False
 
@@ -50,6 +54,29 @@ def fields_from_scored_rollout(
 ) -> Fields:
     """Return the teacher's fields for a rollout whose prompt and response together were the teacher's prompt."""
     return _fields(_aligned(record, top, [*prompt, *response], response_length=len(response)), temperature=1.0)
+
+
+def fields_for_sampled_rest(record: Record, top: RawTopLogprobs, *, prompt: list[int], response: list[int]) -> Fields:
+    """Return `fields_from_scored_rollout` with each token's own logprob, and ids that don't depend on that token."""
+    positions = _aligned(record, top, [*prompt, *response], response_length=len(response))
+    if top.token_logprobs is not None:
+        given = top.token_logprobs()
+        own = ([None] * len(response) + given)[len(given) :]
+    else:
+        by_id = [{str(token): logprob for token, logprob in position} for position in positions]
+        own = [logprobs.get(str(token)) for logprobs, token in zip(by_id, response, strict=True)]
+    if top.top_k is not None:
+        k = top.top_k()
+        if any(len(position) > k + 1 for position in positions):
+            raise record.error(
+                "prompt_logprobs has lists of many lengths, so nothing shows which tokens vLLM appended to its top k. "
+                "Keep them as it wrote them."
+            )
+        positions = [
+            [entry for entry in position if len(position) <= k or str(entry[0]) != str(token)]
+            for position, token in zip(positions, response, strict=True)
+        ]
+    return {**_fields(positions, temperature=1.0), "ref_logprobs": own}
 
 
 def fields_from_scored_prompt(record: Record, top: RawTopLogprobs, *, prompt: list[int]) -> Fields:

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from megatron_kl.data.engines.teacher import Position, RawTopLogprobs
-from megatron_kl.data.records import Fields, Record
+from megatron_kl.data.records import Fields, Record, as_number
 
 
 def fields(choice: Record, *, temperature: float, mode: str | None) -> Fields:
@@ -58,9 +58,18 @@ def top_logprobs(choice: Record, *, mode: str | None) -> dict[str, RawTopLogprob
 def prompt_top_logprobs(record: Record) -> dict[str, RawTopLogprobs]:
     if not record.get("prompt_logprobs"):
         return {}
-    return {
-        "prompt": RawTopLogprobs(positions=lambda: [_position(record, top) for top in record.items("prompt_logprobs")])
-    }
+    scored = RawTopLogprobs(
+        positions=lambda: [_position(record, top) for top in record.items("prompt_logprobs")],
+        top_k=lambda: min((_most_in_top(top) for top in record.items("prompt_logprobs") if top), default=0),
+    )
+    return {"prompt": scored}
+
+
+def _most_in_top(top: Any) -> int:
+    """Return k or k + 1. It is k + 1 only if the prompt's token was appended, and no rank shows that."""
+    entries = top.values() if isinstance(top, dict) else top
+    ranks = [as_number(entry.get("rank")) or 0 for entry in entries if isinstance(entry, dict)]
+    return len(top) - any(rank > len(top) for rank in ranks)
 
 
 def _position(record: Record, top: Any) -> Position:

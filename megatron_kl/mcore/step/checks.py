@@ -9,6 +9,7 @@ from megatron_kl.distributed import groups
 from megatron_kl.mcore.domains import DomainSettings
 from megatron_kl.mcore.head.output_layer import defined_by_megatron
 from megatron_kl.mcore.model.chunks import Chunks
+from megatron_kl.ops.checks import KEEP_SETS_HIDE_THE_REST
 from megatron_kl.ops.divergences import REVERSE_KL
 from megatron_kl.rl.aggregation import check_aggregation
 from megatron_kl.rl.controllers import make_controller
@@ -178,20 +179,36 @@ def check_passed_reference(passed: Collection[str], *, term: KLTerm, precomputed
         )
     if precomputed and "ref_inputs" in passed:
         raise ValueError("ref_inputs are for a reference that runs here, and with ref_precomputed none does")
-    if has_logprobs and has_top_k:
+    if has_logprobs and has_top_k and not term.samples_rest:
         raise ValueError(
-            "the forward step passes both ref_logprobs= and ref_top_ids=, and only one can be the reference"
+            "the forward step passes both ref_logprobs= and ref_top_ids=, and only one can be the reference, unless "
+            "kl_rest is sampled"
         )
     if has_top_k and not term.dense:
         raise ValueError(
             f"the forward step passes a top-k reference, which the sampled estimator {term.estimator} can't use: "
             "set kl_estimator to forward, reverse or jsd"
         )
-    if has_logprobs and term.dense:
+    if term.samples_rest:
+        _check_passed_for_sampled_rest(passed)
+    elif has_logprobs and term.dense:
         raise ValueError(
             f"kl_estimator {term.estimator} needs the reference's weights, or ref_top_ids= and ref_top_logprobs=, "
             "and not ref_logprobs="
         )
+
+
+def _check_passed_for_sampled_rest(passed: Collection[str]) -> None:
+    needs = {
+        "ref_top_ids": "the teacher's top k",
+        "ref_logprobs": "the teacher's logprobs of the labels",
+        "sampler_logprobs": "because it gives a KL only on tokens that were sampled",
+    }
+    for name, what in needs.items():
+        if name not in passed:
+            raise ValueError(f"kl_rest sampled needs the forward step to pass {name}=, {what}")
+    if "keep_ids" in passed:
+        raise ValueError(KEEP_SETS_HIDE_THE_REST)
 
 
 def check_passed_sampler(passed: Collection[str], settings: RegularizerSettings) -> None:

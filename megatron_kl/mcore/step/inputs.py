@@ -18,7 +18,9 @@ from megatron_kl.mcore.domains import NO_KL
 from megatron_kl.mcore.model.intercept import Arguments
 from megatron_kl.mcore.step.microbatch import MicroBatch, View
 from megatron_kl.mcore.step.replay import BATCH_KEYWORDS
+from megatron_kl.mcore.step.sampled_rest import faults_of_top_k
 from megatron_kl.ops.checks import check_inputs, check_tail
+from megatron_kl.ops.divergences import SAMPLED_REST
 from megatron_kl.ops.estimators import check_like
 from megatron_kl.ops.gathered.arrange import arrange, arrange_and_validate
 from megatron_kl.ops.request import IGNORE_LABEL, Request
@@ -67,7 +69,10 @@ def read_microbatches(
             requests[index] = request._replace(gathered=gathered)
             checks.append(_Check(~is_valid, functools.partial(_arrange_on_host, request)))
     checks += [_missing_check(name, values) for name, values in logprobs.items()]
-    checks += _teacher_checks(tokens)
+    if settings.kl_rest == SAMPLED_REST:
+        checks += _sampled_rest_checks(requests, ref_logprobs=logprobs.get("ref_logprobs"), mask=tokens.has_kl)
+    else:
+        checks += _teacher_checks(tokens)
     counts = [tokens.count(tokens.mask)]
     set_sizes = tokens.joined("keep_offsets", missing=0, by_token=torch.diff)
     if set_sizes is not None:
@@ -260,3 +265,14 @@ def _sets_check(name: str, logprobs: Tensor, *, set_sizes: Tensor) -> _Check:
         )
 
     return _Check(((set_sizes == 1) & (logprobs < -_ROUNDING)).any(), report)
+
+
+def _sampled_rest_checks(requests: Sequence[Request], *, ref_logprobs: Tensor | None, mask: Tensor) -> Iterator[_Check]:
+    """A keyword that is missing is refused later, when all ranks know what the others have passed."""
+
+    def report(message: str) -> None:
+        raise ValueError(message)
+
+    if ref_logprobs is not None and all(request.ref_top_ids is not None for request in requests):
+        for message, has_failed in faults_of_top_k(requests, ref_logprobs=ref_logprobs, mask=mask).items():
+            yield _Check(has_failed, functools.partial(report, message))

@@ -31,4 +31,6 @@ def policy_task(micro: MicroBatch, term: KLTerm) -> Task:
     if micro.teacher is None and micro.parts is None and micro.request.ref_top_ids is None:
         return Task(micro.request)
     request = micro.request._replace(estimator=term.estimator, jsd_beta=term.jsd_beta, rest=term.rest)
+    if term.samples_rest:  # the ratio is always to the sampler, also where the policy loss has another anchor
+        request = request._replace(ref_logprobs=micro.ref_logprobs, old_logprobs=micro.sampler_logprobs)
     return Task(request, teacher=micro.teacher, parts=micro.parts)
