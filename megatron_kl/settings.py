@@ -93,6 +93,7 @@ class HostSettings(KLSettings):
     kl_plain_loss: bool = option(
         False, "for pre-training and SFT: the script's loss is the plain cross-entropy, so take it inside the head"
     )
+    kl_domains: str | None = option(None, "for verl and slime: a YAML file of domains, each with its own KL")
     kl_off_policy_ratio: bool | None = option(
         None, "for RL: weight kl_estimator in the loss by the policy's ratio to the sampler; on unless set to false"
     )

@@ -24,6 +24,7 @@ from megatron_kl.hosts.common.settings import (
     check_weights_can_be_swapped,
     read_variable,
     reference_settings,
+    refuse_domains,
 )
 from megatron_kl.mcore import core
 from megatron_kl.mcore.model.chunks import Chunks
@@ -58,6 +59,7 @@ class _Hooks(CheckpointHooks[KLRegularizer | RunState]):
             )
         settings = self.settings = flags.from_namespace(HostSettings, args, defaults=read_variable())
         check_divergence_settings(settings, self.host)
+        refuse_domains(settings, self.host)
         if getattr(args, "perform_rl_step", False):
             if settings.kl_target is not None or reference_settings(settings):
                 check_checkpoint_format(args)

@@ -19,7 +19,13 @@ from megatron_kl.hosts.common.megatron_checkpoints import check_checkpoint_forma
 from megatron_kl.hosts.common.patch_points import Adapter, Original, PatchPoint, PatchPointError
 from megatron_kl.hosts.common.rollout_batch import Logprobs, Phase, RolloutBatch
 from megatron_kl.hosts.common.run_state import RunState
-from megatron_kl.hosts.common.settings import check_coefficient, check_for_rl_host, check_sampling, kl_settings
+from megatron_kl.hosts.common.settings import (
+    check_coefficient,
+    check_for_rl_host,
+    check_sampling,
+    kl_settings,
+    refuse_domains,
+)
 from megatron_kl.hosts.common.shares import CyclingShares
 from megatron_kl.mcore import core
 from megatron_kl.ops.estimators import kl_estimate
@@ -78,7 +84,8 @@ class MegatronRLHooks:
     """Each public method wraps the function of its name. `megatron_lm` calls `train_step`, and saves the state."""
 
     def __init__(self, args: Any, model: Any, settings: HostSettings) -> None:
-        check_for_rl_host(settings, _HOST, allow_dense=True, allow_fraction=True)
+        check_for_rl_host(settings, _HOST)
+        refuse_domains(settings, _HOST)
         if settings.kl_fraction != 1:
             _check_fraction(args)
         check_coefficient(settings, host_coef=args.grpo_kl_beta, host_option="--grpo-kl-beta")

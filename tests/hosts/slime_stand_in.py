@@ -74,7 +74,9 @@ def compute_approx_kl(log_probs, log_probs_base, kl_loss_type, importance_ratio=
 
 def _micro_batches(data_iterator):
     data = data_iterator[0].rollout_data
-    return [{name: [values[index]] for name, values in data.items()} for index in range(len(data["unconcat_tokens"]))]
+    return [
+        {name: [values[index]] for name, values in data.items()} for (index,) in data_iterator[0].micro_batch_indices
+    ]
 
 
 def _logits(model, batch):
@@ -92,7 +94,8 @@ def initialize_model_and_optimizer(args, role="actor"):
     return (args.loop.model,)
 
 
-def forward_only(args, model, data_iterator, store_prefix=""):
+def forward_only(args, model, data_iterator, num_microbatches, store_prefix=""):
+    assert sum(num_microbatches) == len(data_iterator[0].micro_batch_indices)
     stages.append((store_prefix, os.environ["ROUTING_REPLAY_STAGE"]))
     model[0].eval()
     with torch.no_grad():
@@ -180,9 +183,8 @@ class Actor:
         self.loop.load(models.reference)
         self.backups.backup("ref")
 
-    def rollout(self, number=0, *, sampler=None, old_policy=True):
+    def rollout(self, number=0, *, sampler=None, old_policy=True, rows=oracle.ROWS, before_training=None):
         """`old_policy` is False to skip that pass, or else the folder of other weights for it."""
-        rows = oracle.ROWS
         tokens = [torch.tensor(row["prompt_ids"] + row["response_ids"]) for row in rows]
         data = {
             "tokens": tokens,
@@ -192,21 +194,29 @@ class Actor:
             "loss_masks": [torch.tensor(row["loss_mask"]) for row in rows],
             "rewards": [row["reward"] for row in rows],
         }
+        if "source" in rows[0]:
+            data["source_names"] = [row["source"] for row in rows]
         if sampler is not None:
             model = load(sampler)
             data["rollout_log_probs"] = [logprobs(model, row, oracle.TEMPERATURE).detach().float() for row in rows]
-        data_iterator = [argparse.Namespace(rollout_data=data)]
+        data_iterator = [
+            argparse.Namespace(rollout_data=data, micro_batch_indices=[[index] for index in range(len(rows))])
+        ]
         os.environ["ROUTING_REPLAY_STAGE"] = "fallthrough"
         self.backups.restore("ref")
-        data |= forward_only(self.args, self.loop.model, data_iterator, store_prefix="ref_")
+        data |= forward_only(self.args, self.loop.model, data_iterator, [len(rows)], store_prefix="ref_")
         os.environ["ROUTING_REPLAY_STAGE"] = "record"
         if old_policy:
             self.loop.load(self.policy if old_policy is True else old_policy)
-            data |= forward_only(self.args, self.loop.model, data_iterator)
+            data |= forward_only(self.args, self.loop.model, data_iterator, [len(rows)])
         self.loop.load(self.policy)
         compute_advantages_and_returns(self.args, data)
+        if before_training is not None:
+            before_training(data)
         self.metrics = train(number, self.args, self.loop.model, data_iterator)
         interval = getattr(self.args, "ref_update_interval", None)
         if interval and (number + 1) % interval == 0:
             self.backups.backup("ref")
-        return {name: torch.cat(data[name])[oracle.MASK].double() for name in ("ref_log_probs", "advantages")}
+        self.data = data
+        mask = torch.cat(data["loss_masks"]).bool()
+        return {name: torch.cat(data[name])[mask].double() for name in ("ref_log_probs", "advantages")}

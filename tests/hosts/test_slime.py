@@ -23,6 +23,16 @@ def test_parity_controller_rolling_reference_and_resume_or_measure(tiny, tmp_pat
         assert all(f"'{name}'" in last_rollout for name in ("kl/mean", "kl/coef", "kl/ref_step"))  # as released
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["tp=2,cp=2", "pp=2"])
+@pytest.mark.parametrize("megatron", support.checkouts("SLIME_MEGATRON"))
+@pytest.mark.parametrize("slime", support.checkouts("SLIME_CHECKOUT"))
+def test_in_the_real_actor_dense_divergences_a_share_and_domains_follow_float64(slime, megatron, layout):
+    environment = support.environment(ROOT / "tools", megatron, slime)
+    done = run([sys.executable, "-m", "tests.hosts.slime_samples", layout], env=environment, timeout=600)
+    assert "all as in float64" in done.stdout
+
+
 RECIPE = """python3 train.py --num-experts 64 --swiglu --group-query-attention --disable-bias-linear
     --hidden-dropout 0 --attention-dropout 0 --recompute-granularity full --recompute-method uniform
     --recompute-num-layers 1 --use-kl-loss --kl-loss-coef 0 --use-dynamic-batch-size"""

@@ -139,7 +139,6 @@ def _refusals(models):
         (target, {"rollout_top_k": 20}, "can't show with --rollout-top-k 20"),
         (target, {"ckpt_format": "torch_dist", "non_persistent_ckpt_type": "local"}, "can't hold the KL state"),
         (target, {"edit": oracle.add_dropout}, "TransformerLayer.hidden_dropout is 0.1"),
-        ({"kl_fraction": 0.5}, {}, "runs its reference on all of a batch"),
         ({"kl_ref_step": 3}, {"ref_update_interval": 2}, "choose one"),
     ]:
         with pytest.raises(ValueError, match=message):

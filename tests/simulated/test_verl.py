@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 
+from tests.hosts import by_sample
 from tests.hosts.verl.test_engine import needs_verl
 from tests.support.models import distributions, load, logprobs, make_rollouts
 from tests.support.strict_device import counting, on_strict_ranks
@@ -101,6 +102,31 @@ def _syncs_in_passes(folder):
         found.append(counts.of("sync", inside="schedules:forward_backward"))
     stock, ours = map(len, found)
     assert 0 < ours <= stock, (ours, stock)
+
+
+def _syncs_with_hidden_states(models, domains):
+    from tests.hosts.verl.sample_job import SampleJob
+    from tests.hosts.verl.test_workers import OFFLOAD
+
+    found = []
+    for settings in ("kl_estimator=k3+", f"kl_estimator=full,kl_domains={domains}"):
+        job = SampleJob(models, settings, *OFFLOAD, f"{ACTOR}.megatron.use_distributed_optimizer=True", step_size=8)
+        rows = by_sample.rollouts()
+        columns = job.score(rows)
+        with counting() as counts:
+            metrics = job.update(rows, columns)
+        found.append(len(counts.of("sync", inside="schedules:forward_backward")))
+    assert 0 < found[1] <= found[0], found
+    return {name: values[0] for name, values in metrics.items() if name.startswith("kl/")}
+
+
+@pytest.mark.slow
+def test_offloaded_teachers_hidden_states_follow_float64_and_add_no_sync_to_the_update(tiny, tmp_path):
+    models = by_sample.Models.of(tiny)
+    path, domains = by_sample.write_domains(tmp_path, models)
+    (metrics,) = on_strict_ranks(1, _syncs_with_hidden_states, models, path)
+    rows = [row for row in by_sample.rollouts() if domains[row["source"]]]
+    by_sample.check_metrics(metrics, "full", load(models.policy), rows, domains)
 
 
 def test_the_adapter_adds_no_sync_to_verls_passes(tiny):

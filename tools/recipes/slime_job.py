@@ -106,8 +106,8 @@ def _rollouts(args) -> dict:
     return batch
 
 
-def run(job: Job, settings: str | None, *, rollouts: int = 1) -> Result:
-    """`settings` is the value of MEGATRON_KL, or None for stock slime."""
+def parse(job: Job, settings: str | None):
+    """Return slime's arguments. `settings` is the value of MEGATRON_KL, or None for stock slime."""
     _without_a_cluster()
     sys.argv = ["train.py", *job.words]
     if settings is not None:
@@ -119,16 +119,26 @@ def run(job: Job, settings: str | None, *, rollouts: int = 1) -> Result:
     args = arguments.parse_args()
     vars(args).update(bf16=False, params_dtype=torch.float32, offload_train=False)
     os.environ["ENABLE_ROUTING_REPLAY"] = str(int(args.use_routing_replay))
+    return args
+
+
+def start(args):
+    trainer = object.__new__(actor.MegatronTrainRayActor)
+    trainer._rank = dist.get_rank()
+    has_teacher = args.use_opd and args.opd_type == "megatron"
+    trainer.init(args, "actor", with_ref=args.kl_coef != 0 or args.use_kl_loss, with_opd_teacher=has_teacher)
+    return trainer
+
+
+def run(job: Job, settings: str | None, *, rollouts: int = 1) -> Result:
+    args = parse(job, settings)
     metrics = []
 
     def log(_, values, step_key):
         metrics.append({name: float(value) for name, value in values.items() if not name.startswith("perf/")})
 
     with patched(model.logging_utils, log=log), ops_used() as used:
-        trainer = object.__new__(actor.MegatronTrainRayActor)
-        trainer._rank = dist.get_rank()
-        has_teacher = args.use_opd and args.opd_type == "megatron"
-        trainer.init(args, "actor", with_ref=args.kl_coef != 0 or args.use_kl_loss, with_opd_teacher=has_teacher)
+        trainer = start(args)
         for number in range(rollouts):
             trainer.train(number, [types.SimpleNamespace(inner=_rollouts(args))])
     return Result(metrics, gradients_of(trainer.optimizer), set(used), notices())

@@ -5,6 +5,7 @@ from typing import Generic, TypeVar
 
 from megatron_kl._support import first_that_applies, warn_once
 from megatron_kl.hosts.common import saving
+from megatron_kl.ops.divergences import is_dense
 from megatron_kl.settings import HostSettings
 
 _HEAD_SETTINGS = ("kl_recompute_logits", "kl_fp32_logits", "kl_backend", "kl_vocab_size")
@@ -42,5 +43,10 @@ class Hooks(Generic[S]):
         for name in _HEAD_SETTINGS:
             if getattr(self.settings, name) != getattr(HostSettings, name):
                 raise ValueError(f"{name} needs megatron-kl's head, but {feature} needs {self.host}'s own")
+        if is_dense(estimator := self.settings.kl_estimator or None):
+            raise ValueError(
+                f"kl_estimator {estimator} needs megatron-kl's head for the hidden states, but {feature} needs "
+                f"{self.host}'s own. Use a sampled estimator, such as k3+."
+            )
         warn_once(f"megatron-kl's fused head can't honour {feature}, so {self.host}'s own head runs there.")
         return False

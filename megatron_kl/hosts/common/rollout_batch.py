@@ -10,6 +10,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from megatron_kl._support import patched
+from megatron_kl.hosts.common.sample_plan import SamplePlan
 
 
 class Phase(enum.Enum):
@@ -39,6 +40,7 @@ class RolloutBatch:
         old_is_policy: It says whether the old logprobs are those of the weights that training starts from.
         scored: These scoring passes have ended, in this order.
         updated: It says whether any step has moved the weights.
+        plan: It is made before the reference's pass, in a job that needs one.
     """
 
     num_samples: float = math.inf
@@ -48,6 +50,7 @@ class RolloutBatch:
     steps: int = 0
     samples_trained: int = 0
     updated: bool = False
+    plan: SamplePlan | None = None
 
     @contextlib.contextmanager
     def running(self, phase: Phase) -> Iterator[None]:

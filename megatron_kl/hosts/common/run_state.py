@@ -5,15 +5,19 @@ import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from megatron_kl._support import announce
 from megatron_kl.distributed import groups
+from megatron_kl.hosts.common.domain_file import DomainFile, read_domain_file
 from megatron_kl.hosts.common.first_step import FirstStep
 from megatron_kl.hosts.common.noise import refuse_known_noise
 from megatron_kl.hosts.common.rollout_batch import Logprobs, Phase, RolloutBatch
+from megatron_kl.hosts.common.sample_plan import SamplePlan
 from megatron_kl.hosts.common.settings import check_weights_can_be_swapped, host_term, kl_settings
+from megatron_kl.mcore.domains import NO_KL, Domain, read_domains
 from megatron_kl.mcore.head.deferred import DeferredHead
 from megatron_kl.mcore.head.teacher import Teacher
 from megatron_kl.mcore.model.chunks import Chunks, Model
@@ -21,9 +25,9 @@ from megatron_kl.mcore.reference_state import ReferenceState
 from megatron_kl.mcore.state import KLState
 from megatron_kl.mcore.swap import ModelReference
 from megatron_kl.ops.request import Request, Scores
-from megatron_kl.rl.controllers import AdaptiveKLController, KLController
+from megatron_kl.rl.controllers import AdaptiveKLController, make_controller
 from megatron_kl.rl.schedules import make_schedule
-from megatron_kl.settings import HostSettings
+from megatron_kl.settings import HostSettings, KLSettings
 
 
 class ControllerInput(NamedTuple):
@@ -35,16 +39,46 @@ class ControllerInput(NamedTuple):
 
 
 def measure_samples(
-    controller: KLController, kl: Tensor, *, logprobs: Tensor, ref_logprobs: Tensor, sampler_logprobs: Tensor | None
+    kl: Tensor,
+    *,
+    logprobs: Tensor,
+    ref_logprobs: Tensor,
+    sampler_logprobs: Tensor | None,
+    for_zieglers_rule: Tensor | bool,
 ) -> ControllerInput:
-    """Add the ratios to `kl`, which is an estimator's value at the policy's `logprobs` of sampled tokens."""
+    """Add the ratios to `kl`, which is an estimator's value at the policy's `logprobs` of sampled tokens.
+
+    Ziegler's rule answers the plain mean, so the tokens that go to it get their importance ratio in `kl` itself.
+    """
     log_ratio = logprobs.float() - ref_logprobs
     if sampler_logprobs is None:
         return ControllerInput(kl, log_ratio)
-    importance_ratio = (logprobs.float() - sampler_logprobs).exp()
-    if isinstance(controller, AdaptiveKLController):  # Ziegler's rule answers the plain mean
-        return ControllerInput(kl * importance_ratio, log_ratio)
-    return ControllerInput(kl, log_ratio, importance_ratio)
+    ratio = (logprobs.float() - sampler_logprobs).exp()
+    if isinstance(for_zieglers_rule, Tensor):
+        kl = torch.where(for_zieglers_rule, kl * ratio, kl)
+        return ControllerInput(kl, log_ratio, torch.where(for_zieglers_rule, 1, ratio))
+    return ControllerInput(kl * ratio, log_ratio) if for_zieglers_rule else ControllerInput(kl, log_ratio, ratio)
+
+
+def _domains(file: DomainFile, settings: HostSettings, *, chunks: Chunks, reference: ReferenceState) -> list[Domain]:
+    """Domains that name the same checkpoint share one teacher."""
+    if not file.settings:
+        return []
+    references = {None: reference} | {
+        teacher: _teacher(teacher, settings, chunks=chunks)
+        for teacher in dict.fromkeys(file.teachers.values())
+        if teacher
+    }
+    return [
+        Domain(name=name, controller=make_controller(own, chunks.world), reference=references[file.teachers[name]])
+        for name, own, _ in read_domains(file.settings, settings, sources=())
+    ]
+
+
+def _teacher(checkpoint: str, settings: HostSettings, *, chunks: Chunks) -> ReferenceState:
+    check_weights_can_be_swapped(chunks)
+    fixed = KLSettings(kl_snapshot_dir=settings.kl_snapshot_dir)
+    return ReferenceState(ModelReference(chunks, fixed, checkpoint=checkpoint, vocab_size=settings.kl_vocab_size))
 
 
 class RunState(KLState):
@@ -78,15 +112,44 @@ class RunState(KLState):
         if schedule:
             check_weights_can_be_swapped(chunks)
             rolling = ModelReference(chunks, settings)
-        super().__init__(chunks, settings, reference=ReferenceState(rolling))
+        own_reference = ReferenceState(rolling)
+        self.domain_file = read_domain_file(settings.kl_domains)
+        domains = _domains(self.domain_file, settings, chunks=chunks, reference=own_reference)
+        super().__init__(chunks, settings, reference=own_reference, domains=domains)
         self.term = None if placement is None else host_term(settings, placement=placement)
         self.is_dense = self.term is not None and self.term.dense
-        self.first_step = FirstStep(chunks, pending=wants_kl and placement == "loss" and self.controller.value > 0)
+        self.first_step = FirstStep(chunks, pending=wants_kl and placement == "loss" and self.host_coef > 0)
         self.deferred: DeferredHead | None = None
         self._vocab_size = settings.kl_vocab_size
         self._teacher = Teacher(borrowed=True)
         reference = f"the reference rolls by {schedule}" if schedule else "the host's reference"
-        announce(f"active, with {type(self.controller).__name__} from {self.controller.value:g}, and {reference}.")
+        if not domains:
+            announce(f"active, with {type(self.controller).__name__} from {self.controller.value:g}, and {reference}.")
+        for domain in domains:
+            controller = f"{type(domain.controller).__name__} from {domain.controller.value:g}"
+            teacher = self.domain_file.teachers[domain.name]
+            announce(f"active in the domain {domain.name}, with {controller}, and {teacher or reference}.")
+
+    @property
+    def host_coef(self) -> float:
+        """This goes into the host's loss. `SamplePlan.weights` scales it down to each domain's own."""
+        return max(self.coefs())
+
+    def coef_metrics(self) -> dict[str, float]:
+        by_domain = {f"kl/{domain.name}/coef": domain.controller.value for domain in self.domains}
+        return by_domain or {"kl/coef": self.controller.value}
+
+    def references(self) -> list[ReferenceState]:
+        """Return the references that score a batch, each once."""
+        return list(dict.fromkeys(domain.reference for domain in self.domains)) or [self.reference]
+
+    def plan_samples(
+        self, *, masks: Sequence[Tensor], sources: Sequence[object], column: str, steps: Sequence[Sequence[int]]
+    ) -> SamplePlan:
+        """Plan a rollout batch, on every rank. `column` is the host's name for a sample's source."""
+        with groups.failing_together(self.chunks.world):
+            domain_ids = self.domain_file.domain_ids(sources, column=column)
+        return SamplePlan(self, self.term, masks=masks, domain_ids=domain_ids, steps=steps)
 
     def take_over_head(self) -> DeferredHead:
         """Try our head out, on every rank, and return it. A job that keeps the host's own head never calls this."""
@@ -95,17 +158,20 @@ class RunState(KLState):
         return self.deferred
 
     @contextlib.contextmanager
-    def reference_pass(self, batch: RolloutBatch, *, advance: bool = True) -> Iterator[None]:
-        """Surround the host's pass on the reference. A rolling one needs the model to hold the policy beforehand.
+    def reference_pass(
+        self, batch: RolloutBatch, reference: ReferenceState | None = None, *, advance: bool = True
+    ) -> Iterator[None]:
+        """Surround the host's pass on a reference, by default the job's. One of ours needs the policy in the model.
 
         `advance` moves the reference on at once, for a host that may save before the batch's last optimizer step.
         """
+        reference = reference or self.reference
         self._teacher = Teacher(borrowed=True)
         with batch.running(Phase.REFERENCE):
-            if self.rolling is None:
+            if reference.rolling is None:
                 yield
                 return
-            with self.reference_weights(advance=advance), self.chunks.leaving_no_trace():
+            with reference.weights(advance=advance), self.chunks.leaving_no_trace():
                 yield
 
     @contextlib.contextmanager
@@ -134,6 +200,7 @@ class RunState(KLState):
         host_estimator: Callable[[Tensor, Tensor], Tensor],
         dense_kl: Tensor | None = None,
         seq_tokens: Tensor | None = None,
+        domain_ids: Tensor | None = None,
         split_over_cp: bool = False,
     ) -> None:
         """Inside `optimizer_step`, show the controller and the first step's check what the loss saw.
@@ -142,22 +209,43 @@ class RunState(KLState):
         """
         if not batch.in_first_epoch:  # later epochs have the same tokens
             return
+        if domain_ids is not None:
+            mask = (mask != 0) & (domain_ids != NO_KL)
         if dense_kl is None:
             policy = batch.policy_logprobs(logprobs)
             assert policy is not None
             estimator = host_estimator if self.term is None else self.term.estimate
             measured = measure_samples(
-                self.controller,
                 estimator(policy, logprobs.reference),
                 logprobs=policy,
                 ref_logprobs=logprobs.reference,
                 sampler_logprobs=logprobs.sampler,
+                for_zieglers_rule=self._follows_zieglers_rule(domain_ids),
             )
         else:
             measured = ControllerInput(dense_kl.detach())
-        self.observe(mask=mask, seq_tokens=seq_tokens, split_over_cp=split_over_cp, **measured._asdict())
+        self.observe(
+            mask=mask, seq_tokens=seq_tokens, domain_ids=domain_ids, split_over_cp=split_over_cp, **measured._asdict()
+        )
         has_same_weights = batch.old_is_policy and batch.steps == 0
         self.first_step.count(mask, logprobs=logprobs.current, old_logprobs=logprobs.old if has_same_weights else None)
+
+    def _follows_zieglers_rule(self, domain_ids: Tensor | None) -> Tensor | bool:
+        if not self.domains:
+            return isinstance(self.controller, AdaptiveKLController)
+        assert domain_ids is not None
+        found = torch.zeros_like(domain_ids, dtype=torch.bool)
+        for index, domain in enumerate(self.domains):
+            if isinstance(domain.controller, AdaptiveKLController):
+                found |= domain_ids == index
+        return found
+
+    def finish_batch(self, batch: RolloutBatch) -> dict[str, float]:
+        """Call `finish`, for a host whose `kl_fraction` goes through the batch's plan."""
+        if batch.plan is None or self.settings.kl_fraction == 1:
+            return self.finish(updated=batch.updated)
+        counts = batch.plan.count_sequences()
+        return self.finish(updated=batch.updated, num_sequences=sum(counts), by_domain=counts if self.domains else None)
 
     def finish(
         self, updated: bool = True, *, num_sequences: int | None = None, by_domain: Sequence[int] | None = None

@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from megatron_kl._support import announce, warn_once
 from megatron_kl.distributed import groups
+from megatron_kl.hosts.common.run_state import RunState
 from megatron_kl.mcore import core
 from megatron_kl.mcore.state import KLState
 from megatron_kl.mcore.step.regularizer import KLRegularizer
@@ -18,12 +19,18 @@ from megatron_kl.settings import KLSettings, describe_changes, values_of
 OWN_FOLDER = "megatron_kl"
 _STATE = "megatron_kl"
 _SETTINGS = "megatron_kl_settings"
+_TEACHERS = "megatron_kl_teachers"
 Saved = KLState | KLRegularizer
 
 
 def entries(state: Saved, metadata: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """Return what to add to a sharded state dict."""
-    return {_STATE: state.sharded_state_dict(metadata=metadata), _SETTINGS: values_of(state.settings, KLSettings)}
+    found = {_STATE: state.sharded_state_dict(metadata=metadata), _SETTINGS: values_of(state.settings, KLSettings)}
+    return found | {_TEACHERS: teachers} if (teachers := _teachers(state)) else found
+
+
+def _teachers(state: Saved) -> dict[str, str | None]:
+    return state.domain_file.teachers if isinstance(state, RunState) else {}
 
 
 def save_beside(state: Saved, checkpoint: str | Path) -> None:
@@ -40,16 +47,24 @@ def save_beside(state: Saved, checkpoint: str | Path) -> None:
 def restore(state: Saved, folder: str) -> None:
     checkpointing = core("dist_checkpointing")
     is_sharded = checkpointing.check_is_distributed_checkpoint(folder)
-    saved = checkpointing.load_common_state_dict(folder).get(_SETTINGS) if is_sharded else None
+    common = checkpointing.load_common_state_dict(folder) if is_sharded else {}
+    saved = common.get(_SETTINGS)
     if saved is None:
         warn_once(f"{folder} holds no KL state, so the coefficient and the reference start afresh from its weights.")
         return
     changes = describe_changes(saved, values_of(state.settings, KLSettings))
     if make_schedule(KLSettings(**saved)) != make_schedule(state.settings):
         raise ValueError(f"{folder} lacks the snapshots for another reference schedule: {changes}")
+    if common.get(_TEACHERS, {}) != _teachers(state):
+        raise ValueError(
+            f"{folder} was saved with the domains and teachers {common.get(_TEACHERS, {})}, but now they are "
+            f"{_teachers(state)}. A resume takes their coefficients and weights from there, so keep the saved ones."
+        )
     if changes:
         warn_once(f"Resuming with changed KL settings: {changes}.")
     metadata = checkpointing.load_content_metadata(folder)
     loaded = checkpointing.load({_STATE: state.sharded_state_dict(metadata=metadata)}, folder)
     state.load_state_dict(loaded[_STATE])
-    announce(f"restored step {state.steps_done}, with coefficient {state.controller.value:g}, from {folder}.")
+    coefs = state.coefs() if isinstance(state, RunState) else [state.controller.value]
+    shown = " and ".join(f"{coef:g}" for coef in coefs)
+    announce(f"restored step {state.steps_done}, with coefficient {shown}, from {folder}.")

@@ -3,19 +3,26 @@
 import dataclasses
 import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
+
+import torch.distributed as dist
 
 from megatron_kl import flags
 from megatron_kl._support import first_that_applies, warn_once
+from megatron_kl.distributed import groups
+from megatron_kl.hosts.common.domain_file import read_domain_file
+from megatron_kl.mcore.domains import read_domains
 from megatron_kl.mcore.model.chunks import Chunks
 from megatron_kl.ops.divergences import has_beta, is_dense
 from megatron_kl.rl.controllers import make_controller
+from megatron_kl.rl.fraction import check_fraction
 from megatron_kl.rl.kl_term import KLTerm
 from megatron_kl.rl.schedules import make_schedule
 from megatron_kl.settings import SCHEDULE_SETTINGS, HostSettings
 
 VARIABLE = "MEGATRON_KL"
-_TERM_SETTINGS = ("kl_coef", "kl_target", "kl_unit", "kl_estimator", "kl_off_policy_ratio", "kl_fraction")
+_TERM_SETTINGS = ("kl_coef", "kl_target", "kl_unit", "kl_estimator", "kl_off_policy_ratio", "kl_fraction", "kl_domains")
 
 
 def read_variable(text: str | None = None) -> dict[str, Any]:
@@ -42,6 +49,45 @@ def kl_settings(settings: HostSettings) -> list[str]:
     return [*term_settings(settings), *reference_settings(settings)]
 
 
+def sample_setting(settings: HostSettings) -> str | None:
+    """Name a setting, if any, for which verl and slime need a `SamplePlan`."""
+    return first_that_applies(
+        {
+            f"kl_estimator {settings.kl_estimator}": is_dense(settings.kl_estimator or None),
+            "kl_fraction": settings.kl_fraction != 1,
+            "kl_domains": settings.kl_domains is not None,
+        }
+    )
+
+
+def has_target(settings: HostSettings) -> bool:
+    domains = list(read_domain_file(settings.kl_domains).settings.values()) or [{}]
+    return any(own.get("kl_target", settings.kl_target) is not None for own in domains)
+
+
+def refuse_domains(settings: HostSettings, host: str) -> None:
+    if settings.kl_domains is not None:
+        raise ValueError(f"kl_domains goes by each sample's source, and {host} gives its samples none")
+
+
+def check_teachers(settings: HostSettings) -> None:
+    """Check the domains' teachers, on every rank that is going to read them. One node may lack a file."""
+    if settings.kl_domains is not None:
+        with groups.failing_together(dist.group.WORLD):
+            _check_teachers(settings)
+
+
+def _check_teachers(settings: HostSettings) -> None:
+    domains = read_domain_file(settings.kl_domains)
+    if domains.has_only_teachers and (given := reference_settings(settings)):
+        raise ValueError(f"{given[0]} can't act, because every domain has a ref_checkpoint of its own")
+    if settings.kl_snapshot_dir is not None and not domains.has_teachers and not reference_settings(settings):
+        raise ValueError("kl_snapshot_dir needs a rolling reference, or a domain with a ref_checkpoint")
+    for name, teacher in domains.teachers.items():
+        if teacher is not None and not Path(teacher).expanduser().is_dir():
+            raise ValueError(f"domain {name}: its ref_checkpoint {teacher} isn't a folder")
+
+
 def check_divergence_settings(settings: HostSettings, host: str) -> None:
     if settings.kl_rest != HostSettings.kl_rest:
         raise ValueError(f"kl_rest applies to a top-k reference, and {host} hands megatron-kl's KL term none")
@@ -49,9 +95,7 @@ def check_divergence_settings(settings: HostSettings, host: str) -> None:
         raise ValueError("kl_jsd_beta only applies with kl_estimator jsd")
 
 
-def check_for_rl_host(
-    settings: HostSettings, host: str, *, allow_dense: bool = False, allow_fraction: bool = False
-) -> None:
+def check_for_rl_host(settings: HostSettings, host: str) -> None:
     make_schedule(settings)
     check_divergence_settings(settings, host)
     dense = is_dense(settings.kl_estimator or None)
@@ -59,13 +103,9 @@ def check_for_rl_host(
         raise ValueError(f"kl_plain_loss is for pre-training and SFT, and {host}'s loss is a policy gradient")
     if settings.kl_ref_checkpoint is not None:
         raise ValueError(f"{host} loads a fixed reference itself: use its own option, not kl_ref_checkpoint")
-    if settings.kl_fraction != 1 and not allow_fraction:
-        raise ValueError(f"{host} runs its reference on all of a batch, so kl_fraction can't save any of that")
-    if dense and not allow_dense:
-        raise ValueError(
-            f"{host} passes only logprobs between its passes, so it can't have kl_estimator {settings.kl_estimator}"
-        )
-    if settings.kl_snapshot_dir is not None and not reference_settings(settings):
+    check_fraction(settings.kl_fraction)
+    keeps_weights = reference_settings(settings) or settings.kl_domains is not None
+    if settings.kl_snapshot_dir is not None and not keeps_weights:
         raise ValueError(f"kl_snapshot_dir needs a rolling reference: {host} keeps a fixed one itself")
     if settings.kl_off_policy_ratio is not None and (dense or not settings.kl_estimator):
         raise ValueError("kl_off_policy_ratio weights a sampled estimator of ours: set kl_estimator to one")
@@ -74,6 +114,14 @@ def check_for_rl_host(
 def check_coefficient(settings: HostSettings, *, host_coef: float, host_option: str) -> None:
     """Refuse a controller that can't start. `host_option` is the host's name for `host_coef`."""
     coef = host_coef if settings.kl_coef is None else settings.kl_coef
+    if domains := read_domain_file(settings.kl_domains).settings:
+        for name, own in domains.items():
+            if settings.kl_coef is None and coef == 0 and "kl_coef" not in own:
+                raise ValueError(
+                    f"domain {name} can't act, because {host_option} is 0: give it a kl_coef, or kl_coef 0 to only log"
+                )
+        read_domains(domains, dataclasses.replace(settings, kl_coef=coef), sources=())
+        return
     if settings.kl_target is not None and coef == 0:
         raise ValueError(
             f"kl_target adapts the coefficient by factors, so it can't start from {host_option} 0: "
@@ -91,7 +139,7 @@ def check_sampling(settings: HostSettings, biases: Mapping[str, object]) -> None
     bias = first_that_applies(biases)
     if bias is None or is_dense(settings.kl_estimator or None):
         return
-    if settings.kl_target is not None:
+    if has_target(settings):
         raise ValueError(
             f"kl_target needs the policy's true KL, which sampled tokens can't show with {bias}. "
             "Change that, or use a fixed coefficient."

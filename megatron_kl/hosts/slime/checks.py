@@ -4,14 +4,18 @@ from typing import Any
 
 from megatron_kl import flags
 from megatron_kl._support import first_that_applies
+from megatron_kl.hosts.common.domain_file import read_domain_file
 from megatron_kl.hosts.common.megatron_checkpoints import check_checkpoint_format
 from megatron_kl.hosts.common.settings import (
     check_coefficient,
     check_for_rl_host,
     check_sampling,
+    check_teachers,
+    has_target,
     kl_settings,
     read_variable,
     reference_settings,
+    sample_setting,
 )
 from megatron_kl.settings import HostSettings
 
@@ -40,6 +44,7 @@ def coefficient_name(placement: str | None) -> str:
 
 
 def check_actor(args: Any, settings: HostSettings) -> None:
+    check_teachers(settings)
     given = kl_settings(settings)
     placement = placement_of(args)
     if given:
@@ -52,14 +57,25 @@ def check_actor(args: Any, settings: HostSettings) -> None:
         check_sampling(
             settings, {f"--rollout-top-k {top_k} and no --rollout-top-p": top_k > 0 and args.rollout_top_p == 1}
         )
+    if setting := sample_setting(settings):
+        _check_planned_samples(args, settings, setting=setting)
     name = coefficient_name(placement)
     check_coefficient(settings, host_coef=getattr(args, name), host_option=flags.flag(name))
     if placement == "reward" and settings.kl_off_policy_ratio is not None:
         raise ValueError("kl_off_policy_ratio only applies to --use-kl-loss")
     if getattr(args, "ref_update_interval", None) and reference_settings(settings):
         raise ValueError("--ref-update-interval conflicts with megatron-kl's reference schedule: choose one")
-    if settings.kl_target is not None or reference_settings(settings):
+    if has_target(settings) or reference_settings(settings) or settings.kl_fraction != 1:
         check_checkpoint_format(args)
+
+
+def _check_planned_samples(args: Any, settings: HostSettings, *, setting: str) -> None:
+    if placement_of(args) != "loss" or args.loss_type != "policy_loss":
+        raise ValueError(
+            f"{setting} acts in slime's policy_loss, so it needs that with --use-kl-loss, and no --kl-coef"
+        )
+    if getattr(args, "ref_update_interval", None) and read_domain_file(settings.kl_domains).has_only_teachers:
+        raise ValueError("--ref-update-interval can't act, because every domain has a ref_checkpoint of its own")
 
 
 def _keeps_kl_from_acting(args: Any) -> str | None:

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megatron_kl.mcore.head.deferred import DeferredHead
-from megatron_kl.ops.request import Request
+from megatron_kl.ops.request import Request, Scores
 
 Integers = Tensor | Sequence[int]
 
@@ -75,6 +75,24 @@ def _on_host(values: Integers) -> Tensor:
     return torch.as_tensor(values, dtype=torch.int64, device="cpu")
 
 
+class DenseScoring:
+    """This passes a request on to `score`, and keeps the divergence, for which slime's results have no place."""
+
+    def __init__(self, score: Callable[[Request], Scores]) -> None:
+        self._score = score
+        self.kl: Tensor | None = None
+
+    def __call__(self, request: Request) -> Scores:
+        scores = self._score(request)
+        self.kl = scores.kl
+        return scores
+
+
+def scores_every_token(args: Any) -> bool:
+    """A KL in the reward and distillation use the logprobs of tool tokens too."""
+    return bool(args.kl_coef != 0 or getattr(args, "use_opd", False))
+
+
 def score(
     deferred: DeferredHead,
     args: Any,
@@ -85,16 +103,17 @@ def score(
     with_entropy: bool,
     with_entropy_grad: bool,
     num_in_loss: int | None = None,
+    through: Callable[[Request], Scores] | None = None,
     **__: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """With its first three arguments bound, this stands in for slime's `calculate_log_probs_and_entropy`.
 
     It returns the logprobs [T, 1], over the replayed sets if there are any, and the whole vocabulary's entropy [T].
     `num_in_loss` is how many of the tokens the loss mask keeps. Without it, the head takes a sync to count them.
+    `through` takes the place of `deferred.score`.
     """
     assert deferred.held is not None
-    # A KL in the reward and distillation use the logprobs of tool tokens too.
-    needs_all = args.kl_coef != 0 or getattr(args, "use_opd", False)
+    needs_all = scores_every_token(args)
     keep_ids, keep_offsets = (None, None) if replay is None else replay.keep_sets(tokens)
     num_scored = len(tokens) if needs_all else num_in_loss
     request = Request(
@@ -107,7 +126,7 @@ def score(
         num_scored=num_scored,
         num_with_set=None if replay is None else num_scored,
     )
-    scores = deferred.score(request)
+    scores = (through or deferred.score)(request)
     if scores.entropy is None:
         return scores.logprobs.T, None
     return scores.logprobs.T, scores.entropy[0] if with_entropy_grad else scores.entropy[0].detach()

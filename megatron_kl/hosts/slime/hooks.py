@@ -13,12 +13,16 @@ from torch import Tensor
 
 from megatron_kl._support import announce, patched
 from megatron_kl.distributed import groups
+from megatron_kl.hosts.common.hidden_rows import check_is_fused
 from megatron_kl.hosts.common.megatron_checkpoints import CHECKPOINT_PATCH_POINTS, CheckpointHooks
 from megatron_kl.hosts.common.patch_points import Original, PatchPoint
-from megatron_kl.hosts.common.rollout_batch import Logprobs, RolloutBatch
+from megatron_kl.hosts.common.rollout_batch import Logprobs, Phase, RolloutBatch
 from megatron_kl.hosts.common.run_state import RunState
-from megatron_kl.hosts.common.settings import kl_settings
+from megatron_kl.hosts.common.sample_plan import neutral_where_unscored
+from megatron_kl.hosts.common.settings import kl_settings, sample_setting
 from megatron_kl.hosts.slime import checks, head
+from megatron_kl.hosts.slime.reference import ReferencePasses
+from megatron_kl.hosts.slime.samples import PlannedSamples
 
 _MODEL = "slime.backends.megatron_utils.model"
 _LOSS = "slime.backends.megatron_utils.loss"
@@ -70,10 +74,12 @@ class SlimeHooks(CheckpointHooks[RunState]):
         self._replaces_reference = False  # whether ours is scored in place of slime's
 
         self._batch = RolloutBatch()
-        self._postponed_pass: Callable[[], Samples] | None = None  # the reference's, until the policy is back
+        self._postponed_passes: Callable[[], Samples] | None = None  # our references', until the policy is back
+        self._samples: PlannedSamples | None = None  # in a batch that has a plan
         self._loss_masks: dict[int, Tensor] = {}  # of the running pass, so that it can count tokens with no sync
         self._micro_batch: Samples | None = None  # while its loss is being taken
         self._logprobs: list[Tensor] | None = None  # of the latest micro-batch
+        self._dense_kl: Tensor | None = None  # of the latest micro-batch
         # With a critic the role isn't known yet, and a critic's arguments differ.
         if not getattr(args, "use_critic", False):
             self._set_up_actor()
@@ -108,12 +114,16 @@ class SlimeHooks(CheckpointHooks[RunState]):
             if state.rolling is not None:
                 # Until the first reset, the reference is that of --ref-load.
                 self._replaces_reference = not self._reset_interval or bool(state.rolling.source_step)
+            self._replaces_reference |= state.domain_file.has_only_teachers
             if self._fuses:
-                state.take_over_head()
+                ours = state.take_over_head().head
+                if state.is_dense:
+                    obstacle = None if ours is None else ours.obstacle
+                    check_is_fused(obstacle, estimator=self.settings.kl_estimator, group=state.chunks.world)
         return self.state
 
     def _set_coefficient(self, state: RunState) -> None:
-        setattr(self._args, checks.coefficient_name(self._placement), state.controller.value)
+        setattr(self._args, checks.coefficient_name(self._placement), state.host_coef)
 
     def backup(self, original: Original, backups: Any, *, tag: str) -> None:
         """slime keeps no copy of a reference that ours replaces. The tag stays, so that it still asks for the pass."""
@@ -135,29 +145,47 @@ class SlimeHooks(CheckpointHooks[RunState]):
         with state.deferred.holding_back():
             yield
 
-    def forward_only(self, original: Original, *, model: Any, data_iterator: Any, store_prefix: str) -> Samples:
+    def forward_only(
+        self, original: Original, *, model: Any, data_iterator: Any, num_microbatches: Sequence[int], store_prefix: str
+    ) -> Samples:
         state = self._state_of(model)
         stage = os.environ.get(_REPLAY_STAGE)
 
-        def score() -> Samples:
+        def score(**changes: Any) -> Samples:
             with _routing_replay_stage(stage), self._fused(state, data_iterator):
-                return original()
+                return original(**changes)
 
-        if store_prefix != "ref_" or state is None or state.rolling is None:
+        if store_prefix != "ref_" or state is None:
             return score()
-        if not self._replaces_reference:
-            self._postponed_pass = dict  # it scores nothing, and only takes our snapshot
-            return score()
-        # The model may hold other weights now. Our reference is swapped in once the policy is back.
-        self._postponed_pass = score
+        if sample_setting(self.settings):
+            self._samples = PlannedSamples(state, data_iterator, num_microbatches)
+            self._batch.plan = self._samples.plan
+        results = ReferencePasses(score, data_iterator, plan=self._batch.plan, chunks=state.chunks)
+        slimes_own = None if self._replaces_reference else state.reference
+        if slimes_own is not None:
+            with self._batch.running(Phase.REFERENCE):
+                results.add_pass(slimes_own)
+
+        def run_ours() -> Samples:
+            for reference in state.references():
+                if reference.rolling is None:
+                    continue
+                with state.reference_pass(self._batch, reference):
+                    if reference is not slimes_own:  # whose swap only takes our snapshot
+                        results.add_pass(reference)
+            return results.columns(this_ranks_part=sys.modules[_CP].slice_log_prob_with_cp)
+
+        if all(reference.rolling is None for reference in state.references()):
+            return run_ours()
+        # The model may hold other weights now. Our references are swapped in once the policy is back.
+        self._postponed_passes = run_ours
         return {}
 
     def compute_advantages_and_returns(self, original: Original, *, args: Any, rollout_data: Samples) -> None:
         state = self.state
-        if state is not None and self._postponed_pass is not None:
-            with state.reference_pass(self._batch):
-                rollout_data.update(self._postponed_pass())
-            self._postponed_pass = None
+        if self._postponed_passes is not None:
+            rollout_data.update(self._postponed_passes())
+            self._postponed_passes = None
         if state is None or not self._checks_advantages:
             original()
             return
@@ -205,37 +233,57 @@ class SlimeHooks(CheckpointHooks[RunState]):
                     **lengths,
                 )
 
-            num_in_loss = int(lay_out([self._loss_masks[id(tokens)] for tokens in unconcat_tokens]).sum())
+            in_loss = lay_out([self._loss_masks[id(tokens)] for tokens in unconcat_tokens]) != 0
             replay = None
             if top_p_token_ids is not None and top_p_token_offsets is not None:
                 replay = head.TopPReplay(
                     token_ids=top_p_token_ids, offsets=top_p_token_offsets, lay_out=lay_out, **lengths
                 )
             # slime isn't given the sets, or it would build a mask [T, V/tp] of them.
-            score = functools.partial(head.score, deferred, self._args, replay, num_in_loss=num_in_loss)
+            without_sets = functools.partial(original, top_p_token_ids=None, top_p_token_offsets=None)
+            dense = None
+            if self._samples is not None and self._batch.phase in (Phase.REFERENCE, Phase.TRAINING):
+                scored = torch.ones_like(in_loss) if head.scores_every_token(args) else in_loss
+                dense = self._samples.dense_scoring(deferred, unconcat_tokens, lay_out=lay_out, scored=scored)
+            score = functools.partial(head.score, deferred, args, replay, num_in_loss=int(in_loss.sum()), through=dense)
             with patched(sys.modules[_LOSS], calculate_log_probs_and_entropy=score):
-                result = original(top_p_token_ids=None, top_p_token_offsets=None)
+                result = without_sets()
+            if dense is not None and (kl := dense.kl) is not None:
+                # In the logprobs' place, slime slices it into responses and moves it between the ranks.
+                with patched(sys.modules[_LOSS], calculate_log_probs_and_entropy=lambda *_, **__: (kl.T, None)):
+                    self._dense_kl = torch.cat(without_sets(with_entropy=False)[1]["log_probs"])
         _, per_sample = result
         self._logprobs = [values.detach() for values in per_sample["log_probs"]]
         return result
+
+    def _planned(self, samples: Samples) -> tuple[Tensor, Tensor] | tuple[None, None]:
+        return (None, None) if self._samples is None or not samples else self._samples.for_each_token(samples)
 
     def compute_approx_kl(self, original: Original, *, log_probs: Tensor, log_probs_base: Tensor) -> Tensor:
         state = self.state
         if state is None:
             return original()
+        samples = self._micro_batch or {}
+        weights, domain_ids = self._planned(samples)
+        if domain_ids is not None:
+            log_probs_base = neutral_where_unscored(log_probs_base, logprobs=log_probs, domain_ids=domain_ids)
         if state.term is None:
-            kl = original()
+            kl = original(log_probs_base=log_probs_base)
+        elif state.is_dense:
+            kl = self._dense_kl
         else:
-            sampler_logprobs = _joined(self._micro_batch or {}, "rollout_log_probs", "log_probs")
+            sampler_logprobs = _joined(samples, "rollout_log_probs", "log_probs")
             kl = state.term.estimate(log_probs, log_probs_base, old_logprobs=sampler_logprobs)
-        if self._micro_batch is not None:
+        if weights is not None:
+            kl = kl * weights
+        if samples:
             state.first_step.watch(kl)
         return kl
 
     def loss_function(self, original: Original, *, batch: Samples) -> Any:
         if self.state is None or self._placement is None:
             return original()
-        self._logprobs = None
+        self._logprobs = self._dense_kl = None
         module = sys.modules[_LOSS]
         # --recompute-loss-function takes the loss again in the backward pass, which needs the same micro-batch.
         checkpoint = functools.partial(
@@ -245,6 +293,7 @@ class SlimeHooks(CheckpointHooks[RunState]):
             result = original()
         if batch.get("ref_log_probs"):
             self._observe(self.state, batch)
+        self._dense_kl = None  # it holds the micro-batch's graph
         return result
 
     def _observe(self, state: RunState, samples: Samples) -> None:
@@ -263,7 +312,14 @@ class SlimeHooks(CheckpointHooks[RunState]):
         seq_tokens = torch.cat([this_ranks_part(mask * mask.sum(), total, response) for mask, total, response in rows])
         estimator = functools.partial(sys.modules[_LOSS].compute_approx_kl, kl_loss_type=self._args.kl_loss_type)
         state.observe_micro_batch(
-            self._batch, logprobs, seq_tokens != 0, host_estimator=estimator, seq_tokens=seq_tokens, split_over_cp=True
+            self._batch,
+            logprobs,
+            seq_tokens != 0,
+            host_estimator=estimator,
+            dense_kl=self._dense_kl,
+            seq_tokens=seq_tokens,
+            domain_ids=self._planned(samples)[1],
+            split_over_cp=True,
         )
 
     def train_one_step(self, original: Original, *, model: Any, data_iterator: Any) -> Any:
@@ -275,17 +331,20 @@ class SlimeHooks(CheckpointHooks[RunState]):
             losses, grad_norm = original()
         self._batch.count_step(updated=grad_norm is None or math.isfinite(grad_norm))
         if losses and self._placement is not None:
-            losses["kl/coef"] = state.controller.value
+            losses.update(state.coef_metrics())
         return losses, grad_norm
 
-    def train(self, original: Original, *, rollout_id: int, model: Any) -> Any:
+    def train(self, original: Original, *, rollout_id: int, model: Any, data_iterator: Any) -> Any:
         state = self._state_of(model)
+        if self._samples is not None:
+            self._samples.check_unchanged(data_iterator[0].rollout_data)
         result = original()
         if state is not None and self._placement is not None:
-            metrics = state.finish(updated=self._batch.updated)
+            metrics = state.finish_batch(self._batch)
             announce(f"rollout {rollout_id}: {metrics}")
             self._set_coefficient(state)
         self._batch = RolloutBatch()
+        self._samples = None
         rolling = None if state is None else state.rolling
         if rolling is not None and self._reset_interval and (rollout_id + 1) % self._reset_interval == 0:
             # slime resets now. Ours does too, unless it started late, as it does after a critic's warm-up.
@@ -299,7 +358,7 @@ PATCH_POINTS = [
     PatchPoint(_MODEL, "train_one_step", SlimeHooks.train_one_step),
     PatchPoint(_MODEL, "train", SlimeHooks.train),
     PatchPoint(_LOSS, "compute_advantages_and_returns", SlimeHooks.compute_advantages_and_returns),
-    PatchPoint(_LOSS, "get_log_probs_and_entropy", SlimeHooks.get_log_probs_and_entropy),
+    PatchPoint(_LOSS, "get_log_probs_and_entropy", SlimeHooks.get_log_probs_and_entropy, parameters=("with_entropy",)),
     PatchPoint(_LOSS, "compute_approx_kl", SlimeHooks.compute_approx_kl, parameters=("kl_loss_type",)),
     PatchPoint(_LOSS, "loss_function", SlimeHooks.loss_function),
     PatchPoint(_LOSS, "checkpoint", parameters=("context_fn",)),

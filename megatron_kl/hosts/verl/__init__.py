@@ -11,7 +11,8 @@ import sys
 from megatron_kl._support import announce
 from megatron_kl.hosts.common.patch_points import Adapter
 from megatron_kl.hosts.common.settings import check_for_rl_host, read_variable
-from megatron_kl.hosts.verl import distillation, driver, head, worker
+from megatron_kl.hosts.verl import distillation, driver, head, reference, worker
+from megatron_kl.ops.divergences import is_dense
 from megatron_kl.rl.controllers import make_controller
 from megatron_kl.settings import HostSettings
 
@@ -36,7 +37,13 @@ class _Hooks(driver.DriverHooks, worker.WorkerHooks):
 ADAPTER: Adapter[_Hooks] = Adapter(
     _Hooks.host,
     tested=("0.9.1",),
-    patch_points=[*driver.PATCH_POINTS, *worker.PATCH_POINTS, *head.PATCH_POINTS, *distillation.PATCH_POINTS],
+    patch_points=[
+        *driver.PATCH_POINTS,
+        *worker.PATCH_POINTS,
+        *reference.PATCH_POINTS,
+        *head.PATCH_POINTS,
+        *distillation.PATCH_POINTS,
+    ],
     lazy=True,
 )
 
@@ -46,7 +53,10 @@ def settings_from(text: str) -> HostSettings:
     check_for_rl_host(settings, _Hooks.host)
     # verl's own coefficient isn't known yet. Any that fits the bounds will do to check the rest.
     coef = settings.kl_coef or settings.kl_min_coef or settings.kl_max_coef or 1.0
-    make_controller(dataclasses.replace(settings, kl_coef=coef), group=None)
+    if settings.kl_domains is None:  # only the launcher and the workers read that file
+        make_controller(dataclasses.replace(settings, kl_coef=coef), group=None)
+    if is_dense(settings.kl_estimator or None) and not settings.kl_fused_head:
+        raise ValueError(f"kl_estimator {settings.kl_estimator} takes hidden states, so it needs kl_fused_head")
     return settings
 
 

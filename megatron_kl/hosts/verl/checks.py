@@ -3,7 +3,7 @@
 from typing import Any
 
 from megatron_kl._support import first_that_applies
-from megatron_kl.hosts.common.settings import check_sampling, kl_settings, reference_settings
+from megatron_kl.hosts.common.settings import check_sampling, kl_settings, reference_settings, sample_setting
 from megatron_kl.settings import HostSettings
 
 
@@ -18,12 +18,30 @@ def check_job(settings: HostSettings, *, engine: str, in_loss: bool, in_reward: 
         raise refusal(
             settings, "verl has no KL term: turn on actor_rollout_ref.actor.use_kl_loss or algorithm.use_kl_in_reward"
         )
+    if (in_reward or not in_loss) and (setting := sample_setting(settings)):
+        raise ValueError(
+            f"{setting} acts in the actor's loss, so it needs actor_rollout_ref.actor.use_kl_loss on, and "
+            "algorithm.use_kl_in_reward off"
+        )
     if not in_loss and settings.kl_off_policy_ratio is not None:
         raise ValueError("kl_off_policy_ratio only applies with actor_rollout_ref.actor.use_kl_loss")
     # The KL in the reward is the driver's, and works with any engine.
     of_workers = kl_settings(settings) if in_loss else of_reference
     if engine != "megatron" and of_workers:
         raise ValueError(f"MEGATRON_KL sets {of_workers[0]}, which needs verl's Megatron engine, and not {engine}")
+
+
+def check_layout(settings: HostSettings, *, is_dynamic: bool) -> None:
+    if is_dynamic and (setting := sample_setting(settings)):
+        raise ValueError(
+            f"{setting} follows each sample on its own ranks from pass to pass, and dynamic_context_parallel moves it "
+            "to others: use a fixed context_parallel_size"
+        )
+
+
+def check_reference(settings: HostSettings, *, engine: str) -> None:
+    if engine != "megatron" and (setting := sample_setting(settings)):
+        raise ValueError(f"{setting} needs verl's Megatron engine for the reference too, and not {engine}")
 
 
 def check_distillation(settings: HostSettings, loss_config: Any) -> None:

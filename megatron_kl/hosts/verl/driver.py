@@ -49,6 +49,9 @@ class DriverHooks(Hooks[RunState]):
         in_reward = bool(config.algorithm.get("use_kl_in_reward", False))
         checks.check_job(self.settings, engine=actor.strategy, in_loss=actor.use_kl_loss, in_reward=in_reward)
         checks.check_rollout(self.settings, config)
+        checks.check_reference(self.settings, engine=config.actor_rollout_ref.ref.strategy)
+        for role in (actor, config.actor_rollout_ref.ref):
+            checks.check_layout(self.settings, is_dynamic=role.get("megatron", {}).get("dynamic_context_parallel"))
         if in_reward:
             checks.check_reward(self.settings, config)
         distilling: Any = config.get("distillation") or {}
@@ -101,7 +104,11 @@ class DriverHooks(Hooks[RunState]):
             kl = sys.modules[_ALGOS].kl_penalty(logprobs, ref_logprobs, kl_penalty)
         sampler_logprobs = data.batch.get("rollout_log_probs", None)
         measured = measure_samples(
-            kl_ctrl, kl, logprobs=logprobs, ref_logprobs=ref_logprobs, sampler_logprobs=sampler_logprobs
+            kl,
+            logprobs=logprobs,
+            ref_logprobs=ref_logprobs,
+            sampler_logprobs=sampler_logprobs,
+            for_zieglers_rule=isinstance(kl_ctrl, AdaptiveKLController),
         )
         kl_ctrl.observe(mask=data.batch["response_mask"], **measured._asdict())
         kl_ctrl.step()

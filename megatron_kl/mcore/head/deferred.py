@@ -1,6 +1,7 @@
 """For hosts that ask the model for logits and score them later: hold the head back until the labels are known."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from megatron_kl.distributed import groups
 from megatron_kl.mcore.head.head import Head
-from megatron_kl.mcore.head.operands import HeadInput, unrounded
+from megatron_kl.mcore.head.operands import HeadInput, Operands
 from megatron_kl.mcore.model.chunks import Chunks
 from megatron_kl.mcore.model.intercept import Call, intercepted
 from megatron_kl.ops.divergences import is_dense
@@ -34,6 +35,7 @@ class DeferredHead:
     def __init__(self, chunks: Chunks, settings: KLSettings, *, vocab_size: int | None) -> None:
         self._chunks = chunks
         self._is_dense = is_dense(settings.kl_estimator or None)
+        self._keeps_fp32_logits = settings.kl_fp32_logits
         self.config = chunks.config
         self.head = Head.of(chunks, settings, vocab_size=vocab_size)
         self.held: Held | None = None
@@ -72,13 +74,18 @@ class DeferredHead:
         """Run `Head.score` on what was held back."""
         assert self.head is not None and self.held is not None
         head_input = self.held.head_input
-        if self._is_dense and not torch.is_grad_enabled():
-            head_input = unrounded(head_input)
+        if self._is_dense and teacher is None and isinstance(head_input, Operands):
+            head_input = self._as_with_a_teacher(head_input)
         scores = self.head.score(head_input, request, teacher=teacher)
         if isinstance(head_input, Tensor) and scores.logprobs.requires_grad:
             # Backward reuses the logits' memory only if nothing else holds them.
             scores.logprobs.register_hook(self._let_go)
         return scores
+
+    def _as_with_a_teacher(self, operands: Operands) -> Operands:
+        """A dense divergence neither rounds its logits nor keeps them widened, and its job's other logprobs follow."""
+        widens = operands.weight.dtype != torch.float32 and not self._keeps_fp32_logits
+        return dataclasses.replace(operands, fp32_logits=True, recompute=widens and torch.is_grad_enabled())
 
     def _let_go(self, _: Tensor) -> None:
         self.held = None

@@ -18,6 +18,7 @@ class Operands:
     softcap: float | None = None
     sequence_parallel: bool = False
     fp32_logits: bool = False  # whether the GEMM's fp32 result is kept, and not rounded to the weight's dtype
+    recompute: bool = False  # whether backward computes the logits again, whatever `kl_recompute_logits` says
     own_logits: Callable[[], Tensor] | None = None  # has the model compute them after all, with their gradient
 
     def product(self, whole_hidden: Tensor) -> Tensor:

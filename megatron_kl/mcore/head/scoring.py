@@ -70,7 +70,7 @@ def hidden_source(
         ref_hidden=None if teacher is None else teacher.hidden,
         ref_weight=None if teacher is None else teacher.weight,
         sequence_parallel=operands.sequence_parallel,
-        recompute=settings.kl_recompute_logits,
+        recompute=settings.kl_recompute_logits or operands.recompute,
         fp32_logits=settings.kl_fp32_logits or operands.fp32_logits,
         weight_grad=main_grad,
         transposed=True,

@@ -23,7 +23,7 @@ def _dense_kl_on_regrouped_rows(folder, other, **divergence):
 
     loop = Loop(other, [], {"tp": 2, "sequence_parallel": True})
     settings = HostSettings(kl_penalty_step_lag=1, kl_vocab_size=VOCAB, **divergence)
-    check_for_rl_host(settings, "Megatron RL", allow_dense=True)
+    check_for_rl_host(settings, "Megatron RL")
     state = RunState(loop.model, settings, host_coef=0.5, placement="loss")
     batch = RolloutBatch()
     state.take_over_head()
@@ -108,8 +108,7 @@ def test_every_host_gets_the_same_warnings_and_refusals():
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"kl_estimator": "forward"}, "can't have kl_estimator forward"),
-        ({"kl_estimator": "jsd", "kl_jsd_beta": 0.1}, "can't have kl_estimator jsd"),
+        ({"kl_fraction": 0.0}, "kl_fraction must be a number above 0"),
         ({"kl_estimator": "k3", "kl_jsd_beta": 0.1}, "kl_jsd_beta only applies with kl_estimator jsd"),
         ({"kl_jsd_beta": 0.1}, "kl_jsd_beta only applies with kl_estimator jsd"),
         ({"kl_rest": "truncate"}, "kl_rest applies to a top-k reference"),

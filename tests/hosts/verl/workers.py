@@ -31,6 +31,7 @@ from megatron_kl._support import patched
 from megatron_kl.app.model import build
 from megatron_kl.app.model.layout import Layout
 from megatron_kl.hosts import verl as adapter
+from megatron_kl.mcore.model.chunks import DTYPES
 from tests.hosts.verl.test_engine import nested, teachers_top_k
 from tests.support.model_kinds import LoRALinear
 from tests.support.models import load, logprobs, make_rollouts
@@ -57,30 +58,56 @@ class _Adapters:
 
 class _OurModels:
     edit = None
+    lora = False
+    sequence_parallel = False
+    precision = "fp32"
+
+    def initialize(self):
+        super().initialize()
+        if _OurModels.lora:  # only now, or verl's checkpoints would need Megatron Bridge
+            self.peft_cls = _Adapters()
 
     def _build_tf_config(self):
         self.is_value_model = self.model_config.model_type == "value_model"
         self.share_embeddings_and_output_weights = False
-        self.param_dtype = self.dtype = torch.float32
+        self.param_dtype = self.dtype = DTYPES[_OurModels.precision]
         self.bridge = self.provider = self.tf_config = self.peft_cls = None
 
     def _build_megatron_module(self):
         from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 
         model_parallel_cuda_manual_seed(0)
-        layout = Layout(tp=self.engine_config.tensor_model_parallel_size, dtype="fp32")
-        replay = {"moe_enable_routing_replay": True} if self.enable_routing_replay else {}
-        (model,) = build.build_model(Path(self.model_config.local_path), layout, **replay)
-        self.tf_config = model.config
+        config = self.engine_config
+        layout = Layout(
+            tp=config.tensor_model_parallel_size,
+            pp=config.pipeline_model_parallel_size,
+            vpp=config.virtual_pipeline_model_parallel_size or 1,
+            cp=config.context_parallel_size,
+            ep=config.expert_model_parallel_size,
+            sequence_parallel=_OurModels.sequence_parallel,
+            dtype=_OurModels.precision,
+        )
+        options = {"moe_enable_routing_replay": True} if self.enable_routing_replay else {}
+        if layout.cp > 1 and config.use_remove_padding:  # as Megatron Bridge has it
+            options["calculate_per_token_loss"] = True
+        if layout.vpp > 1:  # as verl has it
+            options |= {"batch_p2p_comm": False, "overlap_p2p_comm": True}
+        models = build.build_model(Path(self.model_config.local_path), layout, **options)
+        self.tf_config = models[0].config
         if self.is_value_model:
-            model.output_layer = _ValueHead(model.config.hidden_size, 1, bias=False)
+            models[-1].output_layer = _ValueHead(self.tf_config.hidden_size, 1, bias=False)
         elif _OurModels.edit is not None:
-            model = _OurModels.edit(model) or model
-        if self.engine_config.forward_only:
-            return [model]
-        return [
-            DistributedDataParallel(model.config, DistributedDataParallelConfig(use_distributed_optimizer=True), model)
-        ]
+            models = [_OurModels.edit(model) or model for model in models]
+        for model in [] if config.use_remove_padding else models:  # padding on the right needs no mask
+            model.register_forward_pre_hook(
+                lambda _, args, given: (args, given | {"attention_mask": None}), with_kwargs=True
+            )
+        if config.forward_only:
+            return models
+        ddp = DistributedDataParallelConfig(
+            use_distributed_optimizer=config.use_distributed_optimizer, grad_reduce_in_fp32=True
+        )
+        return [DistributedDataParallel(model.config, ddp, model) for model in models]
 
     def _build_optimizer(self):
         optimizer = super()._build_optimizer()
@@ -147,12 +174,26 @@ def configuration(folder, *overrides):
 class Job:
     """`settings` is the value of MEGATRON_KL, or None for stock verl. `edit` is one of `model_kinds`."""
 
-    def __init__(self, folder, settings, *overrides, edit=None, critic=False, lora=False, distil=False):
+    def __init__(
+        self,
+        folder,
+        settings,
+        *overrides,
+        edit=None,
+        critic=False,
+        lora=False,
+        distil=False,
+        sequence_parallel=False,
+        precision="fp32",
+    ):
         _prepare_process()
         adapter.uninstall()
         if settings is not None:
             adapter.install(settings)
         _OurModels.edit = edit
+        _OurModels.lora = lora
+        _OurModels.sequence_parallel = sequence_parallel
+        _OurModels.precision = precision
         config = configuration(folder, *overrides)
         self.lora = lora
         self.worker = engine_workers.ActorRolloutRefWorker(config.actor_rollout_ref, "actor")
@@ -162,8 +203,6 @@ class Job:
         self.critic = self._critic(omega_conf_to_dataclass(config.critic)) if critic else None
         for engine in self.engines + ([self.critic.engine] if critic else []):
             engine.model_config.tokenizer = types.SimpleNamespace(pad_token_id=0)
-        if lora:
-            self.worker.actor.engine.peft_cls = _Adapters()
         self.teacher = None
         self.flags = {}
         if distil:
