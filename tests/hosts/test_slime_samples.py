@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from megatron_kl.hosts.common import saving
-from tests.hosts import by_sample
+from tests.hosts import by_sample, oracle
 from tests.hosts.test_slime_hooks import IN_REWARD
-from tests.support.models import load
+from tests.support.models import load, logprobs
 from tests.support.ranks import on_ranks
 
 ROWS = by_sample.rollouts()
@@ -81,6 +81,33 @@ def _resume(models, folder):
 
 def test_a_domains_target_and_the_draws_resume(tiny, tmp_path):
     on_ranks(1, _resume, by_sample.Models.of(tiny), tmp_path)
+
+
+def _other_sampler(models, folder):
+    from tests.hosts.slime_stand_in import Actor
+
+    path = folder / "domains.yaml"
+    path.write_text("gsm8k: {kl_target: 0.1, kl_horizon: 10}\ncode: {kl_target: 0.1}\nno_kl: [aime, chat, poems]")
+    actor = Actor(models, {"kl_domains": path})
+    actor.rollout(rows=ROWS, sampler=models.math)
+    three = [load(folder) for folder in (models.policy, models.reference, models.math)]
+    for domain in actor.hooks.state.domains:
+        rows = [row for row in ROWS if row["source"] == domain.name]
+        mask = torch.tensor([flag for row in rows for flag in row["loss_mask"]]).bool()
+        values = [torch.cat([logprobs(model, row, oracle.TEMPERATURE) for row in rows])[mask] for model in three]
+        wanted = oracle.true_kl(*values)
+        if domain.name == "code":  # PI control caps each token's estimate
+            wanted = wanted.clamp(max=10)
+        assert domain.controller.last_input == pytest.approx(wanted.mean().item(), rel=1e-3)
+
+    # At this temperature, k3 would overflow on the 0 that stands for the logprob of a token without a reference.
+    actor = Actor(models, {"kl_domains": path}, rollout_temperature=0.01)
+    actor.rollout(rows=[row | {"source": "chat"} for row in ROWS])
+    assert all(grad.isfinite().all() for grad in actor.loop.grads())
+
+
+def test_each_kind_of_controller_gets_its_domains_true_kl_and_no_kl_adds_nothing(tiny, tmp_path):
+    on_ranks(1, _other_sampler, by_sample.Models.of(tiny), tmp_path)
 
 
 def _refusals(models, folder):
