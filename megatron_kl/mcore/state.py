@@ -160,6 +160,14 @@ class KLState:
                 found[domain.name] = domain.reference
         return found
 
+    def _snapshots_of(self) -> dict[str, list[str | None]]:
+        """Return for each domain under which key of `_references` its snapshots are, if it has any."""
+        with_snapshots = {key: each for key, each in self._references().items() if each.rolling is not None}
+        return {
+            domain.name: [key for key, reference in with_snapshots.items() if reference is domain.reference]
+            for domain in self.domains
+        }
+
     def discard(self) -> None:
         """Forget a rollout batch that hasn't reached the optimizer."""
         for controller in self._controllers():
@@ -184,6 +192,7 @@ class KLState:
                 domain.name: {"controller": domain.controller.state_dict(), "reference": domain.reference.state_dict()}
                 for domain in self.domains
             }
+            state["snapshots_of"] = self._snapshots_of()
             entries["domains"] = {
                 name: reference.sharded_snapshots(f"{prefix}domains.{name}.", metadata)
                 for name, reference in self._references().items()
@@ -205,6 +214,9 @@ class KLState:
                 f"the KL state was saved with the domains {sorted(saved_domains)}, but now they are {names}: "
                 "keep the saved ones"
             )
+        for domain, owner in self._snapshots_of().items():
+            if state["snapshots_of"][domain] != owner:
+                raise ValueError(f"domain {domain} was saved with another reference: keep the saved settings")
         for name, reference in self._references().items():
             if name is None:
                 reference.load_state_dict(state["reference"], loaded.get("snapshots", {}))

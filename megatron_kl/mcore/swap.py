@@ -78,8 +78,8 @@ class ModelReference(RollingReference):
         others: Iterable["ModelReference"] = (),
     ) -> None:
         self._chunks = chunks
-        if checkpoint is not None:
-            self._lent_backup = next((other._backup for other in others if other._external), None)
+        if checkpoint is not None and not keep_initial:
+            self._lent_backup = next((other._backup for other in others if other._never_keeps_policy), None)
         # Frozen parameters are the same at every step, so only another checkpoint needs copies of them.
         self._copied, self._left_out = _kinds(chunks, frozen_too=checkpoint is not None)
         self._tensors = _weights(chunks, kinds=self._copied)
@@ -99,6 +99,10 @@ class ModelReference(RollingReference):
         )
         if checkpoint is not None:
             self._read(Path(checkpoint).expanduser(), self.snapshots()["0"], vocab_size=vocab_size)
+
+    @property
+    def _never_keeps_policy(self) -> bool:
+        return self._external and not self._keep_initial
 
     @contextlib.contextmanager
     def swapped(self) -> Iterator[None]:

@@ -131,21 +131,24 @@ class RollingReference:
         if self._average is not None and share is not None:
             self._weights.fold_into(self._average, share=share)
             self._averaged = True
-        # `_find` and `advance` take this step's weights from `_backup`, so they must go there if either will.
-        is_snapshot = self.step == self.source_step or self.step in self._needed_next()
-        idle = [] if is_snapshot else self._idle_device_memory()
+        idle = [] if self._step_is_snapshot() else self._idle_device_memory()
         with self._weights.borrow(idle) as on_device, self._policy_kept_in(on_device or self._backup):
             yield
         self._swapped = True
+
+    def _step_is_snapshot(self) -> bool:
+        """Say whether `_find` or `advance` will take this step's weights from `_backup`."""
+        return self.step == self.source_step or self.step in self._needed_next()
 
     @contextlib.contextmanager
     def borrowed(self) -> Iterator[None]:
         """Act as `swapped`, for an evaluation: at any time and any number of times, and no state changes.
 
-        After the step's own swap, the policy needs one more copy, which is allocated at the first such call.
+        After the step's own swap, the policy may need one more copy, which is allocated at the first such call.
         """
         self._check_not_lost()
-        with self._policy_kept_in(self._spare_copy() if self._swapped else self._backup):
+        backup_is_taken = self._swapped and self._step_is_snapshot()
+        with self._policy_kept_in(self._spare_copy() if backup_is_taken else self._backup):
             yield
 
     def _idle_device_memory(self) -> list[Tensor]:

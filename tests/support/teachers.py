@@ -39,6 +39,13 @@ def make_rows(count, *, num_domains, seed=0, hints=False, weights=False, mixed=F
     return with_keep_sets(rows, seed) if keep_sets else rows
 
 
+def rows_of_domains(domains, **options):
+    rows = make_rows(len(domains), num_domains=0, **options)
+    return [
+        {**row, "domain_ids": [domain] * len(row["response_ids"])} for row, domain in zip(rows, domains, strict=True)
+    ]
+
+
 class TeacherLoop(Loop):
     """A row's `hint` stands in front of its prompt in `ref_inputs`."""
 
@@ -277,7 +284,10 @@ def random_case(tiny, seed, *, ranks):
         f"data/{index}": rng.choice(teachers) | rng.choice(controllers) | rng.choice(units)
         for index in range(num_domains)
     }
-    settings = rng.choice(teachers) | rng.choice(controllers[::3]) | rng.choice(units)
+    settings = rng.choice(teachers)
+    if domains and all(set(domain) & set(_REFERENCES) for domain in domains.values()):
+        settings = {}  # it would have no effect
+    settings = settings | rng.choice(controllers[::3]) | rng.choice(units)
     settings |= rng.choice(
         [
             *({"kl_estimator": name} for name in (None, "full", "forward", "jsd", "k2", "k3")),

@@ -124,7 +124,9 @@ def score_in_parts(score: Callable[..., Scores], request: Request, parts: Sequen
         with_set = (request.num_with_set or 0) - sum(part.pairing.num_with_set for part in parts)
         rest = _narrowed(request, mask=left, num_scored=num_left, num_with_set=with_set)
         scores = score(rest._replace(**_NO_DIVERGENCE))
-        results.append(dataclasses.replace(scores, kl=torch.zeros_like(scores.logprobs)))
+        # It has a graph, since it may be the whole loss, and other stages count on a backward pass.
+        no_kl = torch.zeros_like(scores.logprobs) + scores.logprobs[:0].sum()
+        results.append(dataclasses.replace(scores, kl=no_kl))
 
     def total(name: str) -> Tensor:
         return functools.reduce(operator.add, (getattr(scores, name) for scores in results))

@@ -126,6 +126,13 @@ class Chunks:
         """An interleaved schedule takes micro-batches in groups of this many."""
         return self.config.microbatch_group_size_per_vp_stage if len(self.models) > 1 else 1
 
+    def count_data_parallel_collectives(self) -> int:
+        """Count this rank's collectives so far in all groups that have a rank with other sequences."""
+        others = set(dist.get_process_group_ranks(self.data_parallel)) - set(dist.get_process_group_ranks(self.cp))
+        ours: list[Any] = list(dist.distributed_c10d._world.pg_map)
+        spanning = [group for group in ours if not others.isdisjoint(dist.get_process_group_ranks(group))]
+        return sum(group._get_sequence_number_for_group() for group in spanning)
+
     def ddp_option(self, name: str) -> bool:
         return bool(getattr(getattr(self.wrapped[0], "ddp_config", None), name, False))
 

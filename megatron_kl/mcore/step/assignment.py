@@ -66,45 +66,68 @@ class _Tokens(NamedTuple):
     lengths: Tensor  # of each sequence on one rank, scored or not
 
 
-def assign(minibatches: Sequence[MiniBatch], readers: Sequence[Reader], policy: Chunks) -> list[Assignment]:
+def assign(
+    minibatches: Sequence[MiniBatch], readers: Sequence[Reader], policy: Chunks, *, in_lockstep: bool
+) -> list[Assignment]:
     """Return each reader's assignment. This is a collective of the whole job.
 
-    All ranks give a reference equally many micro-batches, since its layers may span data-parallel ranks.
+    All ranks give a reference equally many micro-batches, since its layers may span data-parallel ranks. With
+    `in_lockstep`, those have the same indices too.
     """
     microbatches = [micro for minibatch in minibatches for micro in minibatch.microbatches]
-    tokens = dict(zip(microbatches, _read_tokens(microbatches, policy.cp), strict=True))
+    tokens = _read_tokens(microbatches, policy.cp)
     with groups.failing_together(policy.world):
-        for index, (ours, its) in enumerate(tokens.values()):
-            _check_pairs(ours, its, micro_batch=index)
+        for index, micro in enumerate(microbatches):
+            if micro.ref_view is not None:
+                _check_length(micro.ref_view, readers)
+                _check_pairs(*tokens[micro], micro_batch=index)
 
-    readings = [[_readings(minibatch, tokens, reader, policy) for minibatch in minibatches] for reader in readers]
-    needed = [[sum(each.pairing is not None for each in part.values()) for part in parts] for parts in readings]
-    local = torch.tensor(needed, device="cpu").to(policy.device, non_blocking=True)
-    most = groups.all_reduce(local, policy.world, dist.ReduceOp.MAX).tolist()
-    assignments = [
-        [_first(part, count=count, multiple=policy.microbatch_multiple) for part, count in zip(*pair, strict=True)]
-        for pair in zip(readings, most, strict=True)
-    ]
-    for_other_stages = [[{i: Reading(each.selection) for i, each in part.items()} for part in a] for a in assignments]
-    of_last_stage = groups.gather_objects(for_other_stages, policy.pp)[-1]
-    return of_last_stage if policy.last is None else assignments
+    readings = [_readings(minibatch, tokens, reader, policy) for reader in readers for minibatch in minibatches]
+    chosen = _chosen(
+        readings, policy, in_lockstep=in_lockstep, most=max(m.replay.num_microbatches for m in minibatches)
+    )
+    unpaired = [{index: Reading(reading.selection) for index, reading in part.items()} for part in chosen]
+    of_last_stage = groups.gather_objects(unpaired, policy.pp)[-1]
+    parts = iter(of_last_stage if policy.last is None else chosen)
+    return [[next(parts) for _ in minibatches] for _ in readers]
 
 
-def _read_tokens(microbatches: Sequence[MicroBatch], cp_group: groups.Group) -> list[tuple[_Tokens, _Tokens]]:
+def _chosen(
+    readings: list[dict[int, Reading]], policy: Chunks, *, in_lockstep: bool, most: int
+) -> list[dict[int, Reading]]:
+    """Keep those that have a pairing, and as many others as keep the ranks in step. An index is below `most`."""
+    needs = [[index in part and part[index].pairing is not None for index in range(most)] for part in readings]
+    local = torch.tensor([[sum(need), *need] for need in needs], device="cpu").to(policy.device, non_blocking=True)
+    reduced = groups.all_reduce(local, policy.world, dist.ReduceOp.MAX).tolist()
+    multiple = policy.microbatch_multiple
+    chosen = []
+    for part, own_need, (count, *anyones_need) in zip(readings, needs, reduced, strict=True):
+        need = anyones_need if in_lockstep else own_need
+        count = math.ceil(max(count, sum(need)) / multiple) * multiple
+        by_need = sorted(part, key=need.__getitem__, reverse=True)
+        chosen.append({index: part[index] for index in sorted(by_need[:count])})
+    return chosen
+
+
+def _read_tokens(
+    microbatches: Sequence[MicroBatch], cp_group: groups.Group
+) -> dict[MicroBatch, tuple[_Tokens, _Tokens]]:
     """Return each micro-batch's tokens as the policy has them, and as a reference does."""
     if not microbatches:
-        return []
-    views = [View(micro.labels, micro.mask, micro.sequences) for micro in microbatches]
-    tables = [
-        _table(view, domain_ids=micro.domain_ids, keep_offsets=micro.request.keep_offsets)
-        for view, micro in zip(views, microbatches, strict=True)
-    ]
-    own_views = [micro.ref_view for micro in microbatches if micro.ref_view is not None]
-    tables += [_table(view) for view in own_views]
+        return {}
+    tables = []
+    for micro in microbatches:
+        view = View(micro.labels, micro.mask, micro.sequences)
+        tables.append(_table(view, domain_ids=micro.domain_ids, keep_offsets=micro.request.keep_offsets))
+        if micro.ref_view is not None:
+            tables.append(_table(micro.ref_view))
     on_host = groups.all_gather(torch.cat(tables, 1)[None], cp_group).cpu()
-    parts = on_host.split([table.shape[1] for table in tables], dim=2)
-    tokens = [_scored(part, len(view.sequences)) for part, view in zip(parts, views + own_views, strict=True)]
-    return list(zip(tokens[: len(views)], tokens[-len(views) :], strict=True))
+    parts = iter(on_host.split([table.shape[1] for table in tables], dim=2))
+    tokens = {}
+    for micro in microbatches:
+        ours = _scored(next(parts), len(micro.sequences))
+        tokens[micro] = (ours, ours if micro.ref_view is None else _scored(next(parts), len(micro.ref_view.sequences)))
+    return tokens
 
 
 def _table(view: View, *, domain_ids: Tensor | None = None, keep_offsets: Tensor | None = None) -> Tensor:
@@ -131,22 +154,35 @@ def _scored(tables: Tensor, num_sequences: int) -> _Tokens:
     )
 
 
-def _check_pairs(ours: _Tokens, its: _Tokens, *, micro_batch: int) -> None:
-    if ours is its:
-        return
+def _check_length(view: View, readers: Sequence[Reader]) -> None:
+    length = view.labels.shape[1]
+    for reader in readers:
+        if length % (multiple := _split_over(reader.chunks)):
+            raise ValueError(
+                f"ref_inputs is {length} tokens long on a rank, which sequence parallelism can't split over {multiple} "
+                "ranks: pad it"
+            )
 
+
+def _split_over(chunks: Chunks) -> int:
+    return groups.size(chunks.tp) if chunks.config.sequence_parallel else 1
+
+
+def _check_pairs(ours: _Tokens, its: _Tokens, *, micro_batch: int) -> None:
     def named(sequence: Tensor) -> str:
         return f"sequence {int(sequence)} of micro-batch {micro_batch} on rank {dist.get_rank()}, counted from 0,"
 
     size = max(len(ours.lengths), len(its.lengths))
     our_counts = ours.sequences.bincount(minlength=size)
     its_counts = its.sequences.bincount(minlength=size)
-    for sequence in (our_counts != its_counts).nonzero()[:1, 0]:
+    if not torch.equal(our_counts, its_counts):
+        sequence = (our_counts != its_counts).nonzero()[0, 0]
         raise ValueError(
             f"{named(sequence)} has {int(our_counts[sequence])} scored tokens, but {int(its_counts[sequence])} in "
             "ref_inputs. The two pair up in order, so the loss_mask of ref_inputs must cover the same response."
         )
-    for token in (ours.labels != its.labels).nonzero()[:1, 0]:
+    if not torch.equal(ours.labels, its.labels):
+        token = (ours.labels != its.labels).nonzero()[0, 0]
         raise ValueError(
             f"{named(ours.sequences[token])} has the label {int(ours.labels[token])} where ref_inputs has "
             f"{int(its.labels[token])}. Both must score the same response: is one of them shifted?"
@@ -200,7 +236,7 @@ def _selection(sequences: list[int], lengths: Tensor, reader: Reader, *, is_pack
     if not reader.can_select or chosen.sum() == lengths.sum():
         return None
     config = reader.chunks.config
-    multiple = groups.size(reader.chunks.tp) if config.sequence_parallel else 1
+    multiple = _split_over(reader.chunks)
     if config.fp8 or config.fp4:
         multiple *= _FP8_TOKENS
     filler = -int(chosen.sum()) % multiple if is_packed else 0
@@ -209,9 +245,3 @@ def _selection(sequences: list[int], lengths: Tensor, reader: Reader, *, is_pack
     ends = lengths.cumsum(0)[sequences]
     spans = list(zip((ends - chosen).tolist(), ends.tolist(), strict=True))
     return Selection(sequences=sequences, spans=spans, filler=filler, cp_size=groups.size(reader.chunks.cp))
-
-
-def _first(readings: dict[int, Reading], *, count: int, multiple: int) -> dict[int, Reading]:
-    """Keep `count` of them, rounded up to a `multiple`, and first those that have a pairing."""
-    by_need = sorted(readings, key=lambda index: readings[index].pairing is None)
-    return {index: readings[index] for index in sorted(by_need[: math.ceil(count / multiple) * multiple])}

@@ -28,7 +28,8 @@ class _Use:
 
     batches: int = 0  # that any has opened
     is_open: bool = False
-    finalised_version: int | None = None
+    finalised_version: int | None = None  # of gradients that must be zeroed before the next pass
+    is_rejected: bool = False  # whether those are of a pass past kl_old_limit
 
 
 _USES: weakref.WeakKeyDictionary[torch.nn.Module, _Use] = weakref.WeakKeyDictionary()
@@ -71,6 +72,11 @@ class CallGuard:
         reduced = groups.all_reduce(local, self._chunks.world, dist.ReduceOp.MAX).tolist()
         highest, negated_lowest, any_accumulates, any_has_changed_mode = reduced
         _check_same_call(lowest=-negated_lowest, highest=highest)
+        if any_accumulates and self._use.is_rejected:
+            raise ValueError(
+                "the gradients of the pass that was past kl_old_limit haven't been zeroed, and would enter this "
+                "update. Call zero_grad_buffer() before each train()."
+            )
         if any_accumulates:
             raise ValueError(
                 f"the gradients of the last pass haven't been zeroed. With {_why_finalised_once(self._chunks)}, "
@@ -87,8 +93,9 @@ class CallGuard:
         if highest != -negated_lowest:
             raise ValueError("kl_shares differs between ranks: draw it from one seed, and not from each stage's own")
 
-    def note_training_pass(self) -> None:
-        gradients = self._chunks.grad_buffers() if _why_finalised_once(self._chunks) else []
+    def note_training_pass(self, *, is_rejected: bool) -> None:
+        self._use.is_rejected = is_rejected
+        gradients = self._chunks.grad_buffers() if is_rejected or _why_finalised_once(self._chunks) else []
         self._use.finalised_version = gradients[0]._version if gradients else None
 
     def _holds_finalised_gradients(self) -> bool:

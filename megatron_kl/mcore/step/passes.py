@@ -50,8 +50,8 @@ def run_pass(
         replays: Their micro-batches go through the pipeline back to back, so that it fills only once.
         tasks: One for each micro-batch that runs, on the stage that has the `head`.
         only: For each replay, the micro-batches to run. By default all do.
-        edits: In place of `only`, what becomes of the model's call in each micro-batch that runs. These may differ
-            between data-parallel ranks, and the forward step gets zeros from the last stage.
+        edits: In place of `only`, what becomes of the model's call in each micro-batch that runs. The forward step
+            then gets zeros from the last stage.
         loss: It is called as `loss(index, result, loss_func, output)` in place of the user's `loss_func`. Without it,
             no loss is taken.
         forward_only: As Megatron's schedule takes it.
@@ -86,7 +86,6 @@ def run_pass(
 
     def forward_step(turns: Iterator[_Turn], chunk: Any, *args: Any) -> tuple[Any, Any]:
         nonlocal turn
-        output = None
         for turn in turns:
             with turn.replay.draws.in_forward_step(chunk):
                 output, loss_func = turn.replay.forward_step(turn.data_iterator, chunk, *args)
@@ -101,17 +100,15 @@ def run_pass(
             return output, None
         return output, functools.partial(loss, index, result, loss_func)
 
-    turns_by_chunk = _turns(replays, only, edits, num_chunks=len(chunks.wrapped))
     with intercepted(chunks, call_model), replays[0].schedule_for(chunks) as schedule:
         reports = schedule(
             forward_step_func=forward_step,
-            data_iterator=turns_by_chunk,
+            data_iterator=_turns(replays, only, edits, num_chunks=len(chunks.wrapped)),
             num_microbatches=sum(map(len, only)),
             forward_only=forward_only,
         )
-        if edits is not None:  # a forward step may have collectives, so every rank has to call it equally often
-            for turns, chunk in zip(turns_by_chunk, chunks.wrapped, strict=True):
-                forward_step(turns, chunk)
+    for replay in replays:
+        replay.has_drawn |= shares_draws
     return PassResults(reports=reports, scored=scored)
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 
@@ -78,8 +79,7 @@ class Reference:
         self._head = head
         self._is_twin = False
         self._shares_draws = not source.precomputed
-        self._is_noisy: dict[tuple[bool, ...], bool] = {}  # by the modules' modes, where a pass has drawn numbers
-        self._had_own_view = False
+        self._is_noisy: dict[int, bool] = {}  # by a digest of all ranks' modes, where a pass has drawn numbers
         if source.model is not None:
             self._use_own_model(source.model, vocab_size=vocab_size)
         elif self.is_kept and not source.precomputed:
@@ -147,7 +147,6 @@ class Reference:
     ) -> dict[MicroBatch, Part]:
         """Act as `score` for what is assigned: add to the micro-batches' `ref_logprobs`, and return their parts."""
         minibatches = surveyed.minibatches
-        self._had_own_view = surveyed.has_own_view
         with self._running(held_out=held_out, has_own_view=surveyed.has_own_view):
             if surveyed.has_own_view:  # whose shapes can't take the policy's draws
                 with self._chunks.without_noise(), rewound(self._streams()):
@@ -184,29 +183,30 @@ class Reference:
         """Noise is only the policy's in the policy's shapes, so a reference that has any reads whole micro-batches."""
         if not self._shares_draws:
             return self._run(minibatches, task, assignment)
-        modes = tuple(self._policy.modes().values())
+        modes = self._sum_over_ranks(zlib.crc32(bytes(self._policy.modes().values())))
         if not self._is_noisy.get(modes):
             streams = self._streams()
             with rewound(streams):
                 before = [stream.get_state() for stream in streams.values()]
                 results = self._run(minibatches, task, assignment, shares_draws=False)
                 has_drawn = before != [stream.get_state() for stream in streams.values()]
-                # Transformer Engine's attention may draw numbers and make no use of them.
-                if modes not in self._is_noisy and self._on_any_rank(has_drawn):
-                    first, second = (
-                        _logprobs(self._run(minibatches, Task, assignment, shares_draws=False)) for _ in range(2)
-                    )
-                    self._is_noisy[modes] = self._on_any_rank(not all(map(torch.equal, first, second)))
+                if modes not in self._is_noisy and self._sum_over_ranks(has_drawn):
+                    self._is_noisy[modes] = self._uses_its_draws(minibatches, assignment)
             if not self._is_noisy.get(modes):
                 return results
-        whole = [{index: each._replace(selection=None) for index, each in part.items()} for part in assignment]
-        return self._run(minibatches, task, whole)
+        return self._run(minibatches, task, list(map(_whole, minibatches, assignment)))
+
+    def _uses_its_draws(self, minibatches: list[MiniBatch], assignment: Assignment) -> bool:
+        """Transformer Engine's attention may draw numbers, and make no use of them."""
+        first, second = (_logprobs(self._run(minibatches, Task, assignment, shares_draws=False)) for _ in range(2))
+        return self._sum_over_ranks(not all(map(torch.equal, first, second))) > 0
 
     def _streams(self) -> Streams:
         return model_streams(self._chunks.modules(), self._policy.device) | held_streams(self._policy.modules())
 
-    def _on_any_rank(self, applies: bool) -> bool:
-        return any(groups.gather_objects(applies, self._policy.world))
+    def _sum_over_ranks(self, value: int) -> int:
+        local = torch.full((), int(value), dtype=torch.long, device=self._policy.device)
+        return int(groups.all_reduce(local, self._policy.world))
 
     def _run(
         self,
@@ -244,8 +244,6 @@ class Reference:
 
     def check_noise_is_shared(self, minibatch: MiniBatch, *, domains: list[int]) -> None:
         """Call this after the first training pass, which is before any update. It has scored these `domains`."""
-        if self._had_own_view:
-            return
         if self.rolling is not None:
             if self.rolling.equals_policy and not self._policy.config.moe_enable_routing_replay:
                 check_equal_models_agree(minibatch, self._policy, domains=domains)
@@ -254,7 +252,7 @@ class Reference:
 
     def _check_draws(self, minibatch: MiniBatch) -> None:
         """A reference that runs other code than the policy may draw other amounts of random numbers."""
-        if not self._on_any_rank(minibatch.replay.draws.diverged):
+        if not self._sum_over_ranks(minibatch.replay.draws.diverged):
             return
         # That does no harm if the reference makes no use of its draws, as Transformer Engine's attention may not.
         with self._running(held_out=True):
@@ -297,6 +295,12 @@ class Reference:
         varies = self._policy.config.variable_seq_lengths or chunks.config.variable_seq_lengths
         with noise, forward_alone(chunks.modules(), chunks.config), patched(chunks.config, variable_seq_lengths=varies):
             yield
+
+
+def _whole(minibatch: MiniBatch, readings: dict[int, Reading]) -> dict[int, Reading]:
+    """The first pass with noise reads every micro-batch, so that each gets the draws that it would without us."""
+    indices = readings if minibatch.replay.has_drawn else minibatch.share.indices
+    return {index: readings.get(index, Reading(None))._replace(selection=None) for index in indices}
 
 
 def _by_micro(minibatches: list[MiniBatch], assignment: Assignment) -> dict[MicroBatch, Reading]:

@@ -1,6 +1,7 @@
 """A regularizer has one reference, or one for each of its domains. This runs them in turn."""
 
 import dataclasses
+import functools
 from collections.abc import Hashable, Sequence
 from pathlib import Path
 from typing import Any, cast
@@ -18,7 +19,7 @@ from megatron_kl.mcore.step.reference import Reference
 from megatron_kl.mcore.step.reference_source import ReferenceSource
 from megatron_kl.mcore.step.survey import Survey
 from megatron_kl.rl.controllers import make_controller
-from megatron_kl.settings import RegularizerSettings
+from megatron_kl.settings import SCHEDULE_SETTINGS, RegularizerSettings
 
 DOMAIN_SOURCES = ("ref_checkpoint", "ref_model", "ref_context")
 
@@ -50,40 +51,42 @@ class References:
         self.is_kept = settings.uses_kl or bool(domains)
         self._policy = policy
         self._heads_bytes = heads_bytes
-        sources = {domain.name: _source_of(domain) for domain in domains if domain.own_reference}
-        if sources and source.precomputed:
-            raise ValueError(
-                f"domain {next(iter(sources))} names a reference, but with ref_precomputed the data brings each token's"
-            )
-        if settings.kl_snapshot_dir and any(each.swaps for each in sources.values()) and not source.swaps:
-            settings = dataclasses.replace(settings, kl_snapshot_dir=None)  # it is for the domains' snapshots
-        is_used = self.is_kept and (len(sources) < len(domains) or not domains or settings.kl_log_initial)
-        context: dict[str, Any] = {"policy": policy, "head": head, "vocab_size": vocab_size}
-        self.own = Reference(source, settings, is_kept=is_used, **context)
+        # By what they say of it, so that those who name the same one share it.
+        own_identity = _identity(_named_by(source, settings))
+        identities = [_identity(each.own_reference) if each.own_reference else own_identity for each in domains]
+        wanted = {key: each for key, each in zip(identities, domains, strict=True) if key != own_identity}
+        is_shared = not domains or own_identity in identities
+        _check_settings_act(source, settings, list(wanted.values()), is_shared=is_shared)
 
-        by_identity = {_identity({}): self.own}
-        self.domains: list[Domain] = []
-        self._domains_of: dict[Reference, list[int]] = {self.own: [] if domains else [0]}
-        for index, (name, its_settings, own_reference) in enumerate(domains):
-            identity = _identity(own_reference)
-            if identity not in by_identity:
-                folder = its_settings.kl_snapshot_dir if sources[name].swaps else None
-                alone = dataclasses.replace(its_settings, kl_snapshot_dir=folder, kl_log_initial=False)  # type: ignore[call-arg]
-                alone = cast(RegularizerSettings, alone)
-                others = list(by_identity.values())
-                by_identity[identity] = Reference(sources[name], alone, is_kept=True, others=others, **context)
-            reference = by_identity[identity]
-            self._domains_of.setdefault(reference, []).append(index)
-            controller = make_controller(its_settings, policy.world)
-            self.domains.append(Domain(name=name, controller=controller, reference=reference.state))
-        self._running = [reference for reference in self._domains_of if reference.is_kept]
+        make = functools.partial(Reference, policy=policy, head=head, vocab_size=vocab_size)
+        is_used = self.is_kept and (is_shared or settings.kl_log_initial)
+        self.own = make(source, _for_source(settings, source) if wanted else settings, is_kept=is_used)
+        made = {own_identity: self.own}
+        for key, domain in wanted.items():
+            its_source = _source_of(domain)
+            its_settings = dataclasses.replace(cast(RegularizerSettings, domain.settings), kl_log_initial=False)
+            made[key] = make(its_source, _for_source(its_settings, its_source), is_kept=True, others=[*made.values()])
+
+        self.domains = [
+            Domain(name=each.name, controller=make_controller(each.settings, policy.world), reference=made[key].state)
+            for key, each in zip(identities, domains, strict=True)
+        ]
+        # Without domains, every token counts as one of domain 0.
+        self._domains_of = {
+            reference: [index for index, other in enumerate(identities or [own_identity]) if other == key]
+            for key, reference in made.items()
+            if reference.is_kept
+        }
 
     def assign(self, surveyed: Survey) -> dict[Reference, Assignment] | None:
         """Return what each has to read, or None where the only one reads what the policy does. It is a collective."""
         if self.precomputed or not (self.domains or surveyed.has_own_view):
             return None
-        readers = [reference.reader(self._domains_of[reference], surveyed=surveyed) for reference in self._running]
-        return dict(zip(self._running, assign(surveyed.minibatches, readers, self._policy), strict=True))
+        readers = [reference.reader(self._domains_of[reference], surveyed=surveyed) for reference in self._domains_of]
+        # Without domains, the survey hasn't watched the forward step, and there is next to nothing to skip.
+        in_lockstep = surveyed.ranks_talk or not self.domains
+        assignments = assign(surveyed.minibatches, readers, self._policy, in_lockstep=in_lockstep)
+        return dict(zip(self._domains_of, assignments, strict=True))
 
     def score(
         self, surveyed: Survey, assignments: dict[Reference, Assignment] | None, *, dense: bool, held_out: bool
@@ -114,8 +117,37 @@ class References:
 
     def check_noise_is_shared(self, minibatch: MiniBatch) -> None:
         """Call this after the first training pass, which is before any update."""
-        for reference in self._running:
+        for reference in self._domains_of:
             reference.check_noise_is_shared(minibatch, domains=self._domains_of[reference])
+
+
+def _check_settings_act(
+    source: ReferenceSource, settings: RegularizerSettings, others: list[DomainSettings], *, is_shared: bool
+) -> None:
+    """`others` are domains with another reference than the regularizer's. `is_shared` says whether any has that."""
+    if not others:
+        return
+    if source.precomputed:
+        raise ValueError(
+            f"domain {others[0].name} names a reference, but with ref_precomputed the data brings each token's"
+        )
+    if not is_shared and (named := _named_by(source, settings)):
+        raise ValueError(f"{next(iter(named))} has no effect, because every domain has its own reference")
+    own_swaps = source.swaps and (is_shared or settings.kl_log_initial)
+    if settings.kl_snapshot_dir and not (own_swaps or any(_source_of(domain).swaps for domain in others)):
+        raise ValueError("kl_snapshot_dir needs snapshots, and no domain's reference keeps any")
+
+
+def _for_source(settings: RegularizerSettings, source: ReferenceSource) -> RegularizerSettings:
+    """Of several references, only some may have snapshots."""
+    return settings if source.swaps else dataclasses.replace(settings, kl_snapshot_dir=None)
+
+
+def _named_by(source: ReferenceSource, settings: RegularizerSettings) -> dict[str, Any]:
+    """Return what the regularizer says of its reference, as a domain would say it."""
+    given = {name: getattr(settings, name) for name in SCHEDULE_SETTINGS}
+    given |= {"ref_checkpoint": source.checkpoint, "ref_model": source.model, "ref_context": source.context}
+    return {name: value for name, value in given.items() if value is not None}
 
 
 def _source_of(domain: DomainSettings) -> ReferenceSource:
@@ -134,7 +166,7 @@ def _identity(own_reference: dict[str, Any]) -> Hashable:
         case {"ref_checkpoint": folder}:
             return Path(folder).expanduser()
         case {"ref_model": model}:
-            return tuple(Chunks(model).models)
+            return tuple(map(id, model if isinstance(model, Sequence) else [model]))
         case {"ref_context": context}:
             return context
     return tuple(own_reference.items())

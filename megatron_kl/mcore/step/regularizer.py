@@ -185,7 +185,7 @@ class KLRegularizer:
         self._has_one_pass = True
         (minibatch,) = batch.minibatches
         results = batch.train(minibatch)
-        self._after_training_pass(minibatch)
+        self._after_training_pass(batch, minibatch)
         batch.release_teacher()
         return results
 
@@ -295,14 +295,14 @@ class KLRegularizer:
             batch.score_reference(held_out=False, may_stand_in=False)
             batch.prepare_losses()
         results = batch.train(minibatch)
-        self._after_training_pass(minibatch)
-        if self._old_limit is not None:
-            self._is_past_limit = not batch.kl_to_old(latest=True) <= self._old_limit  # also if it is NaN
+        self._after_training_pass(batch, minibatch)
         return results
 
-    def _after_training_pass(self, minibatch: MiniBatch) -> None:
-        self._guard.note_training_pass()
-        if not self._has_trained:
+    def _after_training_pass(self, batch: RolloutBatch, minibatch: MiniBatch) -> None:
+        if self._old_limit is not None:
+            self._is_past_limit = not batch.kl_to_old(latest=True) <= self._old_limit  # also if it is NaN
+        self._guard.note_training_pass(is_rejected=self._is_past_limit)
+        if not self._has_trained and not batch.has_own_view:
             self._references.check_noise_is_shared(minibatch)
         self._has_trained = True
 
@@ -363,7 +363,7 @@ class KLRegularizer:
             kl/loss      what the KL added to the loss, as a mean over the batch's optimizer steps
             kl/ref_step  the step whose weights were the reference
             kl/initial   with kl_log_initial, k3 to step 0
-            kl/old       after several training passes, their mean k3 from the old policy
+            kl/old       with kl_old_limit or several training passes, their mean k3 from the old policy
             mismatch/*   with the sampler's logprobs, how far those are from the starting weights'
 
         Each domain has its own kl/NAME/mean, coef, ref_step and controller_input. `kl/mean` is then over the tokens
@@ -381,6 +381,8 @@ class KLRegularizer:
         if not self._has_one_pass:
             self._guard.check_same_on_all_ranks(STEP)
         measured = batch.finish(self._state)
+        if batch.trained > 1 or self._old_limit is not None:
+            measured["kl/old"] = batch.kl_to_old(latest=False)
         num_sequences = sum(minibatch.num_sequences for minibatch in batch.minibatches)
         metrics = self._state.finish(
             updated=bool(updated), num_sequences=num_sequences, by_domain=batch.sequences_by_domain

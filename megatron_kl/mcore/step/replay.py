@@ -41,6 +41,7 @@ class Replay:
     Attributes:
         own_views: For each call of a chunk, whether it has `ref_inputs`.
         can_select: Whether a reference could run each call on some of its sequences alone.
+        has_drawn: Whether a pass has run the model with the policy's random draws.
     """
 
     def __init__(
@@ -51,6 +52,7 @@ class Replay:
         self.draws = Draws()
         self.own_views: list[bool] = []
         self.can_select = True
+        self.has_drawn = False
         sources = data_iterator if isinstance(data_iterator, list) else [data_iterator]
         self._recordings = [Recording(source, reading=self.draws.aside) for source in sources]
         # With first_val_step=False, FP8 layers would keep the weights that they quantised in the pass before.

@@ -34,6 +34,7 @@ class RolloutBatch:
         self.minibatches = survey.minibatches
         self.modes: Modes = {}
         self.sequences_by_domain = survey.sequences_by_domain
+        self.has_own_view = survey.has_own_view
         self._setup = setup
         self._survey = survey
         self._microbatches = [micro for minibatch in self.minibatches for micro in minibatch.microbatches]
@@ -159,8 +160,6 @@ class RolloutBatch:
         )
         if self.trained:
             metrics["kl/loss"] = self._kl_loss.reduce()["kl_loss"] / self.trained
-        if self.trained > 1:
-            metrics["kl/old"] = self.kl_to_old(latest=False)
         return metrics
 
     def release_teacher(self) -> None:

@@ -32,6 +32,7 @@ class Survey(NamedTuple):
     has_mask: bool  # whether any micro-batch has a loss_mask, or a label of -100
     has_weighted_mask: bool  # whether any loss_mask holds anything but 0 and 1
     can_select: bool  # whether a reference could read only some sequences of each micro-batch
+    ranks_talk: bool  # whether the forward step may make collectives over data-parallel ranks
     sequences_by_domain: list[int] | None  # with domain_ids
 
     @property
@@ -72,11 +73,13 @@ def survey(
     modules = chunks.modules()
     streams = model_streams(modules, chunks.device)
     with (errors or SharedErrors(chunks.world)).block():
+        collectives = chunks.count_data_parallel_collectives() if num_domains else 0
         try:
             with state_restored(modules):  # the forward step may queue routes, which no pass is there to use
                 calls = [call for replay in replays for call in replay.record(chunks, streams=streams)]
         except NothingToScoreError as error:
             refusal = str(error)
+        talks = num_domains > 0 and chunks.count_data_parallel_collectives() != collectives
         microbatches, has_weights = read_microbatches(
             calls, settings, vocab_size=vocab_size, num_domains=num_domains, cp_group=chunks.cp
         )
@@ -86,10 +89,10 @@ def survey(
     passing = [sum(call[name] is not None for call in calls) for name in BATCH_KEYWORDS]
     own_views = [has_own for replay in replays for has_own in replay.own_views]
     is_whole = not all(replay.can_select for replay in replays)
-    flags = [refusal is not None, has_mask, has_weights, is_whole, any(own_views), not all(own_views)]
+    flags = [refusal is not None, has_mask, has_weights, talks, is_whole, any(own_views), not all(own_views)]
     local = torch.tensor([*flags, len(calls), *passing], device="cpu")
     reduced = groups.all_reduce(local.to(chunks.device, non_blocking=True), chunks.world)
-    refusals, masks, weighted_masks, whole, with_view, without_view, total, *passing = reduced.tolist()
+    refusals, masks, weighted_masks, talking, whole, with_view, without_view, total, *passing = reduced.tolist()
     if refusals:
         raise NothingToScoreError(next(filter(None, groups.gather_objects(refusal, chunks.world))))
     # Ranks that passed different keywords would make different collectives.
@@ -106,6 +109,7 @@ def survey(
         has_mask=masks > 0,
         has_weighted_mask=weighted_masks > 0,
         can_select=whole == 0,
+        ranks_talk=talking > 0,
         sequences_by_domain=by_domain,
     )
 

@@ -48,10 +48,18 @@ def check_ref_inputs(call: Call, *, ours: tuple[str, ...]) -> None:
 
 def why_shapes_are_fixed(config: Any) -> str | None:
     """Name the setting, if any, under which every pass needs the policy's shapes."""
-    gathers_tokens = config.expert_model_parallel_size > 1 and config.moe_token_dispatcher_type == "allgather"
-    return first_that_applies(
-        {"tp_comm_overlap": config.tp_comm_overlap, "moe_token_dispatcher_type allgather": gathers_tokens}
+    experts_span_ranks = config.num_moe_experts and (
+        config.expert_model_parallel_size > 1 or config.expert_tensor_parallel_size > config.tensor_model_parallel_size
     )
+    dispatcher = config.moe_token_dispatcher_type if experts_span_ranks else None
+    is_hybrid_ep = dispatcher == "flex" and config.moe_flex_dispatcher_backend == "hybridep"
+    pads = getattr(config, "moe_hybridep_pad_uneven_dispatch_inputs", False)
+    settings = {
+        "tp_comm_overlap": config.tp_comm_overlap,
+        "moe_token_dispatcher_type allgather": dispatcher == "allgather",
+        "HybridEP without moe_hybridep_pad_uneven_dispatch_inputs": is_hybrid_ep and not pads,
+    }
+    return first_that_applies(settings)
 
 
 def sequences_interact(config: Any) -> bool:
@@ -64,16 +72,16 @@ def can_select(arguments: Arguments) -> bool:
     pack = arguments.get(_PACK)
     if pack is not None and pack.qkv_format != "thd":
         return False
-    is_packed = pack is not None
-    for name, value in arguments.items():
-        if _is_option(value) or name == _PACK:
-            continue
-        is_known = name in _PER_TOKEN or (name == "attention_mask" and not is_packed)
-        if not (is_known and isinstance(value, Tensor) and value.dim() >= 2):
-            return False
-        if is_packed and value.shape[-2] != 1:
-            return False
-    return True
+    others = {name: value for name, value in arguments.items() if name != _PACK and not _is_option(value)}
+    return all(_divides(name, value, is_packed=pack is not None) for name, value in others.items())
+
+
+def _divides(name: str, value: object, *, is_packed: bool) -> bool:
+    if not isinstance(value, Tensor):
+        return False
+    if name == "attention_mask":  # with fewer dimensions, its first needn't be the batch
+        return value.dim() == 4 and not is_packed
+    return name in _PER_TOKEN and value.dim() >= 2 and (value.shape[-2] == 1 or not is_packed)
 
 
 class Selection(NamedTuple):
@@ -105,12 +113,11 @@ class Selection(NamedTuple):
         arguments = call.arguments()
         pack = arguments.get(_PACK)
         index = torch.tensor(self.sequences, device="cpu") if pack is None else self.tokens()
-        for name in _PER_TOKEN:
-            if (values := arguments.get(name)) is not None:
-                arguments[name] = _picked(values, index, dim=-2 if pack is None else -1)
-        mask = arguments.get("attention_mask")
-        if mask is not None and len(mask) > 1:
-            arguments["attention_mask"] = _picked(mask, index, dim=0)
+        dims = dict.fromkeys(_PER_TOKEN, -2 if pack is None else -1) | {"attention_mask": 0}
+        for name, dim in dims.items():
+            values = arguments.get(name)
+            if values is not None and values.shape[dim] > 1:  # one row stands for all
+                arguments[name] = _picked(values, index, dim=dim)
         if pack is not None:
             arguments[_PACK] = self._of_pack(pack, length=len(index))
         return call._replace(args=(), kwargs=arguments)

@@ -1,5 +1,6 @@
 """What several teachers read, what they leave alone, and what is refused."""
 
+import contextlib
 import functools
 import re
 
@@ -12,16 +13,9 @@ from megatron_kl._support import patched
 from tests.support.loops import zero_loss
 from tests.support.models import VOCAB, load, logprobs
 from tests.support.ranks import on_ranks, run, torchrun_command
-from tests.support.teachers import SMALL, TEMPERATURE, Case, TeacherLoop, make_rows
+from tests.support.teachers import SMALL, TEMPERATURE, Case, TeacherLoop, make_rows, rows_of_domains
 
 TWO = {"a": {}, "b": {}}
-
-
-def _by_rows(domains, **options):
-    rows = make_rows(len(domains), num_domains=0, **options)
-    return [
-        {**row, "domain_ids": [domain] * len(row["response_ids"])} for row, domain in zip(rows, domains, strict=True)
-    ]
 
 
 def _count_sequences(teacher):
@@ -38,7 +32,7 @@ def _count_sequences(teacher):
 
 def _reads(case, layout, wanted):
     loop, kl = case.start(layout)
-    seen = [_count_sequences(each._chunks.models[0]) for each in kl._references._running]
+    seen = [_count_sequences(each._chunks.models[0]) for each in kl._references._domains_of]
     kl.evaluate(**loop.arguments())
     assert seen == wanted[dist.get_rank()]
     case.run(loop, kl)
@@ -47,7 +41,7 @@ def _reads(case, layout, wanted):
 @pytest.mark.parametrize(("kind", "layout"), [("llama", {"packed": True}), ("qwen3_moe", {"ep": 2})])
 def test_a_teacher_reads_only_its_own_sequences_and_a_rank_with_none_keeps_in_step(tiny, kind, layout):
     # Rank 0 has the micro-batches (a, b), (a, a) and (none, none). Rank 1 has (a, none), (none, none) and (none, none).
-    rows = _by_rows([0, 0, 1, -1, 0, -1, 0, -1, -1, -1, -1, -1])
+    rows = rows_of_domains([0, 0, 1, -1, 0, -1, 0, -1, -1, -1, -1, -1])
     domains = {name: {"ref_model": tiny(kind, **SMALL, drift=drift)} for name, drift in {"a": 0.05, "b": -0.05}.items()}
     case = Case([tiny(kind, **SMALL)], rows, {}, domains | {"nobody's": {"ref_model": tiny(**SMALL)}})
     on_ranks(2, _reads, case, layout, [[[1, 2], [1], []], [[1, 1], [1], []]])
@@ -55,7 +49,7 @@ def test_a_teacher_reads_only_its_own_sequences_and_a_rank_with_none_keeps_in_st
 
 def _unknown_argument(case):
     loop, kl = case.start({})
-    seen = [_count_sequences(each._chunks.models[0]) for each in kl._references._running]
+    seen = [_count_sequences(each._chunks.models[0]) for each in kl._references._domains_of]
     metrics = kl.evaluate(**loop.arguments(change=lambda _: {"extra_block_kwargs": {}}))
     assert seen == [[2, 2], [2, 2]]
     assert metrics["kl/b/mean"] == pytest.approx(case.expected[0][0]["kl/b/mean"], rel=1e-4)
@@ -63,7 +57,7 @@ def _unknown_argument(case):
 
 def test_with_an_argument_that_we_cannot_divide_a_teacher_reads_whole_micro_batches(tiny):
     domains = {name: {"ref_model": tiny(**SMALL, drift=drift)} for name, drift in {"a": 0.05, "b": -0.05}.items()}
-    on_ranks(1, _unknown_argument, Case([tiny(**SMALL)], _by_rows([0, 1, 1, 0]), {}, domains))
+    on_ranks(1, _unknown_argument, Case([tiny(**SMALL)], rows_of_domains([0, 1, 1, 0]), {}, domains))
 
 
 def _noise(folder):
@@ -74,7 +68,7 @@ def _noise(folder):
 
     noisy = {"hidden_dropout": 0.2, "attention_dropout": 0.2}
     for options, sequences in [(noisy, 2), ({"edit": draws_in_vain}, 1)]:
-        loop = TeacherLoop(folder, _by_rows([0, 1, 2, 0, 1, 2]), {"pp": 2}, **options)
+        loop = TeacherLoop(folder, rows_of_domains([0, 1, 2, 0, 1, 2]), {"pp": 2}, **options)
         twin = build_model(folder, loop.layout)
         options.get("edit", id)(twin[0])
         seen = _count_sequences(twin[0])
@@ -93,13 +87,13 @@ def test_noise_is_no_divergence_in_any_domain_and_only_real_noise_costs_whole_mi
 
 
 def _share_and_initial(start, moved, teacher):
-    rows = _by_rows([0, 1, 1, 0, 0, -1, 1, 1])
+    rows = rows_of_domains([0, 1, 1, 0, 0, -1, 1, 1])
     loop = TeacherLoop(start, rows)
     domains = {"a": {"ref_checkpoint": teacher}, "b": {"ref_checkpoint": teacher, "kl_coef": 2.0}}
     rule = {"kl_coef": 0.5, "kl_target": 1e-9, "kl_horizon": 10}
     settings = {"kl_estimator": "k2", "kl_fraction": 0.5, "kl_log_initial": True, "temperature": TEMPERATURE}
     kl = KLRegularizer(loop.model, vocab_size=VOCAB, domains=domains, **rule, **settings)
-    assert len(kl._references._running) == 2  # the start, and one teacher for both domains
+    assert len(kl._references._domains_of) == 2  # the start, and one teacher for both domains
     kl.forward_backward(**loop.arguments())
     kl.step()
     coefs = [controller.value for controller in kl.controllers.values()]
@@ -185,7 +179,7 @@ def _without_second_sequences_tokens(mask):
 
 
 def _bad_batches(folder):
-    loop = TeacherLoop(folder, _by_rows([0, 1, 1, 0], hints=True), {"pp": 2})
+    loop = TeacherLoop(folder, rows_of_domains([0, 1, 1, 0], hints=True), {"pp": 2})
     kl = KLRegularizer(loop.model, vocab_size=VOCAB, domains=TWO)
     refusals = {
         "domain_ids holds 2 .* domains are 0 to 1": lambda batch: {"domain_ids": batch["domain_ids"] + 1},
@@ -224,7 +218,7 @@ def test_bad_domains_weights_and_views_are_errors_on_every_rank(tiny):
 
 
 def _bad_settings(folder):
-    loop = TeacherLoop(folder, _by_rows([0, 1]))
+    loop = TeacherLoop(folder, rows_of_domains([0, 1]))
     make = functools.partial(KLRegularizer, loop.model, vocab_size=VOCAB)
     refusals = {
         "one or more names": {"domains": {}},
@@ -234,6 +228,8 @@ def _bad_settings(folder):
         "domain b: an adaptive kl_coef": {"domains": {"a": {}, "b": {"kl_coef": 0}}, "kl_target": 0.1},
         "domain a: .* conflict": {"domains": {"a": {"ref_checkpoint": folder, "kl_ref_step": 2}}},
         "with ref_precomputed": {"domains": {"a": {"ref_checkpoint": folder}}, "ref_precomputed": True},
+        "kl_ref_ema_decay has no effect": {"domains": {"a": {"ref_checkpoint": folder}}, "kl_ref_ema_decay": 0.5},
+        "kl_snapshot_dir needs": {"domains": {"a": {"ref_context": contextlib.nullcontext}}, "kl_snapshot_dir": folder},
     }
     for message, settings in refusals.items():
         with pytest.raises(ValueError, match=message):
@@ -245,6 +241,12 @@ def _bad_settings(folder):
     for other in (make(), make(domains={"a": {}, "c": {}})):
         with pytest.raises(ValueError, match=r"saved with the domains \['a', 'b'\]"):
             other.load_state_dict(saved)
+    with pytest.raises(ValueError, match="domain b was saved with another reference"):
+        make(domains={"a": {}, "b": {"kl_ref_ema_decay": 0.5}}).load_state_dict(saved)
+    assert (
+        len(make(ref_checkpoint=folder, domains={"a": {}, "b": {"ref_checkpoint": folder}})._references._domains_of)
+        == 1
+    )
 
 
 def test_bad_settings_of_domains_are_refused_at_the_start(tiny):

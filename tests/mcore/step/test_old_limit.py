@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from megatron_kl import KLRegularizer
+from megatron_kl._support import patched
 from tests.support.loops import Loop
 from tests.support.models import VOCAB, load, logprobs, make_rollouts
 from tests.support.ranks import on_ranks
@@ -35,6 +36,14 @@ def _epochs(folders, rows, layout, fields, limit, wanted):
         with pytest.raises(RuntimeError, match="past kl_old_limit"):
             kl.train(minibatches[0])
         assert kl.step()["kl/old"] == pytest.approx(wanted, rel=1e-4)
+    arguments = loop.arguments(fields=fields)
+    kl = KLRegularizer(loop.model, vocab_size=VOCAB, ref_checkpoint=folders[0], kl_old_limit=1e-9)
+    if "sampler_logprobs" in fields:  # which are stale, so the first pass is past the limit
+        kl.train(*kl.prepare(**arguments))
+        assert kl.past_limit
+        assert kl.step(updated=False)["kl/old"] > 0.01
+        with patched(loop.optimizer, zero_grad=lambda: None), pytest.raises(ValueError, match="haven't been zeroed"):
+            kl.train(*kl.prepare(**loop.arguments(fields=fields)))
     with pytest.raises(ValueError, match="forward_backward"):
         kl.forward_backward(**loop.arguments())
 
