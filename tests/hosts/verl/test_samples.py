@@ -167,6 +167,33 @@ def test_a_target_a_rolling_reference_and_the_draws_resume_in_another_layout(mod
     assert on_ranks(2, _resume, models, tmp_path, resumes=True) == [whole[2:]] * 2
 
 
+def _own_checkpoint(models, folder):
+    from tests.hosts.verl.sample_job import SampleJob
+
+    def start():
+        learning = [f"{ACTOR}.optim.lr=3e-3", f"{ACTOR}.megatron.use_distributed_optimizer=True"]
+        return SampleJob(models, f"kl_estimator=full,kl_fraction=0.5,kl_domains={path}", *learning)
+
+    def step(job, number):
+        rows = by_sample.rollouts(seed=number)
+        metrics = job.update(rows, job.score(rows))
+        return {name: values for name, values in metrics.items() if name.startswith(("kl", "grad_norm"))}
+
+    path, _ = by_sample.write_domains(folder, models, kl_target=0.01)
+    job = start()
+    step(job, 0)
+    job.worker.save_checkpoint(str(folder / "global_step_1" / "actor"), global_step=1)
+    whole = [step(job, number) for number in (1, 2)]
+    job = start()
+    job.load(folder / "global_step_1" / "actor")
+    assert [step(job, number) for number in (1, 2)] == whole
+
+
+@pytest.mark.slow
+def test_a_job_that_learns_resumes_exactly_from_verls_own_checkpoint(models, tmp_path):
+    on_ranks(1, _own_checkpoint, models, tmp_path)
+
+
 def _beside_other_features(models, domains):
     from tests.hosts.verl.sample_job import SampleJob
     from tests.hosts.verl.workers import Job
@@ -194,6 +221,17 @@ def _beside_other_features(models, domains):
     wanted = torch.cat([by_sample.divergence("full", policy, models.policy, row) for row in rows]).mean().item()
     assert job.update(rows, job.score(rows))["kl/mean"] == [pytest.approx(wanted, rel=2e-4)]
 
+    def multimodal(model):
+        wrapper = kinds.Multimodal(model)
+        wrapper.vision_model.weight.data.zero_()  # so that transformers computes the same
+        return wrapper
+
+    job = SampleJob(models, "kl_estimator=full", edit=multimodal)
+    for engine in job.engines:
+        engine.model_config.hf_config.vision_config = {}
+    wanted = torch.cat([by_sample.divergence("full", load(models.policy), models.reference, row) for row in rows])
+    assert job.update(rows, job.score(rows))["kl/mean"] == [pytest.approx(wanted.mean().item(), rel=2e-4)]
+
     # This policy shows only in its first update that it needs its logits.
     in_update = []
     late = kinds.head(lambda _, logits: logits.clamp(-99, 99) if in_update else logits)
@@ -214,7 +252,7 @@ def _beside_other_features(models, domains):
 
 
 @pytest.mark.slow
-def test_a_dense_divergence_in_bf16_with_lora_and_beside_top_k_distillation(models, domains):
+def test_a_dense_divergence_in_bf16_in_other_models_and_beside_top_k_distillation(models, domains):
     on_ranks(1, _beside_other_features, models, domains)
 
 
