@@ -64,21 +64,18 @@ def _domains(file: DomainFile, settings: HostSettings, *, chunks: Chunks, refere
     """Domains that name the same checkpoint share one teacher."""
     if not file.settings:
         return []
-    references = {None: reference} | {
-        teacher: _teacher(teacher, settings, chunks=chunks)
-        for teacher in dict.fromkeys(file.teachers.values())
-        if teacher
-    }
+    references: dict[str | None, ReferenceState] = {None: reference}
+    teachers: list[ModelReference] = []
+    fixed = KLSettings(kl_snapshot_dir=settings.kl_snapshot_dir)
+    for folder in dict.fromkeys(filter(None, file.teachers.values())):
+        check_weights_can_be_swapped(chunks)
+        teacher = ModelReference(chunks, fixed, checkpoint=folder, vocab_size=settings.kl_vocab_size, others=teachers)
+        teachers.append(teacher)
+        references[folder] = ReferenceState(teacher)
     return [
         Domain(name=name, controller=make_controller(own, chunks.world), reference=references[file.teachers[name]])
         for name, own, _ in read_domains(file.settings, settings, sources=())
     ]
-
-
-def _teacher(checkpoint: str, settings: HostSettings, *, chunks: Chunks) -> ReferenceState:
-    check_weights_can_be_swapped(chunks)
-    fixed = KLSettings(kl_snapshot_dir=settings.kl_snapshot_dir)
-    return ReferenceState(ModelReference(chunks, fixed, checkpoint=checkpoint, vocab_size=settings.kl_vocab_size))
 
 
 class RunState(KLState):
