@@ -212,5 +212,6 @@ def check_same(theirs: Settings, chunks: Chunks, *, folder: Path) -> None:
     if differences:
         raise ValueError(
             f"the model in {folder} isn't the policy's architecture: {'; '.join(differences)}. Its weights would run "
-            "with the policy's settings, so build it as a model of its own, and pass that as ref_model."
+            "with the policy's settings, so build it as a model of its own, and pass that as ref_model. Only a loop of "
+            "your own can do that."
         )

@@ -179,6 +179,10 @@ def _check(job, settings, models, estimator, domains, *, fraction, allgather_cp)
     return len(kl_losses)
 
 
+# With so little padding both CP ranks have tokens, but not always a response's. DDP then still waits for the head.
+_RANK_WITHOUT_RESPONSE = "--data-pad-size-multiplier 16 --overlap-grad-reduce"
+
+
 def main(folder, layout):
     tiny = TinyModels(folder)
     models = by_sample.Models.of(tiny, kind="qwen3")
@@ -194,7 +198,7 @@ def main(folder, layout):
             ("kl_estimator=full", "full", one, ""),
             ("kl_estimator=forward", "forward", one, "--use-rollout-entropy"),
             (f"kl_estimator=jsd,kl_jsd_beta={by_sample.JSD_BETA}", "jsd", one, ""),
-            (f"{everything},kl_estimator=full", "full", by_source, "--allgather-cp"),
+            (f"{everything},kl_estimator=full", "full", by_source, f"--allgather-cp {_RANK_WITHOUT_RESPONSE}"),
             (f"{everything},kl_estimator=forward", "forward", by_source, "--rollout-top-p 0.9"),
             (f"{everything},kl_estimator=k3+", "k3+", by_source, "--recompute-loss-function"),
         ]

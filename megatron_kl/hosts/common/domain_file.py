@@ -50,6 +50,13 @@ class DomainFile(NamedTuple):
         """Say whether nothing uses the job's reference."""
         return self.has_teachers and all(self.teachers.values())
 
+    def described(self) -> dict[str, Any]:
+        """Return each domain's settings and sources, as a resume compares them."""
+        return {
+            f"domain {name}": {**given, "sources": sorted(key for key, at in self.by_source.items() if at == index)}
+            for index, (name, given) in enumerate(self.settings.items())
+        }
+
     def domain_ids(self, sources: Sequence[object], *, column: str) -> list[int]:
         """Return each sample's domain. `column` is the host's name for its source."""
         if self.path is None:
@@ -77,7 +84,10 @@ def read_domain_file(path: str | None) -> DomainFile:
         else:
             items = [(where, key, _text(value, where=where)) for key, value in _pairs(entry, where=where)]
             given = flags.parse_values(_Entry, items)
-            sources = given.pop("sources", None) or [name]
+            for key in ("sources", "ref_checkpoint"):
+                if key in given and not given[key]:  # as an unset variable leaves it, in a templated file
+                    raise ValueError(f"{where}: {key} is empty. Give it a value, or leave it out.")
+            sources = given.pop("sources", [name])
             teacher = given.pop("ref_checkpoint", None)
             index = len(found.settings)
             found.settings[name] = given

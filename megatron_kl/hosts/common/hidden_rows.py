@@ -82,16 +82,16 @@ class HiddenRows:
         by_head = self._by_head(samples)
         rows = [self._rows_among(own, samples=samples, numbers=numbers) for own in by_head]
         masks = [mask & (each > 0) for each in rows]
-        masks.append(functools.reduce(operator.xor, masks, mask))
-        counts = torch.stack(masks).flatten(1).sum(1).tolist()
+        left = functools.reduce(operator.xor, masks, mask)
+        *counts, num_left = torch.stack([*masks, left]).flatten(1).sum(1).tolist()
         requests = [_for_part(request, mask=part, count=count) for part, count in zip(masks, counts, strict=True)]
         parts = []
-        for own, own_rows, part in zip(by_head, rows, requests, strict=False):
+        for own, own_rows, part in zip(by_head, rows, requests, strict=True):
             teacher = self._laid_out(own, rows=own_rows.to(request.labels.device, non_blocking=True))
             dense = part._replace(estimator=self._term.estimator, jsd_beta=self._term.jsd_beta)
             parts.append(deferred.score(dense, teacher=teacher))
-        if counts[-1] or not parts:
-            scores = deferred.score(requests[-1])
+        if num_left or not parts:
+            scores = deferred.score(_for_part(request, mask=left, count=num_left))
             parts.append(dataclasses.replace(scores, kl=torch.zeros_like(scores.logprobs)))
         return functools.reduce(_joined, parts)
 

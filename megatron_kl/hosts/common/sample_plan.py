@@ -80,7 +80,7 @@ class SamplePlan:
     def weights(self, samples: Sequence[int]) -> list[float]:
         """Return the factors on their KL, in a loss whose coefficient is the largest of the domains'."""
         coefs = self._state.coefs()
-        relative = [coef / max(coefs) if max(coefs) else 1.0 for coef in coefs]
+        relative = {NO_KL: 0.0} | {index: coef / max(coefs) if max(coefs) else 1.0 for index, coef in enumerate(coefs)}
         return [self._weights[sample] * relative[self.domain_ids[sample]] for sample in samples]
 
     def check_masks(self, masks: Sequence[Tensor]) -> None:

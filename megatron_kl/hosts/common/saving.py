@@ -20,17 +20,22 @@ OWN_FOLDER = "megatron_kl"
 _STATE = "megatron_kl"
 _SETTINGS = "megatron_kl_settings"
 _TEACHERS = "megatron_kl_teachers"
+_DOMAINS = "megatron_kl_domains"
 Saved = KLState | KLRegularizer
 
 
 def entries(state: Saved, metadata: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """Return what to add to a sharded state dict."""
     found = {_STATE: state.sharded_state_dict(metadata=metadata), _SETTINGS: values_of(state.settings, KLSettings)}
-    return found | {_TEACHERS: teachers} if (teachers := _teachers(state)) else found
+    return found | {_TEACHERS: teachers, _DOMAINS: _domains(state)} if (teachers := _teachers(state)) else found
 
 
 def _teachers(state: Saved) -> dict[str, str | None]:
     return state.domain_file.teachers if isinstance(state, RunState) else {}
+
+
+def _domains(state: Saved) -> dict[str, Any]:
+    return state.domain_file.described() if isinstance(state, RunState) else {}
 
 
 def save_beside(state: Saved, checkpoint: str | Path) -> None:
@@ -52,7 +57,9 @@ def restore(state: Saved, folder: str) -> None:
     if saved is None:
         warn_once(f"{folder} holds no KL state, so the coefficient and the reference start afresh from its weights.")
         return
-    changes = describe_changes(saved, values_of(state.settings, KLSettings))
+    changes = describe_changes(
+        saved | common.get(_DOMAINS, {}), values_of(state.settings, KLSettings) | _domains(state)
+    )
     if make_schedule(KLSettings(**saved)) != make_schedule(state.settings):
         raise ValueError(f"{folder} lacks the snapshots for another reference schedule: {changes}")
     if common.get(_TEACHERS, {}) != _teachers(state):

@@ -80,6 +80,7 @@ class SlimeHooks(CheckpointHooks[RunState]):
         self._micro_batch: Samples | None = None  # while its loss is being taken
         self._logprobs: list[Tensor] | None = None  # of the latest micro-batch
         self._dense_kl: Tensor | None = None  # of the latest micro-batch
+        self._through_head: Tensor | None = None  # a 0 whose backward pass runs the head's
         # With a critic the role isn't known yet, and a critic's arguments differ.
         if not getattr(args, "use_critic", False):
             self._set_up_actor()
@@ -245,7 +246,14 @@ class SlimeHooks(CheckpointHooks[RunState]):
             if self._samples is not None and self._batch.phase in (Phase.REFERENCE, Phase.TRAINING):
                 scored = torch.ones_like(in_loss) if head.scores_every_token(args) else in_loss
                 dense = self._samples.dense_scoring(deferred, unconcat_tokens, lay_out=lay_out, scored=scored)
-            score = functools.partial(head.score, deferred, args, replay, num_in_loss=int(in_loss.sum()), through=dense)
+
+            def score(*arguments: Any, **keywords: Any) -> tuple[Tensor, Tensor | None]:
+                keywords |= {"num_in_loss": int(in_loss.sum()), "through": dense}
+                logprobs, entropy = head.score(deferred, args, replay, *arguments, **keywords)
+                if args.allgather_cp and logprobs.requires_grad:
+                    self._through_head = logprobs[:0].sum()
+                return logprobs, entropy
+
             with patched(sys.modules[_LOSS], calculate_log_probs_and_entropy=score):
                 result = without_sets()
             if dense is not None and (kl := dense.kl) is not None:
@@ -281,6 +289,14 @@ class SlimeHooks(CheckpointHooks[RunState]):
         return kl
 
     def loss_function(self, original: Original, *, batch: Samples) -> Any:
+        """With --allgather-cp, slime drops the logprobs of a rank that has no response, and adds 0 * logits.sum() so
+        that every parameter has a gradient. Our stand-in for the logits doesn't reach the head's weight.
+        """
+        with patched(self, _through_head=None):
+            result = self._loss_with_kl(original, batch)
+            return result if self._through_head is None else (result[0] + self._through_head, *result[1:])
+
+    def _loss_with_kl(self, original: Original, batch: Samples) -> Any:
         if self.state is None or self._placement is None:
             return original()
         self._logprobs = self._dense_kl = None

@@ -46,8 +46,7 @@ class ReferencePasses:
         """The results may go on with those of fillers."""
         first = self._data_iterator[0]
         micro_batches = _packed(samples, lengths=self._data["total_lengths"], like=first.micro_batch_indices)
-        multiple = self._chunks.config.microbatch_group_size_per_vp_stage if len(self._chunks.models) > 1 else 1
-        count = plan.on_every_rank(len(micro_batches), multiple=multiple)
+        count = plan.on_every_rank(len(micro_batches), multiple=self._chunks.microbatch_multiple)
         if count == 0:
             return {}
         micro_batches += [[plan.filler(samples)]] * (count - len(micro_batches))

@@ -26,7 +26,7 @@ class PlannedSamples:
         self.plan = state.plan_samples(
             masks=_masks(data),
             sources=data.get("source_names") or [None] * len(self._tokens),
-            column='metadata["source_name"]',
+            column='source or metadata["source_name"]',
             steps=[list(itertools.chain(*itertools.islice(micro_batches, count))) for count in num_microbatches],
         )
 

@@ -39,6 +39,15 @@ def check_layout(settings: HostSettings, *, is_dynamic: bool) -> None:
         )
 
 
+def check_resampling(settings: HostSettings, algorithm: Any) -> None:
+    resamples = algorithm.get("use_pf_ppo") and algorithm.adv_estimator == "gae"
+    if resamples and (setting := sample_setting(settings)):
+        raise ValueError(
+            f"{setting} needs the actor to train on the samples that the reference has scored, and "
+            "algorithm.use_pf_ppo draws them anew in between"
+        )
+
+
 def check_reference(settings: HostSettings, *, engine: str) -> None:
     if engine != "megatron" and (setting := sample_setting(settings)):
         raise ValueError(f"{setting} needs verl's Megatron engine for the reference too, and not {engine}")

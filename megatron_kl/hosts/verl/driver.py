@@ -49,6 +49,7 @@ class DriverHooks(Hooks[RunState]):
         in_reward = bool(config.algorithm.get("use_kl_in_reward", False))
         checks.check_job(self.settings, engine=actor.strategy, in_loss=actor.use_kl_loss, in_reward=in_reward)
         checks.check_rollout(self.settings, config)
+        checks.check_resampling(self.settings, config.algorithm)
         checks.check_reference(self.settings, engine=config.actor_rollout_ref.ref.strategy)
         for role in (actor, config.actor_rollout_ref.ref):
             checks.check_layout(self.settings, is_dynamic=role.get("megatron", {}).get("dynamic_context_parallel"))

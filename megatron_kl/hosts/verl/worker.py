@@ -58,6 +58,8 @@ class WorkerHooks(ReferenceHooks):
         if engine is self._actor:
             if kl_settings(self.settings):
                 self._check_actor(worker, loss_fn)
+            if self.state is not None and not self.state.steps_done and _kl_of(config) != _kl_of(self._loss_config):
+                self.state = None  # it was made at start-up, for the loss that a recipe now replaces
             self._loss_config = config
         if hasattr(config, "use_kl_loss"):  # the actor's loss, on any engine
             strategy = "megatron" if engine is self._actor else engine.engine_config.strategy
@@ -157,6 +159,10 @@ class WorkerHooks(ReferenceHooks):
             self.state = None
             self.resumed_from = str(Path(local_path) / saving.OWN_FOLDER)
         return original()
+
+
+def _kl_of(loss_config: Any) -> list[object]:
+    return [getattr(loss_config, name, None) for name in ("use_kl_loss", "kl_loss_coef")]
 
 
 PATCH_POINTS = [

@@ -1,5 +1,7 @@
 """Hold dense divergences, kl_fraction and domains to float64, in verl's real workers."""
 
+import copy
+import functools
 import types
 
 import pytest
@@ -151,6 +153,11 @@ def _resume(models, folder, *, resumes):
         if step == 1:
             saving.save_beside(adapter.ADAPTER.hooks.state, folder)
     if resumes:
+        by_sample.write_domains(folder / str(dist.get_rank()), models, kl_target=0.5, kl_horizon=10)
+        job = SampleJob(models, settings, layout={"tp": dist.get_world_size()})
+        adapter.ADAPTER.hooks.load_engine(lambda: None, job.actor, local_path=str(folder))
+        with pytest.warns(UserWarning, match="changed KL settings: domain math was .*1e-06.*, is .*0.5"):
+            job.score(rows)
         by_sample.write_domains(folder / str(dist.get_rank()), models._replace(code=models.math))
         job = SampleJob(models, settings, layout={"tp": dist.get_world_size()})
         adapter.ADAPTER.hooks.load_engine(lambda: None, job.actor, local_path=str(folder))
@@ -271,6 +278,7 @@ def _refusals(models, domains):
         for overrides, message in [
             ("algorithm.use_kl_in_reward=True", "acts in the actor's loss"),
             ("actor_rollout_ref.ref.strategy=fsdp", "for the reference too"),
+            ("algorithm.use_pf_ppo=True algorithm.adv_estimator=gae", "use_pf_ppo draws them anew"),
             (dynamic, "dynamic_context_parallel moves it"),
         ]:
             with pytest.raises(ValueError, match=message):
@@ -298,6 +306,13 @@ def _refusals(models, domains):
         job.update(rows[::-1], {name: values.flip(0) for name, values in columns.items()})
     with pytest.raises(ValueError, match="masks have gained tokens"):
         job.update([row | {"loss_mask": [1] * len(row["loss_mask"])} for row in rows], columns)
+
+    # The teachers were read with verl's own loss, which a recipe may then replace.
+    job = SampleJob(models, f"kl_domains={path}")
+    config = copy.copy(job.worker.loss_fn.keywords["config"])
+    object.__setattr__(config, "kl_loss_coef", 0.01)
+    job.worker.set_loss_fn(functools.partial(job.worker.loss_fn.func, config=config))
+    assert job.update(rows, job.score(rows))["kl/chat/coef"] == [0.01]
 
 
 def test_what_cannot_carry_the_samples_is_refused(models, domains):
