@@ -44,7 +44,7 @@ STUDIES = {
     ),
     "smollm2": Study(
         flags={"config": EXAMPLES / "smollm2" / "config.yaml", "steps": 30, "eval-interval": 5},
-        settings={"a target of 0.2": {"kl-target": 0.2}, "a coefficient of 0.3": {"kl-coef": 0.3, "kl-target": "none"}},
+        settings={"a target of 0.2": {"kl-target": 0.2}},
         fractions=(1, 1 / 8),
     ),
 }

@@ -28,7 +28,7 @@ TEACHERS = {"chat": "HuggingFaceTB/SmolLM2-360M-Instruct", "text": "HuggingFaceT
 STEPS = 30
 ROWS = 8
 LEARNING_RATE = 3e-5
-ROUNDS = 5
+ROUNDS = 3
 
 
 class Row(NamedTuple):
@@ -188,10 +188,10 @@ def hint() -> None:
 
 
 def cost() -> None:
-    """Both teachers are second models, so that no swap is timed."""
+    """Both teachers are second models, so that no swap is timed. The times are the process's CPU time."""
     trainer = Trainer()
     first, second = (trainer.build(TEACHERS["text"]) for _ in range(2))
-    tokens = torch.randint(49152, (8, 257), generator=torch.Generator().manual_seed(0)).tolist()
+    tokens = torch.randint(49152, (8, 129), generator=torch.Generator().manual_seed(0)).tolist()
     two = {"domains": {"a": {"ref_model": first}, "b": {"ref_model": second}}}
     cases = {
         "one teacher": ({"ref_model": first}, [None] * 8),
@@ -202,14 +202,14 @@ def cost() -> None:
     times: dict[str, list[tuple[float, float]]] = {name: [] for name in cases}
     for _ in range(ROUNDS + 1):
         for name, kl in regularizers.items():
-            rows = [Row(row[:64], row[64:], domain=domain) for row, domain in zip(tokens, cases[name][1], strict=True)]
+            rows = [Row(row[:32], row[32:], domain=domain) for row, domain in zip(tokens, cases[name][1], strict=True)]
             schedule = trainer.schedule([rows[:4], rows[4:]])
-            start = time.perf_counter()
+            start = time.process_time()
             (minibatch,) = kl.prepare(**schedule)
-            scored = time.perf_counter()
+            scored = time.process_time()
             kl.train(minibatch)
             kl.step()
-            times[name].append((scored - start, time.perf_counter() - start))
+            times[name].append((scored - start, time.process_time() - start))
     medians = {
         name: [statistics.median(each) for each in zip(*pairs[1:], strict=True)] for name, pairs in times.items()
     }
