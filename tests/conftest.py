@@ -32,6 +32,8 @@ VERSION_INDEPENDENT = (
     "tests/app/train/test_prompt_tokens.py",
     "tests/app/train/test_reward_functions.py",
     "tests/data/",
+    "tests/ops/test_accuracy.py",
+    "tests/ops/test_distillation.py",
     "tests/rl/",
     "tests/test_gpu_check.py",
 )

@@ -319,6 +319,7 @@ with job.process_group(timeout=60):
 
 
 @pytest.mark.slow(both_versions=True)
+@pytest.mark.slow
 def test_with_tensor_parallelism(tmp_path):
     commands = []
     for op in ("logits", "hidden"):

@@ -231,6 +231,7 @@ def _tensor_parallel():
 
 
 @pytest.mark.skipif(DEVICE != "cpu", reason="the ranks share the CPU")
+@pytest.mark.slow
 def test_tensor_parallel():
     on_ranks(4, _tensor_parallel)
 
