@@ -24,7 +24,8 @@ def _count_sequences(teacher):
 
     def count(_, args, kwargs):
         pack = kwargs["packed_seq_params"]
-        seen.append(kwargs["hidden_states"].shape[1] if pack is None else len(pack.cu_seqlens_q) - 1)
+        hidden = args[0] if args else kwargs["hidden_states"]  # by Megatron's version
+        seen.append(hidden.shape[1] if pack is None else len(pack.cu_seqlens_q) - 1)
 
     teacher.decoder.layers[0].register_forward_pre_hook(count, with_kwargs=True)
     return seen

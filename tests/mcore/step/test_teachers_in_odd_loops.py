@@ -147,8 +147,8 @@ def _fixed_shapes():
 
     assert why() is None
     assert why(expert_model_parallel_size=2, moe_token_dispatcher_type="alltoall") is None
-    assert "allgather" in why(expert_model_parallel_size=2)
-    assert "allgather" in why(expert_tensor_parallel_size=2)
+    assert "allgather" in why(expert_model_parallel_size=2, moe_token_dispatcher_type="allgather")
+    assert "allgather" in why(expert_tensor_parallel_size=2, moe_token_dispatcher_type="allgather")
 
 
 def test_experts_that_gather_tokens_from_other_ranks_need_the_policys_shapes():
