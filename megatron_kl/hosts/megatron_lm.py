@@ -1,7 +1,6 @@
 """Megatron-LM's loop gets the --kl-* flags, a KL anchor in its loss, and our metrics and checkpoint entries."""
 
 import contextlib
-import dataclasses
 import statistics
 import sys
 from collections.abc import Callable
@@ -10,8 +9,9 @@ from typing import Any
 import torch
 
 from megatron_kl import flags
-from megatron_kl._support import announce, patched, warn_once
+from megatron_kl._support import patched
 from megatron_kl.hosts import megatron_rl
+from megatron_kl.hosts.common import supervised
 from megatron_kl.hosts.common.megatron_checkpoints import (
     CHECKPOINT_PATCH_POINTS,
     CheckpointHooks,
@@ -21,16 +21,13 @@ from megatron_kl.hosts.common.patch_points import Adapter, Original, PatchPoint
 from megatron_kl.hosts.common.run_state import RunState
 from megatron_kl.hosts.common.settings import (
     check_divergence_settings,
-    check_weights_can_be_swapped,
     read_variable,
     reference_settings,
     refuse_domains,
 )
 from megatron_kl.mcore import core
-from megatron_kl.mcore.model.chunks import Chunks
 from megatron_kl.mcore.step.regularizer import KLRegularizer
-from megatron_kl.ops.divergences import REVERSE_KL, is_dense
-from megatron_kl.settings import HostSettings, KLSettings, values_of
+from megatron_kl.settings import HostSettings
 
 _TRAINING = "megatron.training.training"
 
@@ -72,7 +69,7 @@ class _Hooks(CheckpointHooks[KLRegularizer | RunState]):
                     "--moe-expert-rank-capacity-factor reruns a step that dropped tokens, which megatron-kl's own "
                     "passes don't do: leave it out, and --moe-paged-stash with it"
                 )
-            self.register_state(_regularizer(model, settings))
+            self.register_state(supervised.make_regularizer(model, settings))
         return original()
 
     def train_step(
@@ -114,28 +111,6 @@ def _on_device(value: float | list[float]) -> torch.Tensor:
     return torch.tensor(value, dtype=torch.float32, device=torch.cuda.current_device())
 
 
-def _regularizer(model: Any, settings: HostSettings) -> KLRegularizer:
-    if settings.kl_off_policy_ratio is not None:
-        raise ValueError("--kl-off-policy-ratio applies to RL, and a data set's tokens have no old logprobs")
-    coef = KLSettings.kl_coef if settings.kl_coef is None else settings.kl_coef
-    estimator = settings.kl_estimator or REVERSE_KL
-    if not is_dense(estimator):
-        warn_once(
-            "A data set's tokens weren't sampled from the policy, "
-            "so only --kl-estimator full, forward and jsd measure a divergence here."
-        )
-    check_weights_can_be_swapped(Chunks(model))
-    regularizer = KLRegularizer(
-        model,
-        vocab_size=settings.kl_vocab_size,
-        plain_loss="cross-entropy" if settings.kl_plain_loss else None,
-        ref_checkpoint=settings.kl_ref_checkpoint,
-        **values_of(dataclasses.replace(settings, kl_coef=coef, kl_estimator=estimator), KLSettings),
-    )
-    announce(f"active, with {type(regularizer.controller).__name__} from {coef:g} and estimator {estimator}.")
-    return regularizer
-
-
 def _regularized_step(
     regularizer: KLRegularizer,
     train_step: Original,
@@ -143,10 +118,6 @@ def _regularized_step(
     forward_step_func: Callable[..., Any],
     forward_backward_func: Callable[..., Any],
 ) -> tuple[Any, dict[str, float]]:
-    if getattr(forward_backward_func, "__module__", None) != core("pipeline_parallel.schedules").__name__:
-        name = getattr(forward_backward_func, "__name__", type(forward_backward_func).__name__)
-        raise ValueError(f"megatron-kl runs Megatron's plain schedule, so it can't honour this job's {name}")
-
     def forward_step(*arguments: Any, **options: Any) -> Any:
         # A packed forward step adds to the token counts behind Megatron's TFLOP/s. Only the training pass may.
         uncounted = patched(
@@ -158,16 +129,13 @@ def _regularized_step(
         with contextlib.nullcontext() if torch.is_grad_enabled() else uncounted:
             return forward_step_func(*arguments, **options)
 
-    def forward_backward(**schedule: Any) -> Any:
-        regularizer.discard()  # Megatron reruns a batch whose result looks wrong
-        return regularizer.forward_backward(**schedule)
-
+    forward_backward = supervised.schedule_of(regularizer, in_place_of=forward_backward_func)
     result = train_step(forward_step_func=forward_step, forward_backward_func=forward_backward)
     _losses, skipped, _should_checkpoint, should_exit, *_ = result
     if should_exit:  # before the optimizer's step
         regularizer.discard()
         return result, {}
-    return result, {name: value for name, value in regularizer.step(updated=not skipped).items() if value is not None}
+    return result, supervised.finish_step(regularizer, updated=not skipped)
 
 
 ADAPTER: Adapter[_Hooks] = Adapter(
