@@ -110,23 +110,27 @@ def _backward(policy, step, estimator, domains):
 def _as_if_gathered(trainer):
     """Only DSA's attention reads the layout of --allgather-cp. Ours gets the mask that goes with it."""
 
-    def mask(attention, length, packed, device):
-        places = torch.arange(length * dist.get_world_size(attention.cp_group))
-        samples = torch.bucketize(places, packed.cu_seqlens_q, right=True)
-        mine = slice(dist.get_rank(attention.cp_group) * length, (dist.get_rank(attention.cp_group) + 1) * length)
-        return (samples[mine, None] == samples) & (places[mine, None] >= places)
+    def forward(attention, query, key, value, _, *, packed_seq_params, **__):
+        group = attention.cp_group
+        key, value = (tensor_parallel.gather_from_sequence_parallel_region(x, group=group) for x in (key, value))
+        places = torch.arange(len(key))
+        samples = torch.bucketize(places, packed_seq_params.cu_seqlens_q, right=True)
+        mine = slice(dist.get_rank(group) * len(query), (dist.get_rank(group) + 1) * len(query))
+        mask = (samples[mine, None] == samples) & (places[mine, None] >= places)
+        return attention._sdpa(query[:, None], key[:, None], value[:, None], mask=mask).flatten(2)
 
     def rotated(tensor, frequencies, *, config, cu_seqlens, cp_group, **_):
         places = torch.arange(len(tensor)) + dist.get_rank(cp_group) * len(tensor)
         positions = places - cu_seqlens[torch.bucketize(places, cu_seqlens, right=True) - 1]
         return rope_utils._apply_rotary_pos_emb_bshd(tensor[:, None], frequencies[positions])[:, 0]
 
+    from megatron.core import tensor_parallel
     from megatron.core.models.common.embeddings import rope_utils
     from megatron.core.transformer import attention
 
     from megatron_kl.app.model import layers
 
-    layers.CausalAttention._mask = mask
+    layers.CausalAttention.forward = forward
     attention.apply_rotary_pos_emb = rotated
     trainer.args.allgather_cp = True
 

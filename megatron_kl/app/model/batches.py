@@ -37,6 +37,13 @@ class Example:
         return slice(len(self.prompt) - 1, len(self.prompt) - 1 + len(self.response))
 
 
+@dataclasses.dataclass
+class Pack(PackedSeqParams):
+    """`local_lengths` counts this rank's tokens of each sequence, so that our attention needn't wait for the device."""
+
+    local_lengths: list[int] | None = None
+
+
 def padded_length(example: Example, layout: Layout) -> int:
     multiple = 1
     if layout.cp > 1:
@@ -95,12 +102,13 @@ def collate(examples: Sequence[Example], fields: Sequence[str], layout: Layout, 
         # padded offsets, which Transformer Engine would compare with these in every layer, on the host.
         longest = int(boundaries.diff().max())
         offsets = upload(boundaries, chunks.device)
-        batch["packed_seq_params"] = PackedSeqParams(
+        batch["packed_seq_params"] = Pack(
             qkv_format="thd",
             cu_seqlens_q=offsets,
             cu_seqlens_kv=offsets,
             max_seqlen_q=longest,
             max_seqlen_kv=longest,
+            local_lengths=(boundaries.diff() // layout.cp).tolist(),
         )
     return {**batch, "attention_mask": None}
 

@@ -1,6 +1,8 @@
 """Supply the two layers that Megatron's local spec lacks for sequence and context parallelism and packing."""
 
 import contextlib
+import itertools
+import math
 from typing import Any
 
 import torch
@@ -11,7 +13,6 @@ from megatron.core.transformer.moe import moe_utils
 from torch import Tensor
 
 from megatron_kl.distributed import groups
-from megatron_kl.rl.sequences import zigzag_positions
 
 
 class RMSNorm(torch.nn.Module):
@@ -28,7 +29,7 @@ class RMSNorm(torch.nn.Module):
 
 
 class CausalAttention(torch.nn.Module):
-    """This is core attention on SDPA. Context parallelism gathers keys and values, and packing builds a dense mask."""
+    """This is core attention on SDPA, for one sequence of a pack at a time. Context parallelism gathers the keys."""
 
     def __init__(self, config: Any, *, pg_collection: Any, softmax_scale: float | None = None, **_: Any) -> None:
         super().__init__()
@@ -42,44 +43,65 @@ class CausalAttention(torch.nn.Module):
         """Map [s, b, heads, d] to [s, b, heads * d]. A pack comes without b."""
         if attention_mask is not None:
             raise ValueError("this attention is always causal: pass attention_mask=None")
+        cp_size = groups.size(self.cp_group)
+        lengths = [len(query)]
         if packed_seq_params is not None:
+            lengths = _local_lengths(packed_seq_params, tokens=len(query), cp_size=cp_size)
             query = query[:, None]
             key = key[:, None]
             value = value[:, None]
-        cp_size = groups.size(self.cp_group)
-        mask = None
-        if cp_size > 1 or packed_seq_params is not None:
-            mask = self._mask(len(query), packed_seq_params, query.device)
-        if cp_size > 1:
+        if cp_size == 1:
+            parts = zip(query.split(lengths), key.split(lengths), value.split(lengths), strict=True)
+            contexts = list(itertools.starmap(self._attend, parts))
+        else:
             both = tensor_parallel.gather_from_sequence_parallel_region(
                 torch.cat([key, value], -1), group=self.cp_group
             )
-            key, value = both.chunk(2, -1)
-        query, key, value = (x.permute(1, 2, 0, 3) for x in (query, key, value))
+            by_rank = both.unflatten(0, (cp_size, -1))
+            contexts = list(map(self._attend_zigzag, query.split(lengths), by_rank.split(lengths, dim=1)))
+        return torch.cat(contexts).flatten(2)
+
+    def _attend_zigzag(self, query: Tensor, by_rank: Tensor) -> Tensor:
+        """`by_rank` [cp, s, b, heads, 2 d] are a sequence's keys and values, split as `zigzag_positions` says."""
+        rank = groups.rank(self.cp_group)
+        fronts, backs = by_rank.tensor_split(2, dim=1)
+        key, value = torch.cat([fronts.flatten(0, 1), backs.flip(0).flatten(0, 1)]).chunk(2, -1)
+        front, back = query.tensor_split(2)
+        pieces = [(front, (rank + 1) * len(front)), (back, len(key) - rank * len(back))]
+        return torch.cat([self._attend(piece, key[:end], value[:end]) for piece, end in pieces if len(piece)])
+
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """All are [s, b, heads, d], and the queries are those of the last keys."""
+        if len(query) == len(key):
+            return self._sdpa(query, key, value, mask=None)
+        # SDPA's own causal mask starts at the first key. With the queries reversed, ours depends on row + column
+        # alone, and so is a view of one vector.
+        diagonals = query.new_zeros(len(query) + len(key) - 1)
+        diagonals[len(key) :] = -math.inf
+        return self._sdpa(query.flip(0), key, value, mask=diagonals.unfold(0, len(key), 1)).flip(0)
+
+    def _sdpa(self, query: Tensor, key: Tensor, value: Tensor, *, mask: Tensor | None) -> Tensor:
         dropout = self.config.attention_dropout if self.training else 0.0
         with tensor_parallel.get_cuda_rng_tracker().fork() if dropout else contextlib.nullcontext():
             context = F.scaled_dot_product_attention(
-                query,
-                key,
-                value,
+                *(x.permute(1, 2, 0, 3) for x in (query, key, value)),
                 attn_mask=mask,
                 dropout_p=dropout,
                 is_causal=mask is None,
                 scale=self.scale,
                 enable_gqa=True,
             )
-        return context.permute(2, 0, 1, 3).flatten(2).contiguous()
+        return context.permute(2, 0, 1, 3)
 
-    def _mask(self, length: int, packed: Any, device: torch.device) -> Tensor:
-        cp_size = groups.size(self.cp_group)
-        if packed is None:
-            boundaries = torch.tensor([0, length * cp_size], device=device)
-        else:
-            boundaries = packed.cu_seqlens_q if packed.cu_seqlens_q_padded is None else packed.cu_seqlens_q_padded
-        places = [torch.stack(zigzag_positions(boundaries, length, cp_size, rank)) for rank in range(cp_size)]
-        (query_ids, query_index) = places[groups.rank(self.cp_group)]
-        (key_ids, key_index) = torch.cat(places, 1)
-        return (query_ids[:, None] == key_ids) & (query_index[:, None] >= key_index)
+
+def _local_lengths(packed: Any, *, tokens: int, cp_size: int) -> list[int]:
+    """Count this rank's tokens of each sequence. Padding behind the last boundary is a sequence of its own."""
+    lengths = getattr(packed, "local_lengths", None)
+    if lengths is None:  # someone else's pack, so the host has to wait for the device
+        offsets = packed.cu_seqlens_q if packed.cu_seqlens_q_padded is None else packed.cu_seqlens_q_padded
+        boundaries = [min(offset // cp_size, tokens) for offset in offsets.tolist()]
+        lengths = [end - begin for begin, end in itertools.pairwise([*boundaries, tokens])]
+    return [length for length in lengths if length]
 
 
 def local_layer_spec(config: Any) -> Any:

@@ -126,6 +126,8 @@ class Selection(NamedTuple):
         changes: dict[str, Any] = {name: None for name in _OF_THE_WHOLE_PACK if hasattr(pack, name)}
         if getattr(pack, "total_tokens", None) is not None:
             changes["total_tokens"] = length * self.cp_size
+        if hasattr(pack, "local_lengths"):  # the commands' packs have these on the host
+            changes["local_lengths"] = [self.filler, *(end - begin for begin, end in self.spans)]
         first = [0, self.filler * self.cp_size] if self.filler else [0]
         for name in _OFFSETS:
             if (offsets := getattr(pack, name)) is not None:
