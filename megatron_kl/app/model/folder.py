@@ -36,6 +36,7 @@ class ModelFiles:
     def __init__(self, name: str, seed: int = 0) -> None:
         self.name = name
         self.folder = Path(name)
+        self.learnt_stop_tokens: set[int] = set()
         if name == builtin.NAME:
             self._scratch = tempfile.TemporaryDirectory()
             self.folder = Path(self._scratch.name)
@@ -74,7 +75,14 @@ class ModelFiles:
         listed = [read_json(path).get("eos_token_id") for path in paths]
         if self.has_tokenizer:
             listed.append(self.tokenizer.eos_token_id)
-        tokens: set[Any] = set()
+        tokens: set[Any] = set(self.learnt_stop_tokens)
         for entry in listed:
             tokens.update(entry if isinstance(entry, list) else [entry])
         return tokens - {None}
+
+    def learn_stop_tokens(self, teacher: "ModelFiles", *, vocab_size: int) -> None:
+        """A student learns to end where its teacher does, so it stops at the tokens of both."""
+        own = self.stop_tokens()
+        taught = {token for token in teacher.stop_tokens() if token < vocab_size}
+        if not taught <= own:
+            self.learnt_stop_tokens = own | taught

@@ -103,7 +103,7 @@ def _export(folder: RunFolder | None, chunks: Chunks, model: ModelFiles) -> None
     with contextlib.ExitStack() as stack:
         with groups.failing_together(chunks.world):
             staged = stack.enter_context(folder.exporting()) if folder else None
-        export(chunks, model.folder, staged)
+        export(chunks, model.folder, staged, stop_tokens=model.learnt_stop_tokens)
         with groups.failing_together(chunks.world):
             stack.close()
 
@@ -117,6 +117,8 @@ def train(options: TrainOptions) -> None:
             _check(options)
             model, reference = _models(options)
             vocab_size = shared_vocab_size(model, reference)
+            if reference is not None and options.kl_coef != 0:
+                model.learn_stop_tokens(reference, vocab_size=vocab_size)
             source, options = _data(options, model, vocab_size)
             check_same_meaning(model, reference, source.texts())
             precomputed = is_precomputed(source.fields)

@@ -4,7 +4,7 @@ import contextlib
 import json
 import math
 import shutil
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -39,8 +39,11 @@ def _writing(world: groups.Group) -> Iterator[None]:
             ) from error
 
 
-def export(chunks: Chunks, source: Path, destination: Path | None) -> None:
-    """Fill rank 0's empty folder `destination` like `source`, one file at a time. This is a collective."""
+def export(chunks: Chunks, source: Path, destination: Path | None, *, stop_tokens: Collection[int] = ()) -> None:
+    """Fill rank 0's empty folder `destination` like `source`, one file at a time. This is a collective.
+
+    `stop_tokens` join the end-of-sequence tokens that `source` lists.
+    """
     save_file = require("safetensors.torch", "train").save_file
     arch = read_architecture(source)
     dtype = chunks.config.params_dtype
@@ -69,6 +72,18 @@ def export(chunks: Chunks, source: Path, destination: Path | None) -> None:
     with _writing(world):
         if folder:
             _finish_folder(source, folder, dtype, split.tensor_to_filename if split.is_sharded else None)
+            if stop_tokens:
+                _add_stop_tokens(folder, stop_tokens)
+
+
+def _add_stop_tokens(folder: Path, tokens: Collection[int]) -> None:
+    for path in filter(Path.is_file, [folder / "config.json", folder / "generation_config.json"]):
+        settings = read_json(path)
+        listed = settings.get("eos_token_id")
+        # Its own stay first, because transformers pads with the first where no padding token is set.
+        own = [listed] if isinstance(listed, int) else listed or []
+        settings["eos_token_id"] = [*own, *sorted(set(tokens).difference(own))]
+        path.write_text(json.dumps(settings, indent=2))
 
 
 def _collect(mine: list[Any], listing: list[list[Any]], tensors: dict[str, Tensor], chunks: Chunks) -> None:
