@@ -56,7 +56,7 @@ def build_parser() -> tuple[_Parser, dict[str, _Parser]]:
         help="the page to write (default: %(default)s)",
     )
     report.add_argument("--worst", type=int, default=20, metavar="N", help="sequences to show (default: %(default)s)")
-    run = add("run", "run an unmodified Megatron-LM script, with the --kl-* flags added to its own")
+    run = add("run", "run an unmodified script of Megatron-LM or Megatron Bridge, with our head and KL")
     run.add_argument("script", type=expanduser, help="such as pretrain_gpt.py or train_rl.py")
     run.add_argument("arguments", nargs=argparse.REMAINDER, help="the script's; see SCRIPT --help")
     add("doctor", "versions, devices, hosts and a numerical self-check")

@@ -25,7 +25,13 @@ from megatron_kl.ops.kernels.registry import AUTO, choose_backend
 from megatron_kl.settings import KLSettings
 
 # Each host's adapter, and the module that shows the host to be there.
-_HOSTS = {"megatron_lm": "megatron.training", "megatron_rl": "megatron.rl", "verl": "verl", "slime": "slime"}
+_HOSTS = {
+    "megatron_lm": "megatron.training",
+    "megatron_rl": "megatron.rl",
+    "megatron_bridge": "megatron.bridge",
+    "verl": "verl",
+    "slime": "slime",
+}
 
 
 def _is_there(module: str) -> bool:
@@ -164,6 +170,6 @@ def main(_: argparse.Namespace) -> None:
         **_paths(),
         "Self-check": check,
     }
-    print("\n".join(f"{name:<20}{value}" for name, value in rows.items()))
+    print("\n".join(f"{name:<19} {value}" for name, value in rows.items()))
     if not check.startswith("passed"):
         raise SystemExit(1)

@@ -1,4 +1,4 @@
-"""Run an unmodified Megatron-LM script, with the --kl-* flags."""
+"""Run an unmodified script of Megatron-LM or Megatron Bridge, with our adapter."""
 
 import argparse
 import importlib.util
@@ -25,7 +25,8 @@ def main(arguments: argparse.Namespace) -> None:
         )
     if on_cpu:
         cpu.enable_megatron_lm()
-    from megatron_kl.hosts import megatron_lm
+    from megatron_kl.hosts import megatron_bridge, megatron_lm
 
     megatron_lm.install()
+    megatron_bridge.install()
     runpy.run_path(str(script), run_name="__main__")

@@ -6,8 +6,6 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from megatron_kl import flags
 from megatron_kl._support import patched
 from megatron_kl.hosts import megatron_rl
@@ -38,6 +36,7 @@ class _Hooks(CheckpointHooks[KLRegularizer | RunState]):
     def __init__(self, settings: HostSettings) -> None:
         super().__init__(settings)
         self._rl: megatron_rl.MegatronRLHooks | None = None
+        self._regularizer: KLRegularizer | None = None
         self._reports: dict[str, list[float]] = {}  # our metrics since Megatron last reset its console's sums
 
     def add_megatron_arguments(self, original: Original) -> Any:
@@ -62,14 +61,16 @@ class _Hooks(CheckpointHooks[KLRegularizer | RunState]):
                 check_checkpoint_format(args)
             self._rl = megatron_rl.install(args, model, settings)
             self.register_state(self._rl.state)
-        elif settings != HostSettings() and (settings.kl_coef != 0 or settings.kl_target is not None):
-            check_checkpoint_format(args)
+        elif settings not in (HostSettings(), HostSettings(kl_coef=0)):
             if getattr(args, "moe_expert_rank_capacity_factor", None) is not None:
                 raise ValueError(
                     "--moe-expert-rank-capacity-factor reruns a step that dropped tokens, which megatron-kl's own "
                     "passes don't do: leave it out, and --moe-paged-stash with it"
                 )
-            self.register_state(supervised.make_regularizer(model, settings))
+            self._regularizer = supervised.make_regularizer(model, settings)
+            if supervised.asks_for_kl(settings):
+                check_checkpoint_format(args)
+                self.register_state(self._regularizer)
         return original()
 
     def train_step(
@@ -77,17 +78,17 @@ class _Hooks(CheckpointHooks[KLRegularizer | RunState]):
     ) -> Any:
         if self._rl is not None:
             result, metrics = self._rl.train_step(original, forward_step_func=forward_step_func)
-        elif isinstance(self.state, KLRegularizer):
-            result, metrics = _regularized_step(
-                self.state, original, forward_step_func=forward_step_func, forward_backward_func=forward_backward_func
-            )
-        else:
+            supervised.add_metrics(result[0], metrics)
+            return result
+        if self._regularizer is None:
             return original()
-        # Megatron prints the last stage's losses, and sends each to TensorBoard and W&B.
-        losses = result[0]
-        if losses:
-            losses.update({name: _on_device(value) for name, value in metrics.items()})
-        return result
+        return supervised.train_step(
+            self._regularizer,
+            original,
+            forward_step_func=forward_step_func,
+            forward_backward_func=forward_backward_func,
+            uncounted=_uncounted,
+        )
 
     def training_log(
         self, original: Original, *, loss_dict: dict[str, Any], total_loss_dict: dict[str, Any], skipped_iter: int
@@ -103,39 +104,18 @@ class _Hooks(CheckpointHooks[KLRegularizer | RunState]):
             for name, value in latest.items():
                 self._reports.setdefault(name, []).append(value)
             for name, values in self._reports.items():
-                total_loss_dict[name] = _on_device([statistics.fmean(values) * iterations - latest.get(name, 0)])
+                total = statistics.fmean(values) * iterations - latest.get(name, 0)
+                total_loss_dict[name] = supervised.on_device([total])
         return original()
 
 
-def _on_device(value: float | list[float]) -> torch.Tensor:
-    return torch.tensor(value, dtype=torch.float32, device=torch.cuda.current_device())
-
-
-def _regularized_step(
-    regularizer: KLRegularizer,
-    train_step: Original,
-    *,
-    forward_step_func: Callable[..., Any],
-    forward_backward_func: Callable[..., Any],
-) -> tuple[Any, dict[str, float]]:
-    def forward_step(*arguments: Any, **options: Any) -> Any:
-        # A packed forward step adds to the token counts behind Megatron's TFLOP/s. Only the training pass may.
-        uncounted = patched(
-            sys.modules[_TRAINING],
-            _seqlen_stats_in_iteration=None,
-            _seqlen_stats_active=False,
-            _seqlen_stats_are_global=False,
-        )
-        with contextlib.nullcontext() if torch.is_grad_enabled() else uncounted:
-            return forward_step_func(*arguments, **options)
-
-    forward_backward = supervised.schedule_of(regularizer, in_place_of=forward_backward_func)
-    result = train_step(forward_step_func=forward_step, forward_backward_func=forward_backward)
-    _losses, skipped, _should_checkpoint, should_exit, *_ = result
-    if should_exit:  # before the optimizer's step
-        regularizer.discard()
-        return result, {}
-    return result, supervised.finish_step(regularizer, updated=not skipped)
+def _uncounted() -> contextlib.AbstractContextManager[None]:
+    return patched(
+        sys.modules[_TRAINING],
+        _seqlen_stats_in_iteration=None,
+        _seqlen_stats_active=False,
+        _seqlen_stats_are_global=False,
+    )
 
 
 ADAPTER: Adapter[_Hooks] = Adapter(

@@ -60,6 +60,15 @@ def _weights(chunks: Chunks, *, kinds: set[str]) -> dict[str, Replicated]:
     return weights
 
 
+def _interleaving(chunks: Chunks) -> dict[str, int]:
+    """Return what decides the order of a snapshot's GLU rows, where the model interleaves them."""
+    sizes = ("moe_mlp_glu_interleave_size", "moe_shared_expert_glu_interleave_size")
+    if not any(getattr(chunks.config, name, None) for name in sizes):
+        return {}
+    names = (*sizes, "tensor_model_parallel_size", "expert_tensor_parallel_size")
+    return {name: value for name in names if (value := getattr(chunks.config, name, None))}
+
+
 class ModelReference(RollingReference):
     """This reference rolls by `settings`, or holds the weights of `checkpoint`: a Megatron or Hugging Face folder.
 
@@ -78,6 +87,12 @@ class ModelReference(RollingReference):
         others: Iterable["ModelReference"] = (),
     ) -> None:
         self._chunks = chunks
+        self._interleaving = _interleaving(chunks)
+        if checkpoint is not None and self._interleaving:
+            raise ValueError(
+                f"a checkpoint holds each GLU's gate and up rows apart, and {next(iter(self._interleaving))} mixes "
+                "them in the policy, so it can't be swapped in as the reference"
+            )
         if checkpoint is not None and not keep_initial:
             self._lent_backup = next((other._backup for other in others if other._never_keeps_policy), None)
         # Frozen parameters are the same at every step, so only another checkpoint needs copies of them.
@@ -144,9 +159,14 @@ class ModelReference(RollingReference):
 
     def state_dict(self, *, snapshots: bool = True) -> dict[str, Any]:
         kinds = {"copied": sorted(self._copied), "left_out": sorted(self._left_out)}
-        return {**super().state_dict(snapshots=snapshots), **kinds}
+        return {**super().state_dict(snapshots=snapshots), **kinds, "interleaving": self._interleaving}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if (saved := state.get("interleaving", self._interleaving)) != self._interleaving:
+            raise ValueError(
+                f"the reference's GLU rows were saved in the order of {saved or 'no interleaving'}, and now the model "
+                f"has {self._interleaving or 'none'}: keep the saved settings"
+            )
         if dropped := self._left_out.intersection(state.get("copied", [])):
             raise ValueError(
                 f"{min(dropped)} was trained in the saved run, and is frozen now. The reference would lose its copy of "

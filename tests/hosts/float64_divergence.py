@@ -1,6 +1,6 @@
 """Run a pre-training script without the plugin, with a divergence to the first weights added to each token's loss.
 
-float64_divergence.py {forward,jsd} SCRIPT ARGUMENTS...
+float64_divergence.py {full,forward,jsd} SCRIPT ARGUMENTS...
 """
 
 import runpy
@@ -16,6 +16,8 @@ BETA = 0.1
 
 
 def divergence(name, log_p, log_q):
+    if name == "full":
+        return (log_p.exp() * (log_p - log_q)).sum(-1)
     if name == "forward":
         return (log_q.exp() * (log_q - log_p)).sum(-1)
     log_m = (BETA * log_q.exp() + (1 - BETA) * log_p.exp()).log()

@@ -186,3 +186,24 @@ def _frozen(start, moved, tmp):
 
 def test_a_weight_that_is_frozen_or_unfrozen_later_is_right_or_named_on_every_rank(tiny, tmp_path):
     on_ranks(2, _frozen, tiny(), tiny(drift=0.05), tmp_path)
+
+
+def _interleaved(folder):
+    loop = Loop(folder, [])
+    config = loop.chunks.config
+
+    def rolling(**changes):
+        with patched(config, **changes):
+            return KLRegularizer(loop.model)._state.rolling
+
+    with patched(config, moe_shared_expert_glu_interleave_size=4):
+        _refuses(loop, folder, "moe_shared_expert_glu_interleave_size mixes them")
+    saved = rolling(moe_mlp_glu_interleave_size=4).state_dict()
+    rolling(moe_mlp_glu_interleave_size=4).load_state_dict(saved)
+    for changes in ({}, {"moe_mlp_glu_interleave_size": 4, "expert_tensor_parallel_size": 2}):
+        with pytest.raises(ValueError, match="GLU rows were saved in the order"):
+            rolling(**changes).load_state_dict(saved)
+
+
+def test_interleaved_glu_rows_are_never_read_in_another_order(tiny):
+    on_ranks(1, _interleaved, tiny())

@@ -8,7 +8,7 @@ from megatron_kl.hosts.common import saving
 from megatron_kl.ops.divergences import is_dense
 from megatron_kl.settings import HostSettings
 
-_HEAD_SETTINGS = ("kl_recompute_logits", "kl_fp32_logits", "kl_backend", "kl_vocab_size")
+_HEAD_SETTINGS = ("kl_recompute_logits", "kl_fp32_logits", "kl_backend", "kl_vocab_size", "kl_plain_loss")
 S = TypeVar("S", bound=saving.Saved)
 
 

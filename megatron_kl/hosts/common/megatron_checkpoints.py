@@ -2,6 +2,7 @@
 
 import dataclasses
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -36,11 +37,8 @@ class CheckpointHooks(Hooks[S]):
         # A load asks for this too, with no iteration. Ours is read later, when the adapter has its model.
         if self.state is None or iteration is None or args.ckpt_format != "torch_dist":
             return state_dict
-        ours = saving.entries(self.state, (model_sd_kwargs or {}).get("metadata"))
-        if getattr(args, "async_save", False):
-            # A background save copies only what is on a GPU, and the next step overwrites a snapshot.
-            ours = tree_map(_copied, ours)
-        state_dict.update(ours)
+        metadata = (model_sd_kwargs or {}).get("metadata")
+        state_dict.update(entries_to_save(self.state, metadata, is_async=getattr(args, "async_save", False)))
         return state_dict
 
     def save_checkpoint(self, original: Original, *, iteration: int, non_persistent_ckpt: bool) -> Any:
@@ -73,6 +71,12 @@ class CheckpointHooks(Hooks[S]):
             if Path(folder).is_dir():  # one of --ckpt-format torch
                 self.resumed_from = str(Path(folder) / saving.OWN_FOLDER)
         return result
+
+
+def entries_to_save(state: saving.Saved, metadata: Mapping[str, Any] | None, *, is_async: bool) -> dict[str, Any]:
+    entries = saving.entries(state, metadata)
+    # A background save copies only what is on a GPU, and the next step overwrites a snapshot.
+    return tree_map(_copied, entries) if is_async else entries
 
 
 def _copied(entry: Any) -> Any:
