@@ -1,6 +1,5 @@
 """Read conversations as data sets write them, in the form that a chat template takes."""
 
-import json
 import re
 from typing import Any
 
@@ -15,13 +14,6 @@ _RESULTS = ("observation", "tool_response", "function")
 _SPEAKERS = {"human": "user", **dict.fromkeys(["gpt", "chatgpt", "bing", "bard", "model"], "assistant")}
 _TEXT_PARTS = (None, "text", "input_text", "output_text")
 _SERIALIZED = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']""", re.IGNORECASE)
-
-
-class _Arguments(dict[str, Any]):
-    """Most templates take a call's arguments as an object. DeepSeek's add them to a string, and so get their JSON."""
-
-    def __radd__(self, text: str) -> str:
-        return text + json.dumps(self, ensure_ascii=False)
 
 
 def is_serialized(value: object) -> bool:
@@ -97,9 +89,8 @@ def _calls(turn: Record, name: str) -> list[Fields]:
         arguments = function.decoded("arguments" if "arguments" in function else "parameters") or {}
         if not isinstance(arguments, dict):
             raise turn.error(f"a tool call's arguments must be a JSON object, got {arguments!r:.60}")
-        called = {"name": function.need("name"), "arguments": _Arguments(arguments)}
-        calls.append({**({"id": function.get("id")} if "id" in function else {}), **call, "type": "function"})
-        calls[-1]["function"] = called
+        called = {"type": "function", "function": {"name": function.need("name"), "arguments": arguments}}
+        calls.append(({"id": function.get("id")} if "id" in function else {}) | call | called)
     return calls
 
 

@@ -9,12 +9,15 @@ from typing import Any, NamedTuple
 from megatron_kl._support import warn_once
 from megatron_kl.data import masks
 from megatron_kl.data.engines import sglang, teacher, vllm
-from megatron_kl.data.records import Fields, Record, as_bit, as_number, read_mask, with_fields
+from megatron_kl.data.records import Fields, Record, as_bit, as_number, read_mask, texts, with_fields
 from megatron_kl.data.token_sets import split
 
-_SHARED_BY_CHOICES = ("prompt_token_ids", "prompt_logprobs", "prompt_length", "reward", "temperature", "group")
 # Where named rewards lie: slime's, those of `train --save-rollouts`, and what `score` moved aside.
 _NAMED_REWARDS = ("reward", "rewards", "reward_metrics", "input_reward")
+# TRL's names for our fields. Its old logprobs are the sampler's only where no engine sampled.
+_TRL = {"response_ids": ["completion_ids"], "logprobs": ["sampling_per_token_logps", "old_per_token_logps"]}
+# With one of these, the ids alone aren't the text that was sampled. They are slime's, TRL's and transformers'.
+_NOT_TEXT = ("multimodal_inputs", "multimodal_train_inputs", "pixel_values", "images", "image", "videos", "audios")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,6 +59,8 @@ def translate(record: Record, shape: Shape, options: ReadOptions) -> Iterator[Re
         raise record.error(
             f"this row holds {shape_of(record).name}, but the file's first holds {shape.name}. Give each a file."
         )
+    if name := next((name for name in _NOT_TEXT if texts(record.decoded(name))), None):
+        raise record.error(f"this rollout has {name}, and only text is read")
     for fields in shape.read(record, options):
         if options.teacher not in (None, "auto") and "ref_top_ids" not in fields:
             raise record.error("--teacher-logprobs needs an engine's top logprobs, and this row has none")
@@ -80,16 +85,6 @@ def _reward(record: Record, value: Any, options: ReadOptions) -> Any:
     raise record.error(f"--reward-key is {key}, but this row has only {', '.join(map(str, dict.fromkeys(names)))}")
 
 
-def _is_sglangs(record: Record) -> bool:
-    """Other trainers' rows may carry a field of the name meta_info along."""
-    meta = record.get("meta_info")
-    has_output = "output_ids" in record or "response_token_ids" in record
-    others = ("response_ids", "completion_ids", "tokens", "token_ids")
-    if not isinstance(meta, dict) or any(name in record for name in others):
-        return False
-    return has_output or "prompt_tokens" in meta or "output_token_logprobs" in meta
-
-
 def _wants_teacher(record: Record, options: ReadOptions, *, reward: Any) -> bool:
     if options.teacher == "auto":
         return reward is None and "ref_top_ids" not in record
@@ -97,16 +92,17 @@ def _wants_teacher(record: Record, options: ReadOptions, *, reward: Any) -> bool
 
 
 def _is_ours(record: Record) -> bool:
-    if "response_ids" in record or "completion_ids" in record:
-        return True
-    return "prompt_ids" in record and not _is_engines(record)
+    return (
+        "response_ids" in record or "completion_ids" in record or ("prompt_ids" in record and not _is_engines(record))
+    )
 
 
 def _ours(record: Record, options: ReadOptions) -> list[Fields]:
     """Read our format, or TRL's ids. It may hold what a teacher answered when its prompt and response were sent."""
     fields: Fields = {}
-    if "response_ids" not in record and "completion_ids" in record:
-        fields["response_ids"] = record.get("completion_ids")
+    for ours, names in _TRL.items():
+        if ours not in record and (theirs := next((name for name in names if name in record), None)):
+            fields[ours] = record.get(theirs)
     reward = _reward(record, record.decoded("reward"), options)
     if options.reward_key is not None:
         fields["reward"] = reward
@@ -118,27 +114,23 @@ def _ours(record: Record, options: ReadOptions) -> list[Fields]:
 
 
 def _teachers_answer(answer: Record, fields: Fields, options: ReadOptions) -> Fields:
-    by_kind = (
-        sglang.top_logprobs(answer) if isinstance(answer.get("meta_info"), dict) else vllm.prompt_top_logprobs(answer)
-    )
-    by_kind.pop("generated", None)
-    if teacher.choose(answer, by_kind, str(options.teacher)) is None:
+    if teacher.choose(answer, str(options.teacher), among=("prompt",)) is None:
         return {}
-    read = teacher.fields_for_sampled_rest if options.samples_rest else teacher.fields_from_scored_rollout
-    return read(answer, by_kind["prompt"], prompt=fields["prompt_ids"], response=fields["response_ids"])
+    prompt, response = fields["prompt_ids"], fields["response_ids"]
+    return teacher.of_scored(answer, prompt=prompt, response=response, samples_rest=options.samples_rest)
 
 
 def _is_engines(record: Record) -> bool:
-    return "choices" in record or _is_sglangs(record)
+    """Other trainers' rows may carry SGLang's meta_info along."""
+    return "choices" in record or (sglang.fits(record) and not record.fields.keys() & {"tokens", "token_ids", "output"})
 
 
 def _engines(record: Record, options: ReadOptions) -> list[Fields]:
     if "choices" not in record:
         return [_generation(record, options)]
     if not record.items("choices"):
-        raise record.error("this response has no choices")
-    shared = {name: record.get(name) for name in (*_SHARED_BY_CHOICES, options.reward_key) if name}
-    return [_generation(_within(record, choice, shared), options) for choice in record.items("choices")]
+        raise record.error("this response has no choices. If it ends a stream, ask for it without stream.")
+    return [_generation(_within(record, choice), options) for choice in record.items("choices")]
 
 
 def _is_batch_output(record: Record) -> bool:
@@ -152,41 +144,59 @@ def _batch_output(record: Record, options: ReadOptions) -> list[Fields]:
     if body is None or "error" in record or (status is not None and as_number(status) != 200):
         cause = record.get("error") or f"status {status}"
         raise record.error(f"the request {record.get('custom_id')} failed ({cause!s:.200}). Remove its line.")
-    response = _within(record, body, record.fields)
+    response = _within(record, body)
     response.need("choices")
     return _engines(response, options)
 
 
-def _within(record: Record, part: Any, shared: Fields) -> Record:
-    """Return a part of the row, with the `shared` fields that it leaves to what is around it."""
-    own = {name: value for name, value in Record(record.where, part).fields.items() if value is not None}
-    return Record(record.where, {**Record(record.where, shared).fields, **own})
+def _within(record: Record, part: Any) -> Record:
+    """Return a part of the row, with the fields that it leaves to what is around it."""
+    own = Record(record.where, part)
+    return Record(record.where, own.fields | {name: value for name, value in record.fields.items() if name not in own})
+
+
+def _is_truncated(generation: Record) -> bool | None:
+    """Return whether the generation hit its length limit, if it says. Raise unless it was finished."""
+    holder = Record(generation.where, generation.get("meta_info")) if sglang.fits(generation) else generation
+    ending = holder.find("finish_reason.type") or holder.get("finish_reason") or generation.get("finish_reason")
+    if "delta" in generation or (ending is None and "finish_reason" in holder.fields):
+        raise generation.error("this is a piece of a streamed response: ask for whole ones, without stream")
+    if ending in ("abort", "error"):
+        raise generation.error(f"this response wasn't finished, since its finish_reason is {ending}. Remove it.")
+    return None if ending is None else ending == "length"
 
 
 def _generation(record: Record, options: ReadOptions) -> Fields:
     """Read one generation of vLLM's or SGLang's."""
-    is_sglangs = _is_sglangs(record)
+    truncated = _is_truncated(record)
     mode = options.vllm_logprobs
-    fields = sglang.fields(record) if is_sglangs else vllm.fields(record, temperature=options.temperature, mode=mode)
+    fields = (
+        sglang.fields(record)
+        if sglang.fits(record)
+        else vllm.fields(record, temperature=options.temperature, mode=mode)
+    )
     fields.update(reward=_reward(record, record.get("reward"), options), group=record.get("group"))
-    fields.update(masks.choice_masks(record))
-    if ending := record.find("meta_info.finish_reason.type") or record.get("finish_reason"):
-        fields["truncated"] = ending == "length"
-    if not _wants_teacher(record, options, reward=fields["reward"]):
-        return fields
-    by_kind = sglang.top_logprobs(record) if is_sglangs else vllm.top_logprobs(record, mode=mode)
-    kind = teacher.choose(record, by_kind, str(options.teacher))
+    fields.update(masks.choice_masks(record), **({} if truncated is None else {"truncated": truncated}))
+    wants_teacher = _wants_teacher(record, options, reward=fields["reward"])
+    kind = teacher.choose(record, str(options.teacher)) if wants_teacher else None
     if kind is not None and options.samples_rest:
         raise record.error(
             "--kl-rest sampled needs the student's samples with their logprobs, and this is only the teacher's "
             "response. Let the teacher score those samples, and put its prompt_logprobs or meta_info into their rows."
         )
+    text = fields["prompt_ids"]
     if kind == "generated":
         temperature = record.number("temperature") if "temperature" in record else options.temperature
-        fields.update(teacher.fields_from_generated(by_kind[kind], temperature=temperature))
-    elif kind == "prompt":
-        fields.update(teacher.fields_from_scored_prompt(record, by_kind[kind], prompt=fields["prompt_ids"]))
-    return fields
+        return {**fields, **teacher.of_generated(record, temperature=temperature, vllm_mode=mode)}
+    is_split = as_number(record.get("prompt_length")) not in (None, len(text))
+    if kind is None and not (is_split and teacher.choose(record, "auto", among=("prompt",))):
+        return fields
+    # The request only had its prompt scored, so what it went on to generate, and how that ended, don't count.
+    start = teacher.prompt_length(record, text)
+    prompt, response = text[:start], text[start:]
+    fields.update(prompt_ids=prompt, response_ids=response, truncated=False)
+    fields.update(logprobs=None, logprobs_fault=None, keep_ids=None)
+    return {**fields, **teacher.of_scored(record, prompt=prompt, response=response)} if kind else fields
 
 
 def _slime(record: Record, options: ReadOptions) -> list[Fields]:
@@ -195,20 +205,26 @@ def _slime(record: Record, options: ReadOptions) -> list[Fields]:
     length = int(record.number("response_lengths" if "response_lengths" in record else "response_length"))
     if not 0 <= length <= len(tokens):
         raise record.error(f"the response's length {length} doesn't fit {len(tokens)} tokens")
-    reward = record.get("reward") if "reward" in record else record.get("rewards")
-    answer = Record(record.where, {})
-    if isinstance(reward, dict) and "meta_info" in reward:  # slime's distillation keeps the teacher's response here
-        answer = Record(record.where, reward)
-        reward = reward if options.reward_key else None
-    reward = _reward(record, reward, options)
+    is_removed = as_bit(record.get("remove_sample"))
+    if record.get("status") == "aborted" and not is_removed:
+        raise record.error("this sample wasn't finished, since its status is aborted. Set its remove_sample.")
+    reward = record.decoded("reward" if "reward" in record else "rewards")
+    is_answer = isinstance(reward, dict) and "meta_info" in reward  # slime's distillation keeps the teacher's here
+    answer = Record(record.where, reward if is_answer else {})
+    reward = _reward(record, None if is_answer and not options.reward_key else reward, options)
     fields = {
         "prompt_ids": tokens[: len(tokens) - length],
         "response_ids": tokens[len(tokens) - length :],
-        "loss_mask": [0] * length if as_bit(record.get("remove_sample")) else record.get("loss_mask") or None,
+        "loss_mask": [0] * length if is_removed else record.get("loss_mask") or None,
         "logprobs": record.get("rollout_log_probs"),
         "reward": reward,
         "group": record.get("group_index"),
+        "part_of": record.get("rollout_id" if "rollout_id" in record else "rollout_ids"),
     }
+    if "status" in record:
+        fields["truncated"] = record.get("status") == "truncated"
+    if "teacher_log_probs" in record:
+        fields["ref_logprobs"] = record.get("teacher_log_probs")
     if record.get("rollout_top_p_token_ids"):
         sets = split(record, "rollout_top_p_token_ids", "rollout_top_p_token_offsets", length)
         fields["keep_ids"] = sglang.with_sampled_tokens(sets, tokens[len(tokens) - length :])
@@ -221,15 +237,12 @@ def _nemo_rl(record: Record, options: ReadOptions) -> list[Fields]:
     """Each value is a batch of one. Arrays are padded, and position t describes token t."""
 
     def single(value: Any, scalar: bool) -> Any:
-        return (
-            value[0]
-            if isinstance(value, list) and len(value) == 1 and (scalar or isinstance(value[0], list))
-            else value
-        )
+        is_batch = isinstance(value, list) and len(value) == 1 and (scalar or isinstance(value[0], list))
+        return value[0] if is_batch else value
 
     if "loss_mask" in record:
         raise record.error("both loss_mask and NeMo-RL's token_loss_mask could be the mask: remove one")
-    scalars = ("rewards", "input_lengths", "sample_loss_mask")
+    scalars = ("rewards", "filtered_rewards", "input_lengths", "sample_loss_mask")
     row = Record(record.where, {key: single(value, key in scalars) for key, value in record.fields.items()})
     tokens = row.token_ids("token_ids")
     length = int(row.number("input_lengths"))
@@ -245,7 +258,8 @@ def _nemo_rl(record: Record, options: ReadOptions) -> list[Fields]:
         "response_ids": tokens[start:length],
         "loss_mask": [value * counts for value in mask[start:length]],
         "logprobs": row.items("generation_logprobs")[start:length] if "generation_logprobs" in row else None,
-        "reward": _reward(row, row.get("rewards"), options),
+        # With dynamic sampling, rewards are those of the batch before it was filtered.
+        "reward": _reward(row, row.get("filtered_rewards" if "filtered_rewards" in row else "rewards"), options),
     }
     return [fields]
 
@@ -269,9 +283,10 @@ def _text_shape(name: str, *, prompt: str, response: str) -> Shape:
             "prompt_ids": options.tokenize(record.get(prompt)),
             "response_ids": options.tokenize(record.get(response)),
             "reward": _reward(record, record.get("score" if "score" in record else "reward"), options),
-            # verl 0.9 writes <prompt>_<sample>_<index>.
-            "group": re.sub(r"(?<=.)_\d+_\d+$", "", uid) if isinstance(uid, str) else uid,
+            "group": uid,
         }
+        if parts := re.fullmatch(r"((.+)_\d+)_\d+", str(uid)):  # verl 0.9 writes <prompt>_<rollout>_<output>
+            fields.update(part_of=parts[1], group=parts[2])
         return [fields]
 
     return Shape(name, lambda record: prompt in record and response in record, read)

@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -36,53 +36,45 @@ def read_prompts(
     prompt_column: str | None = None,
     answer_column: str | None = None,
     needs_answer: bool = True,
+    reward_columns: Collection[str] = (),
+    chat: bool = False,
     continue_assistant: bool = False,
 ) -> list[Prompt]:
-    """Return every prompt in the file's order, and say how the file was read."""
-    table = tables.open_table(path, [prompt_column] if prompt_column else [*columns.PROMPT_COLUMNS, "custom_id"])
+    """Return every prompt in the file's order, and say how the file was read.
+
+    `prompt_column` may join several with "+". `chat` says that text will go through a chat template.
+    """
+    named = prompt_column.split("+") if prompt_column else []
+    table = tables.open_table(path, named or [*columns.PROMPT_COLUMNS, "custom_id"])
     records = [_record(where, row) for where, row in table.rows]
     if not records:
         raise ValueError(f"{path} holds no prompts")
-    sources = (prompt_column,) if prompt_column else columns.prompt_columns(records)
+    for name in (*named, *filter(None, [answer_column])):
+        if all(record.find(name) is None for record in records):
+            records[0].need(name)
+    sources = named or columns.prompt_columns(records)
     answer = answer_column or columns.answer_column(records, needed=needs_answer)
 
     prompts = []
     dropped = 0
     for record in records:
-        if answer_column and record.find(answer_column) is None:
-            record.need(answer_column)
-        prompt = _prompt(record, sources, answer)
+        prompt = _prompt(record, sources, answer, chat=chat)
+        if not named:
+            templated = ["tools", "functions"] if chat or isinstance(prompt.content, list) else []
+            used = [*map(normal_key, [answer, *reward_columns]), *templated]
+            columns.check_whole(record, prompt.content or prompt.ids, chosen=sources, used=used)
         continues = continue_assistant or as_bit(record.get("continue_final_message"))
         if isinstance(prompt.content, list) and prompt.ends_with_assistant and not continues:
             prompt = dataclasses.replace(prompt, content=chats.without_last_answer(record, prompt.content))
             dropped += 1
         prompts.append(prompt)
 
-    others = columns.other_columns(records, [*sources, answer or ""])
-    sentences = [
-        f"{path} is read as {table.container}, and holds {len(prompts)} prompt(s) as {_forms(prompts)}.",
-        f"The prompt is {' + '.join(sources)}, and {f'the answer is {answer}' if answer else 'there is no answer'}.",
-    ]
-    if answer and all(_spells_a_list(prompt) for prompt in prompts):
-        sentences.append("Each answer is text that spells a list, and stays text. JSON and Parquet can hold lists.")
-    if others:
-        sentences.append(f"The other columns are {', '.join(others)}.")
-    if dropped:
-        sentences.append(f"The assistant's last turn is dropped from {dropped}; --assistant-turn continue keeps it.")
-    if continued := sum(prompt.ends_with_assistant for prompt in prompts):
-        sentences.append(f"The model continues the assistant's last turn in {continued}.")
-    announce(" ".join(sentences))
+    turns = f" The assistant's last turn is dropped from {dropped}; --assistant-turn continue keeps it."
+    announce(
+        f"{path} is read as {table.container}, and holds {len(prompts)} prompt(s). The prompt is {'+'.join(sources)}, "
+        f"and {f'the answer is {answer}' if answer else 'no answer is chosen'}.{turns if dropped else ''}"
+    )
     return prompts
-
-
-def _forms(prompts: Sequence[Prompt]) -> str:
-    names = {str: "text", list: "messages", type(None): "token ids"}
-    return " and ".join(dict.fromkeys(names[type(prompt.content)] for prompt in prompts))
-
-
-def _spells_a_list(prompt: Prompt) -> bool:
-    answer = prompt.columns.get("answer")
-    return isinstance(answer, str) and isinstance(Record(prompt.where, {"answer": answer}).decoded("answer"), list)
 
 
 def _record(where: str, row: Any) -> Record:
@@ -93,41 +85,34 @@ def _record(where: str, row: Any) -> Record:
     return record
 
 
-def _prompt(record: Record, sources: Sequence[str], answer: str | None) -> Prompt:
-    column, *details = sources
-    other_columns = {name: value for name, value in record.fields.items() if name != normal_key(column)}
+def _prompt(record: Record, sources: Sequence[str], answer: str | None, *, chat: bool) -> Prompt:
+    column = sources[0]
+    others = {name: value for name, value in record.fields.items() if name != normal_key(column)}
     if answer is not None:
-        other_columns.pop("answer", None)
-        cell_answer = record.find(answer)
-        if isinstance(cell_answer, str) or not columns.is_blank(cell_answer):  # verl's rewards may take an empty text
-            other_columns["answer"] = cell_answer
-    value = record.find(column)
-    if value is None:
+        others.pop("answer", None)
+        given = record.find(answer)
+        if isinstance(given, str) or not columns.is_blank(given):  # verl's rewards may take an empty text
+            others["answer"] = given
+    if (value := record.find(column) if len(sources) == 1 else _joined(record, sources)) is None:
         record.need(column)
     cell = Record(record.where, {column: value})
     if normal_key(column).endswith("_ids") or (isinstance(value, list) and value and isinstance(value[0], int)):
-        return Prompt(record.where, None, masks.unpadded_prompt(record, cell.token_ids(column)), other_columns)
+        return Prompt(record.where, None, masks.unpadded_prompt(record, cell.token_ids(column)), others)
     if chats.is_serialized(value) and not isinstance(value := cell.decoded(column), list):
         raise record.error(f"{column} looks like chat messages, but is neither JSON nor a Python list")
-    for name in details:
-        value = _with_detail(record, value, name)
-    return Prompt(record.where, _content(record, column, value), None, other_columns)
-
-
-def _with_detail(record: Record, instruction: Any, name: str) -> Any:
-    detail = record.get(name)
-    if columns.is_blank(detail):
-        return instruction
-    if not isinstance(instruction, str) or isinstance(detail, list | dict):
-        raise record.error(f"instruction and {name} must both be text, or choose one with --prompt-column")
-    return f"{instruction}\n\n{detail}"
-
-
-def _content(record: Record, column: str, value: Any) -> str | Messages:
     if not isinstance(value, str | list):
         raise record.error(f"{column} must be text or a list of messages, got {value!r:.60}")
-    if not (value.strip() if isinstance(value, str) else value):
+    if not value or columns.is_blank(value):
         raise record.error(f"{column} is empty")
     if re.search("[\ud800-\udfff]", json.dumps(value, ensure_ascii=False, default=str)):
         raise record.error(f"{column} holds half of a surrogate pair, which no tokenizer takes")
-    return value if isinstance(value, str) else chats.read_messages(record, value)
+    if isinstance(value, str) and chat and any(record.get(name) for name in chats.SYSTEM_COLUMNS):
+        value = [{"role": "user", "content": value}]
+    return Prompt(record.where, value if isinstance(value, str) else chats.read_messages(record, value), None, others)
+
+
+def _joined(record: Record, names: Sequence[str]) -> str:
+    parts = [record.find(name) for name in names]
+    if any(isinstance(part, list | dict) or chats.is_serialized(part) for part in parts):
+        raise record.error(f"{' and '.join(names)} must be text to be joined. Choose one with --prompt-column.")
+    return "\n\n".join(str(part) for part in parts if not columns.is_blank(part))

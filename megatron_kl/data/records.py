@@ -28,6 +28,18 @@ def as_number(value: object) -> float | None:
     return float(value) if isinstance(value, int | float) and math.isfinite(value) else None
 
 
+def texts(value: Any) -> list[str]:
+    """Return the pieces of text in a value, evenly spaced. Those of a chat are what is said to the assistant."""
+    if isinstance(value, dict) and (speaker := value.get("role") or value.get("from")):
+        return [] if speaker in ("assistant", "gpt") else texts([value.get("content"), value.get("value")])
+    if isinstance(value, dict):
+        return texts([item for key, item in value.items() if key != "type"])
+    if isinstance(value, list | tuple):
+        return [text for item in value for text in texts(item)]
+    text = "" if value is None or value != value else " ".join(str(value).split())  # pandas' NaN is a missing value
+    return [text] if text else []
+
+
 class Record:
     """`raw` is the row as the file has it, and `where` names the file and line."""
 

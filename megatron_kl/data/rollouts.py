@@ -14,12 +14,11 @@ import numpy as np
 from megatron_kl._limits import MISSING_LOGPROB
 from megatron_kl._support import announce, warn_once
 from megatron_kl.data import formats, tables
+from megatron_kl.data.formats import ReadOptions
 from megatron_kl.data.records import Record, as_bit, as_number, loss_mask, per_token
 from megatron_kl.data.token_sets import ROUNDING, KeepSets, TopLogprobs, read_keep_sets, read_top_logprobs
 
 _COLUMNS = ("prompt_ids", "response_ids", "completion", "output", "tokens", "custom_id")
-# Says whether a field, by its name, has any value other than 0 in the whole file.
-_Measured = Callable[[str], bool]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +31,7 @@ class Rollout:
     loss_mask: list[int]
     reward: float | None = None
     group: str | None = None
+    part_of: str | None = None  # names the episode, if several rows are its parts and share its reward
     logprobs: list[float] | None = None
     logprobs_fault: str | None = None  # why the row's own sampler logprobs can't be used
     ref_logprobs: list[float] | None = None
@@ -57,60 +57,37 @@ def _logprobs(record: Record, name: str, mask: list[int]) -> tuple[list[float] |
     return [number or 0.0 for number in numbers], None
 
 
-def _group(record: Record) -> str | None:
-    value = record.get("group")
+def _name(record: Record, field: str) -> str | None:
+    value = record.get(field)
     if isinstance(value, list | dict) or (isinstance(value, float) and not math.isfinite(value)):
-        raise record.error(f"group must be a number or a string, got {value!r:.60}")
+        raise record.error(f"{field} must be a number or a string, got {value!r:.60}")
     # 1, 1.0, "1" and "1.0" are one group.
     return None if value is None else re.sub(r"^(-?\d+)\.0+$", r"\1", str(value).strip()) or None
 
 
-def _temperature_fault(record: Record, temperature: float) -> str | None:
-    # `score` moves a row's own temperature aside when it adds another.
-    name = "input_temperature" if "input_temperature" in record else "temperature"
-    if name not in record or math.isclose(record.number(name), temperature, rel_tol=1e-6):
-        return None
-    return f"its logprobs were made at temperature {record.number(name):g}, but --temperature is {temperature:g}"
-
-
-def _zeros(record: Record, logprobs: list[float] | None, mask: list[int], keep_sets: KeepSets | None) -> int:
-    """If all `logprobs` are 0, count those that could be placeholders. A token with no alternative has a true 0."""
-    if logprobs is None or any(logprobs) or as_bit(record.get("logprobs_measured")):
-        return 0
-    sizes = [0] * len(mask) if keep_sets is None else keep_sets.sizes
-    return sum(1 for scored, size in zip(mask, sizes, strict=True) if scored and size != 1)
-
-
 def _sampler_logprobs(
-    record: Record, mask: list[int], keep_sets: KeepSets | None, *, temperature: float, measured: _Measured
+    record: Record, mask: list[int], keep_sets: KeepSets | None, *, temperature: float, measured: Callable[[], bool]
 ) -> tuple[list[float] | None, str | None]:
-    """Return the values, or why they are unusable."""
+    """Return the values, or why they are unusable. `measured` says whether any in the whole file isn't 0."""
     logprobs, fault = _logprobs(record, "logprobs", mask)
     if logprobs is None:
         return None, fault or record.get("logprobs_fault")
-    zeros = _zeros(record, logprobs, mask, keep_sets)
-    if zeros and not measured("logprobs"):
-        warn_once("The file's sampler logprobs are all 0, which is a placeholder, so they count as missing.")
-        return None, None
-    if zeros > 1:  # among real logprobs, one certain token is believable
-        return None, "its sampler logprobs are all 0, which is a placeholder"
-    if fault := _temperature_fault(record, temperature):
-        return None, fault
+    if not (any(logprobs) or as_bit(record.get("logprobs_measured"))):
+        sizes = [0] * len(mask) if keep_sets is None else keep_sets.sizes  # a token with no alternative has a true 0
+        zeros = sum(1 for scored, size in zip(mask, sizes, strict=True) if scored and size != 1)
+        if zeros and not measured():
+            warn_once("The file's sampler logprobs are all 0, which is a placeholder, so they count as missing.")
+            return None, None
+        if zeros > 1:  # among real logprobs, one certain token is believable
+            return None, "its sampler logprobs are all 0, which is a placeholder"
+    # `score` moves a row's own temperature aside when it adds another.
+    name = "input_temperature" if "input_temperature" in record else "temperature"
+    if name in record and not math.isclose(own := record.number(name), temperature, rel_tol=1e-6):
+        return None, f"its logprobs were made at temperature {own:g}, but --temperature is {temperature:g}"
     return logprobs, None
 
 
-def _ref_logprobs(
-    record: Record, mask: list[int], keep_sets: KeepSets | None, *, measured: _Measured
-) -> list[float] | None:
-    logprobs, fault = _logprobs(record, "ref_logprobs", mask)
-    if fault:
-        raise record.error(fault)
-    if _zeros(record, logprobs, mask, keep_sets) and not measured("ref_logprobs"):
-        raise record.error("the file's ref_logprobs are all 0, which is a placeholder: pass --no-precomputed-reference")
-    return logprobs
-
-
-def _rollout(record: Record, vocab_size: int | None, options: formats.ReadOptions, measured: _Measured) -> Rollout:
+def _rollout(record: Record, vocab_size: int | None, options: ReadOptions, measured: Callable[[], bool]) -> Rollout:
     prompt = record.token_ids("prompt_ids")
     response = record.token_ids("response_ids")
     if not prompt:
@@ -128,7 +105,9 @@ def _rollout(record: Record, vocab_size: int | None, options: formats.ReadOption
     ref_logprobs = None
     uses_logprobs = options.uses_reference and (ref_top is None or options.samples_rest)
     with contextlib.nullcontext() if uses_logprobs else contextlib.suppress(ValueError):
-        ref_logprobs = _ref_logprobs(record, mask, keep_sets, measured=measured)
+        ref_logprobs, ref_fault = _logprobs(record, "ref_logprobs", mask)
+        if ref_fault:
+            raise record.error(ref_fault)
     reward, temperature = (record.number(name) if name in record else None for name in ("reward", "temperature"))
     truncated = as_bit(record.get("truncated"))
     stated = [record.number(name) for name in ("ref_top_temperature", "temperature") if name in record]
@@ -138,7 +117,8 @@ def _rollout(record: Record, vocab_size: int | None, options: formats.ReadOption
         response_ids=response,
         loss_mask=mask,
         reward=reward,
-        group=_group(record),
+        group=_name(record, "group"),
+        part_of=_name(record, "part_of"),
         logprobs=logprobs,
         logprobs_fault=fault,
         ref_logprobs=ref_logprobs,
@@ -152,7 +132,7 @@ def _rollout(record: Record, vocab_size: int | None, options: formats.ReadOption
     )
 
 
-def _records(path: Path, options: formats.ReadOptions, *, quiet: bool) -> Iterator[Record]:
+def _records(path: Path, options: ReadOptions, *, quiet: bool) -> Iterator[Record]:
     table = tables.open_table(path, _COLUMNS)
     shape = None
     for where, row in table.rows:
@@ -169,15 +149,15 @@ def _records(path: Path, options: formats.ReadOptions, *, quiet: bool) -> Iterat
 
 
 def read_rollouts(
-    path: Path, *, vocab_size: int | None = None, options: formats.ReadOptions | None = None, quiet: bool = False
+    path: Path, *, vocab_size: int | None = None, options: ReadOptions | None = None, quiet: bool = False
 ) -> Iterator[Rollout]:
     """Yield every rollout in the file's order, and unless `quiet`, say how the file is read."""
-    reading = options or formats.ReadOptions()
+    reading = options or ReadOptions()
 
     @functools.cache
-    def measured(name: str) -> bool:
+    def measured() -> bool:
         records = _records(path, reading, quiet=True)
-        return any(any(map(as_number, record.items(name))) for record in records if name in record)
+        return any(any(map(as_number, record.items("logprobs"))) for record in records if "logprobs" in record)
 
     for record in _records(path, reading, quiet=quiet):
         yield _rollout(record, vocab_size, reading, measured)

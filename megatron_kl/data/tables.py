@@ -50,19 +50,27 @@ def _open_text(path: Path, columns: Collection[str], *, named_table: bool) -> Ta
         title = f", under a title that ends before line {line}" if line > start[0][0] else ""
         return Table(f"CSV with {delimiter!r} between cells{title}", _table(path, line, delimiter))
     if named_table and start:
-        raise ValueError(f"{path}, line {start[0][0]}: found no header with one of the columns {', '.join(columns)}")
+        raise ValueError(
+            f"{path}, line {start[0][0]}: found no header with one of the columns {', '.join(columns)}. "
+            "If it holds prompts under another name, pass --prompt-column."
+        )
     rows = ((f"{path}, line {number}", line.removesuffix("\n")) for number, line in text.lines(path) if line.strip())
     return Table("plain text, a row on each line", rows)
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    return next(csv.reader([line.rstrip(f"{delimiter} \n")], delimiter=delimiter, skipinitialspace=True))
 
 
 def _find_header(
     path: Path, start: list[tuple[int, str]], columns: set[str], *, named_table: bool
 ) -> tuple[int, str] | None:
     """The header's line and delimiter. Unless the file's name says that it is a table, a line may be prose."""
-    for number, line in start:
+    for index, (number, line) in enumerate(start):
         for delimiter in sorted(",;\t|", key=line.count, reverse=True):
-            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-            if not columns & set(map(normal_key, cells)):
+            *above, cells = (_cells(each, delimiter) for _, each in start[: index + 1])
+            # A title is narrower than its table. A line as wide is a header, and this one a row under it.
+            if not columns & set(map(normal_key, cells)) or any(len(title) >= len(cells) for title in above):
                 continue
             if named_table:
                 return number, delimiter
@@ -119,11 +127,7 @@ def _torch_dump(path: Path) -> Rows:
             dump = torch.load(file, map_location="cpu", weights_only=True)
     except Exception as error:  # torch raises half a dozen kinds for a file that isn't its own
         culprit = re.search(r"GLOBAL (\S+)", str(error))
-        cause = (
-            f"it refers to {culprit[1]}, and loading that could run code"
-            if culprit
-            else "it is damaged, or no torch file"
-        )
+        cause = f"loading its {culprit[1]} could run code" if culprit else "it is damaged, or no torch file"
         raise ValueError(f"{path} can't be loaded weights-only: {cause}") from None
     if not isinstance(dump, dict) or not isinstance(dump.get("samples"), list):
         raise ValueError(f"{path} is a torch file, but not one of slime's dumps: it has no list of samples")

@@ -58,6 +58,8 @@ def parse_json(text: str, path: Path, line: int) -> Any:
         return json.loads(text.rstrip(), object_pairs_hook=_unique)
     except json.JSONDecodeError as error:
         where = f"{path}, line {line + error.lineno - 1}"
+        if text.startswith("data: "):
+            raise ValueError(f"{where}: this is a streamed response: ask for whole ones, without stream") from None
         raise ValueError(f"{where}: invalid JSON: {error.msg}, column {error.colno}") from None
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path}, line {line}: {error}") from None

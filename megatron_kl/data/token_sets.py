@@ -12,6 +12,8 @@ from megatron_kl.data.records import Record, as_number, per_token
 
 ROUNDING = 1e-3  # a certain token's logprob may come out a little above 0
 _ID_LIMIT = 2**31
+_MOST_PADDING = 1024  # rows that a teacher's head may have beyond the student's vocabulary
+Position = list[tuple[Any, Any]]  # (id, logprob) of one token's likeliest alternatives, unchecked
 
 
 class TopLogprobs(NamedTuple):
@@ -78,22 +80,25 @@ class _Ragged:
             shown = "null" if self._flat[first] is None else f"{self._flat[first]!r:.60}"
             raise self._record.error(f"{self._name} holds {shown} at response token {self.tokens[first]}, {cause}")
 
-    def ids(self, vocab_size: int | None) -> np.ndarray:
+    def ids(self, vocab_size: int | None, *, padding: int = 0) -> np.ndarray:
+        """The first `padding` ids beyond the vocabulary become -1, beside an id that is within it."""
         self.refuse(~(self.values >= -1) | (self.values != self.values.round()), "which is no token id")
         limit = vocab_size or _ID_LIMIT
-        self.refuse(self.values >= limit, f"outside the model's vocabulary of {limit}")
-        return self.values.astype(np.int32)
+        beyond = self.values >= limit
+        is_padding = (self.values < limit + padding) & np.isin(self.tokens, self.tokens[~beyond])
+        self.refuse(beyond & ~is_padding, f"outside the model's vocabulary of {limit}")
+        return np.where(beyond, -1, self.values).astype(np.int32)
 
 
 def read_top_logprobs(record: Record, mask: list[int], vocab_size: int | None) -> TopLogprobs | None:
-    """Read ref_top_ids and ref_top_logprobs. A token of probability 0, and an id's repeats, are left out."""
+    """Read ref_top_ids and ref_top_logprobs. Tokens of probability 0, repeats and a head's padding join the tail."""
     names = ("ref_top_ids", "ref_top_logprobs")
     if not any(name in record for name in names):
         return None
     listed, values = (_Ragged(record, name, per_token(record, name, len(mask)), mask) for name in names)
     if (unequal := listed.sizes != values.sizes).any():
         raise record.error(f"{' and '.join(names)} differ in length at response token {unequal.argmax()}")
-    ids = listed.ids(vocab_size)
+    ids = listed.ids(vocab_size, padding=_MOST_PADDING)
     values.refuse((ids >= 0) & ~(values.values <= ROUNDING), "which is no logprob")
 
     _, first, copy_of = np.unique(listed.tokens * (_ID_LIMIT + 1) + ids, return_index=True, return_inverse=True)

@@ -136,6 +136,25 @@ def test_without_a_prompt_length_every_scored_token_is_the_response(tmp_path):
     assert (part.prompt_ids, teacher_of(part)) == (PROMPT, TEACHER)
 
 
+def test_a_scoring_request_is_its_prompt_whatever_it_went_on_to_generate(tmp_path):
+    by_vllm = {**SCORED["vllm-chat"], "choices": [{"token_ids": [6], "finish_reason": "length"}]}
+    by_sglang = {**SCORED["sglang"], "meta_info": {**NESTED_SCORES, "finish_reason": {"type": "length"}}}
+    for teacher in ("auto", None):
+        for rollout in read(tmp_path, by_vllm, by_sglang, teacher=teacher):
+            assert (rollout.prompt_ids, rollout.response_ids, rollout.truncated) == (PROMPT, RESPONSE, False)
+
+
+def test_a_teachers_padding_row_joins_the_tail(tmp_path):
+    tops = [triples([(3, -0.5), (12, -1.5)]), triples([(10, -0.125), (4, -3.0)])]
+    assert teacher_of(read(tmp_path, sglang(output_top_logprobs=tops))[0]) == [{3: -0.5}, {4: -3}]
+
+
+@pytest.mark.parametrize("prompt", [[1, 2], [8, 7, 6, 5, 1, 2]])
+def test_the_prompts_end_is_taken_off_sglangs_output_ids(tmp_path, prompt):
+    row = {"input_ids": prompt, "output_ids": [*prompt[-5:], 2, 3, 4], "meta_info": {"completion_tokens": 3}}
+    assert read(tmp_path, row)[0].response_ids == [2, 3, 4]
+
+
 def test_vllms_raw_top_logprobs_are_untempered(tmp_path):
     assert read(tmp_path, CHAT, temperature=0.5, vllm_logprobs="raw")[0].ref_top_temperature == 1
 
@@ -160,6 +179,11 @@ KEPT = {
     "slimes-sglang": sglang(
         top_p_token_ids=b64("i", [3, 7, 5, 4]),
         top_p_token_offsets=b64("i", [0, 3, 4]),
+        output_token_logprobs=triples([(3, -0.25), (4, 0)]),
+    ),
+    "slimes-sglang-kept": sglang(
+        top_p_kept_token_ids=[3, 7, 5, 4],
+        top_p_kept_token_offsets=[0, 3, 4],
         output_token_logprobs=triples([(3, -0.25), (4, 0)]),
     ),
 }
@@ -202,6 +226,16 @@ def ours(ids, logprobs):
     ("row", "message"),
     [
         (ours([10], [-1]), "holds 10 at response token 1, outside the model's vocabulary of 10"),
+        (ours([4, 2000], [-1, -2]), "holds 2000 at response token 1, outside the model's vocabulary"),
+        (sglang(completion_tokens=3), "has 2 ids, but completion_tokens is 3"),
+        (sglang(completion_tokens=1, output_token_logprobs=None), "has 2 ids, but completion_tokens is 1"),
+        (sglang(prompt_tokens=9), "has 2 of its prompt's ids, and prompt_tokens is 9"),
+        (sglang(finish_reason=None), "a piece of a streamed response"),
+        (sglang(finish_reason={"type": "abort"}), "finish_reason is abort"),
+        (vllm(None, finish_reason="abort"), "finish_reason is abort"),
+        (vllm(None, finish_reason=None), "a piece of a streamed response"),
+        ({"prompt_token_ids": PROMPT, "choices": [{"delta": {}}]}, "a piece of a streamed response"),
+        (vllm({"token_logprobs": [None, -1, -1, -1]}), "without echo"),
         (ours([10**400], [-1]), "no token id"),
         (ours([4.5], [-1]), "4.5 at response token 1, which is no token id"),
         (ours([True], [-1]), "True at response token 1, which is no token id"),

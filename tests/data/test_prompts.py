@@ -26,6 +26,9 @@ DATA_SETS = {
     "verl": ({"prompt": [USER], "answer": "2 + 2\n#### 4", "reward_model": RULE}, [USER], "4"),
     "equal-columns": ({"question": "q", "problem": "q", "answer": "7", "label": 7.0}, "q", "7"),
     "alpaca": ({"instruction": "Sort these.", "input": "3 1 2", "output": "1 2 3"}, "Sort these.\n\n3 1 2", None),
+    "alpaca-text": ({"instruction": "Sort.", "input": "3 1", "text": "Do: Sort.\nOn: 3 1\n1 3"}, "Sort.\n\n3 1", None),
+    "numina": ({"problem": "2 + 2?", "messages": [USER, ASSISTANT], "source": "amc aime"}, [USER], None),
+    "humaneval": ({"prompt": "q", "canonical_solution": "a b c d e", "test": "a b c d e"}, "q", None),
     "alpaca-no-input": ({"instruction": "Say hi.", "input": "", "output": "hi"}, "Say hi.", None),
     "dolly": ({"instruction": "Who?", "context": "It was Ann.", "response": "Ann"}, "Who?\n\nIt was Ann.", None),
     "ultrachat": ({"prompt": "2 + 2?", "prompt_id": "a", "messages": [USER, ASSISTANT]}, "2 + 2?", None),
@@ -69,11 +72,57 @@ def test_the_nan_of_pandas_is_a_missing_value(tmp_path):
     assert read(tmp_path, *rows) == [("a", None), ("b\n\nc", "1")]
 
 
-def test_answers_that_spell_lists_stay_text_with_a_notice(tmp_path, caplog):
+def test_answers_that_spell_lists_stay_text(tmp_path):
     rows = [{"prompt": "a", "answer": "['7']"}, {"prompt": "b", "answer": "[0, 1)"}]
     assert read(tmp_path, *rows, container="csv") == [("a", "['7']"), ("b", "[0, 1)")]
-    read(tmp_path, rows[0], container="csv")
-    assert ["spells a list" in message for message in caplog.messages] == [False, True]
+
+
+STORY = "Ann has three apples and eats one."
+LEFT_OUT = {
+    "messages": {"prompt": "Be brief.", "messages": [SYSTEM, USER]},
+    "prompt_ids": {"prompt": "q", "prompt_ids": [1, 2]},
+    "body": {"Body": "3 apples.", "Question": "How many?", "Type": "Subtraction"},
+    "choices": {"question": "Which?", "choices": ["3", "4"]},
+    "option_a": {"question": "Which?", "Option A": 3},
+    "system": {"question": "q", "system": "Be brief."},
+    "history": {"instruction": "q", "input": "r", "history": [["Hi", "Ho"]]},
+    "question": {"instruction": "q", "question": "r"},
+    "images": {"messages": [USER], "images": ["a.png"]},
+    "tools": {"prompt": "q", "tools": [{"name": "add"}]},
+    "scenario": {"question": "How many?", "scenario": STORY},
+}
+
+
+@pytest.mark.parametrize(("name", "row"), LEFT_OUT.items(), ids=LEFT_OUT)
+def test_no_part_of_a_prompt_is_left_out_in_silence(tmp_path, name, row):
+    for container in CONTAINERS:
+        with pytest.raises(ValueError, match=f" and {name} could be the prompt, or a part of it.*--prompt-column"):
+            read(tmp_path, row, container=container)
+
+
+def test_the_ways_to_say_what_a_column_is(tmp_path):
+    assert read(tmp_path, LEFT_OUT["body"], prompt_column="Body+Question") == [("3 apples.\n\nHow many?", None)]
+    assert read(tmp_path, LEFT_OUT["messages"], prompt_column="messages") == [([SYSTEM, USER], None)]
+    assert read(tmp_path, LEFT_OUT["scenario"], reward_columns={"scenario"}) == [("How many?", None)]
+    assert read(tmp_path, {"question": "2 + 2?", "system": "Be brief."}, chat=True) == [([SYSTEM, USER], None)]
+    with pytest.raises(ValueError, match="the field bdy is missing"):
+        read(tmp_path, LEFT_OUT["body"], prompt_column="bdy+question")
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {"label": "algebra", "solution": "4"},
+        {"label": "algebra", "solution": "Add them."},
+        {"label": "algebra", "target": "4"},
+        {"answer": "B", "solution": 4},
+        {"reward_model": RULE, "answer": "14"},
+    ],
+)
+def test_a_column_that_could_also_be_the_answer_is_asked_about(tmp_path, columns):
+    with pytest.raises(ValueError, match=r"could be the answer.*--answer-column"):
+        read(tmp_path, {"problem": "2+2", **columns})
+    assert read(tmp_path, {"problem": "2+2", **columns}, needs_answer=False) == [("2+2", columns.get("answer"))]
 
 
 def test_columns_are_chosen_for_the_whole_file(tmp_path):
@@ -82,7 +131,7 @@ def test_columns_are_chosen_for_the_whole_file(tmp_path):
     proof = {"question": "prove it", "solution": "Long.", "final_answer": None}
     assert read(tmp_path, proof, {**proof, "final_answer": "7"}) == [("prove it", None), ("prove it", "7")]
     with pytest.raises(ValueError, match="line 2: the field prompt is missing"):
-        read(tmp_path, {"prompt": "a", "question": "b"}, {"question": "c"})
+        read(tmp_path, {"prompt": "a b", "question": "b"}, {"question": "c"})
 
 
 def test_answers_that_differ_are_asked_about_when_one_is_needed(tmp_path):
@@ -105,11 +154,10 @@ def test_the_choices_are_announced_once(tmp_path, caplog):
     row = {"messages": [USER, ASSISTANT], "solution": "Add.", "final_answer": "4"}
     read(tmp_path, row, row, container="parquet")
     (message,) = caplog.messages
-    assert "read as Parquet, and holds 2 prompt(s) as messages" in message
-    assert "The prompt is messages, and the answer is final_answer. The other columns are solution." in message
+    assert "read as Parquet, and holds 2 prompt(s)." in message
+    assert "The prompt is messages, and the answer is final_answer." in message
     assert "last turn is dropped from 2" in message
     assert read(tmp_path, row, continue_assistant=True) == [([USER, ASSISTANT], "4")]
-    assert "continues the assistant's last turn in 1" in caplog.messages[1]
 
 
 @pytest.mark.parametrize("mask", ["prompt_mask", "attention_mask"])

@@ -146,6 +146,8 @@ def test_sampler_logprobs_of_another_temperature_are_not_used(tmp_path):
 
 def test_trls_ids_keep_their_mask(tmp_path):
     row = {"prompt_ids": [1], "completion_ids": [2, 3], "completion_mask": [1, 0]}
+    sampled = {**row, "sampling_per_token_logps": [-1, -2], "old_per_token_logps": [-3, -4]}
+    assert essence(write(tmp_path, "b.jsonl", json.dumps(sampled)))[0][3] == [-1, 0]
     assert essence(write(tmp_path, "a.jsonl", json.dumps(row))) == [([1], [2, 3], [1, 0], None, None)]
 
 
@@ -204,6 +206,8 @@ def test_nemo_rls_log(tmp_path):
     }
     row.update(generation_logprobs=[[0, 0, -1, 0, -3, 0]], sample_loss_mask=[1.0])
     assert essence(write(tmp_path, "train_data_step1.jsonl", json.dumps(row))) == EXPECTED
+    row.update(filtered_rewards=[0.5], rewards=[0.0])
+    assert essence(write(tmp_path, "dynamic_sampling.jsonl", json.dumps(row))) == EXPECTED
 
 
 def test_vllms_responses(tmp_path):
@@ -261,6 +265,9 @@ def test_a_bad_rollout_names_its_line(tmp_path, change, message):
         ("a.csv", 'prompt,answer\n"open,1\nnext,2\n', "line 2: invalid CSV"),
         ("a.csv", '"prompt"\na\n'.encode("utf-8-sig") * 2, "line 3: the header appears again"),
         ("a.csv", "text,answer\na,b\n", "no header"),
+        ("a.csv", "text,type,answer\nWhy?,question,4\nGo.,order,5\n", "line 1: found no header.*--prompt-column"),
+        ("a.csv", "text\nproblem\nGo.\n", "line 1: found no header"),
+        ("a.jsonl", 'data: {"choices": []}\n', "line 1: this is a streamed response"),
         ("a.csv", "prompt\ncaf\xe9\n".encode("cp1252"), "a.csv is damaged, or isn't Unicode text .*0xe9"),
         ("a.jsonl", '{"prompt": "a"}\n{"prompt": "b"', "line 2: invalid JSON"),
         ("a.jsonl", '{"prompt": "a", "prompt": "b"}', "appears twice"),

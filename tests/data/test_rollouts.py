@@ -59,7 +59,7 @@ def test_a_mask_is_honoured(tmp_path, change):
         ({"mask": [1, 0, 1]}, "mask looks like a mask"),
         ({"sample_loss_mask": 0}, "sample_loss_mask looks like a mask"),
         ({"ref_logprobs": [None, None, None]}, "ref_logprobs holds null"),
-        ({"ref_logprobs": [0, 0, 0]}, "ref_logprobs are all 0"),
+        ({"pixel_values": [[0.5]]}, "has pixel_values, and only text is read"),
         ({"reward": {"acc": 1}}, "the reward has the entries acc: choose one with --reward-key"),
     ],
 )
@@ -151,7 +151,19 @@ def test_verls_rollouts_of_one_prompt_form_one_group(tmp_path):
     with pytest.warns(UserWarning, match="filled up its batch"):
         rollouts = read(tmp_path, *rows, tokenize=lambda digits: list(map(int, digits)), reward_key="acc")
     assert [rollout.group for rollout in rollouts] == ["3f-a", "3f-a", "3f-a", "9c-b", "plain_7"]
+    assert [rollout.part_of for rollout in rollouts] == ["3f-a_0", "3f-a_1", "3f-a_10", "9c-b_0", None]
     assert {rollout.reward for rollout in rollouts} == {0}
+
+
+def test_what_a_slime_sample_says_about_itself(tmp_path):
+    sample = {"tokens": [5, 1], "response_length": 1, "multimodal_inputs": {"images": None, "videos": []}}
+    told = {**sample, "status": "truncated", "rollout_id": 0, "teacher_log_probs": [-2.0]}
+    removed = {**sample, "status": "aborted", "remove_sample": True}
+    found = [(r.truncated, r.part_of, r.ref_logprobs, r.loss_mask) for r in read_twice(tmp_path, told, removed)]
+    assert found == [(True, "0", [-2], [1]), (False, None, None, [0])]
+    for change, cause in [({"status": "aborted"}, "aborted"), ({"multimodal_inputs": {"images": ["a"]}}, "only text")]:
+        with pytest.raises(ValueError, match=cause):
+            read(tmp_path, {**sample, **change})
 
 
 def batch_line(**more):

@@ -16,8 +16,9 @@ class PromptOptions:
 
     max_prompt_tokens: int | None = option(None, "the longest prompt; by default what the model's context leaves")
     long_prompts: Literal["error", "skip", "keep-start", "keep-end"] = option("error", "what to do with longer ones")
-    prompt_column: str | None = option(None, "the prompts' column, if it isn't recognised")
+    prompt_column: str | None = option(None, "the prompts' column, or several joined as in body+question")
     answer_column: str | None = option(None, "the answers' column, or a path such as extra_info.answer")
+    bad_answers: Literal["error", "skip"] = option("error", "what to do with prompts whose answer can't be read")
     chat: bool = option(False, "put text prompts through the chat template too, as a user's message")
     chat_template_kwargs: str | None = option(
         None, 'variables of the chat template as JSON, such as {"enable_thinking": false}; a row\'s own come first'
@@ -201,6 +202,7 @@ class TrainOptions(RegularizerSettings, PromptOptions, JobOptions):
             ("clip_low clip_high importance_sampling", distils and self.kl_placement == "loss", "without rewards"),
             ("vllm_logprobs", self.prompts is not None, "with --prompts"),
             ("reward_key", self.prompts is not None and distils, "without rewards"),
+            ("bad_answers", self.reward is None, "without --reward"),
             ("chat assistant_turn prompt_column answer_column", only_built_in, "with the built-in prompts"),
         ]
         sentences = []

@@ -1,5 +1,6 @@
 """Choose and check the reference that a file of rollouts brings along: its logprobs, its top k, or both."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 
@@ -10,6 +11,7 @@ from megatron_kl.app.model.folder import ModelFiles
 from megatron_kl.app.model.vocabulary import tokenizer_fingerprint
 from megatron_kl.app.options import TrainOptions
 from megatron_kl.data.rollouts import Rollout
+from megatron_kl.data.token_sets import TopLogprobs
 from megatron_kl.flags import flag
 from megatron_kl.ops.checks import KEEP_SETS_HIDE_THE_REST
 from megatron_kl.ops.divergences import is_dense
@@ -57,6 +59,8 @@ def reference_fields(rollouts: Sequence[Rollout], options: TrainOptions, model: 
     _check_logprobs(rollouts, options)
     has_samples = all(rollout.logprobs is not None for rollout in rollouts)
     if options.kl_estimator is None and options.kl_placement == "loss" and not has_samples:
+        if all(rollout.reward is None and rollout.keep_sets is None for rollout in rollouts):
+            return ["ref_top_ids"]  # see `with_own_tokens_as_top`
         raise ValueError(
             f"the ref_logprobs in {options.rollouts} give a KL only on tokens that the policy sampled, and the file "
             "lacks the sampler's logprobs. If it did sample them, pass --kl-estimator k3+. If not, pass --ref-model "
@@ -65,17 +69,27 @@ def reference_fields(rollouts: Sequence[Rollout], options: TrainOptions, model: 
     return ["ref_logprobs"]
 
 
+def with_own_tokens_as_top(rollout: Rollout) -> Rollout:
+    """Return the rollout with each token as its teacher's set of one.
+
+    The divergence between "this token" and "any other" is exact whoever wrote the tokens, which no sampled one is.
+    """
+    ids = np.where(rollout.loss_mask, rollout.response_ids, -1).astype(np.int32)
+    logprobs = np.array(rollout.ref_logprobs, dtype=np.float32)
+    return dataclasses.replace(rollout, ref_top=TopLogprobs(ids[:, None], logprobs[:, None]))
+
+
 def _check_logprobs(rollouts: Sequence[Rollout], options: TrainOptions) -> None:
     for rollout in rollouts:
-        if rollout.ref_logprobs is None or rollout.temperature is None:
+        if rollout.ref_logprobs is None:
+            raise ValueError(f"{rollout.where}: ref_logprobs are missing, and other rollouts have them. {_MEND}")
+        if not math.isclose(temperature := rollout.temperature or 1, options.temperature):
             raise ValueError(
-                f"{rollout.where}: a precomputed reference needs ref_logprobs and their temperature. {_MEND}"
-            )
-        if not math.isclose(rollout.temperature, options.temperature):
-            raise ValueError(
-                f"{rollout.where}: ref_logprobs were made at temperature {rollout.temperature:g}, but this run's "
+                f"{rollout.where}: ref_logprobs were made at temperature {temperature:g}, but this run's "
                 f"temperature is {options.temperature:g}. {_MEND}"
             )
+    if all(rollout.keep_sets is None and not any(rollout.ref_logprobs or []) for rollout in rollouts):
+        raise ValueError(f"{rollouts[0].where}: the file's ref_logprobs are all 0, which is a placeholder. {_MEND}")
 
 
 def _check_top(rollouts: Sequence[Rollout], options: TrainOptions, model: ModelFiles) -> None:

@@ -3,17 +3,23 @@
 import collections
 import dataclasses
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from megatron_kl._support import warn_once
+from megatron_kl._support import announce, first_that_applies, warn_once
 from megatron_kl.app.model.batches import Example, check_max_tokens
 from megatron_kl.app.model.folder import ModelFiles
 from megatron_kl.app.options import TrainOptions
-from megatron_kl.app.train.file_reference import other_reference, reference_fields
+from megatron_kl.app.train.file_reference import other_reference, reference_fields, with_own_tokens_as_top
 from megatron_kl.data.formats import ReadOptions
 from megatron_kl.data.rollouts import Rollout, read_rollouts
 from megatron_kl.ops.divergences import is_dense
+
+
+def episode_starts(rollouts: Sequence[Rollout]) -> list[int]:
+    """Return for each rollout the index of its episode's first part, which is its own unless it has siblings."""
+    firsts: dict[tuple[str | None, str | int], int] = {}
+    return [firsts.setdefault((each.group, each.part_of or index), index) for index, each in enumerate(rollouts)]
 
 
 class FileSource:
@@ -43,12 +49,26 @@ class FileSource:
             self._check_rewards()
         self._check_lengths(model)
         reference = reference_fields(self._rollouts, options, model)
+        if "ref_top_ids" in reference and self._rollouts[0].ref_top is None:
+            announce(
+                f"{options.rollouts} has the teacher's logprob of each token and no more, so the student matches just "
+                "that probability. `score --ref-top-k` stores more of the teacher."
+            )
+            self._rollouts = list(map(with_own_tokens_as_top, self._rollouts))
         self.fields = ["loss_mask"]
         if self._has_logprobs():
             self.fields.append("sampler_logprobs")
         if any(rollout.keep_sets is not None for rollout in self._rollouts):
             self.fields.append("keep_ids")
         self.fields += reference
+
+    def resolved_options(self) -> TrainOptions:
+        """Return the options with the defaults that follow from the file."""
+        options = self._options
+        exact = "ref_top_ids" in self.fields or "sampler_logprobs" not in self.fields
+        if self.distils and not exact and "ref_logprobs" in self.fields and options.kl_placement == "loss":
+            options = dataclasses.replace(options, kl_estimator=options.kl_estimator or "k3+")
+        return options.resolved(distils=self.distils, exact=exact)
 
     def _check_lengths(self, model: ModelFiles) -> None:
         longest = max(self._rollouts, key=lambda rollout: len(rollout.prompt_ids) + len(rollout.response_ids))
@@ -60,20 +80,36 @@ class FileSource:
             warn_once(f"{longest.where}: the rollout has {length} tokens, more than the model's context of {context}.")
 
     def _check_teacher(self) -> None:
-        has_top = any(rollout.ref_top is not None for rollout in self._rollouts)
-        if self._options.ref_model is None and not (has_top and self._options.precomputed_reference):
+        has_own = any(rollout.ref_top is not None or rollout.ref_logprobs is not None for rollout in self._rollouts)
+        if self._options.ref_model is None and not (has_own and self._options.precomputed_reference):
             raise ValueError(
                 f"{self._rollouts[0].where}: the field reward is missing. Training needs rewards, or a teacher to "
-                "distil from: --ref-model, or top logprobs in the file."
+                "distil from: --ref-model, or its logprobs in the file."
             )
 
     def _check_rewards(self) -> None:
         for rollout, name in itertools.product(self._rollouts, ("reward", "group")):
             if getattr(rollout, name) is None:
                 raise ValueError(f"{rollout.where}: the field {name} is missing, and training on rewards needs it")
-        sizes = collections.Counter(rollout.group for rollout in self._rollouts)
+        self._check_episodes()
+        starts = set(episode_starts(self._rollouts))
+        sizes = collections.Counter(self._rollouts[index].group for index in starts)
         if alone := sum(size == 1 for size in sizes.values()):
             warn_once(f"{alone} rollout(s) are alone in their group. They have no baseline, so their advantage is 0.")
+
+    def _check_episodes(self) -> None:
+        by_sequence = self._options.aggregation != "token-mean" or self._options.kl_reward_level == "sequence"
+        firsts: dict[str, Rollout] = {}
+        for rollout in self._rollouts:
+            if rollout.part_of is None or (first := firsts.setdefault(rollout.part_of, rollout)) is rollout:
+                continue
+            causes = {
+                "in another group. Give them one, as slime's rollout dumps do": first.group != rollout.group,
+                "with another reward. Give each part the episode's": first.reward != rollout.reward,
+                "which --aggregation or --kl-reward-level would count as a sequence of its own": by_sequence,
+            }
+            if cause := first_that_applies(causes):
+                raise ValueError(f"{rollout.where} is a part of the same episode as {first.where}, {cause}.")
 
     def _has_logprobs(self) -> bool:
         options = self._options.resolved(distils=self.distils)

@@ -56,8 +56,7 @@ def _data(options: TrainOptions, model: ModelFiles, vocab_size: int) -> tuple[Pr
         source = PromptSource(options, model, vocab_size)
     else:
         source = FileSource(options, model, vocab_size)
-        exact = "ref_top_ids" in source.fields or "sampler_logprobs" not in source.fields
-        options = options.resolved(distils=source.distils, exact=exact)
+        options = source.resolved_options()
     check_settings(options)
     for message in options.ineffective_options(distils=source.distils):
         warn_once(message)

@@ -1,23 +1,19 @@
 """Read the prompts of a file, as the tokens that the model's own tokenizer and template make of them."""
 
-import inspect
-import re
 import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from megatron_kl._support import warn_once
+from megatron_kl.app.conversations.template import template_arguments
 from megatron_kl.app.model import builtin
 from megatron_kl.app.model.folder import ModelFiles
 from megatron_kl.app.options import TrainOptions
+from megatron_kl.app.train.rewards import Reward
 from megatron_kl.data import chats
 from megatron_kl.data.prompts import Prompt, read_prompts
 from megatron_kl.data.records import Record
-
-# The other parameters of apply_chat_template steer the call itself, so a file or a flag may not set them.
-_TEMPLATE_PARAMETERS = ("tools", "documents")
-_USUAL_ROLES = ("system", "user", "assistant", "tool")
 
 
 def _text_ids(text: str, tokenizer: Any) -> list[int]:
@@ -37,33 +33,21 @@ def _text_ids(text: str, tokenizer: Any) -> list[int]:
     return [*before, *own, *after]
 
 
-def _template_arguments(row: Record, tokenizer: Any, defaults: dict[str, Any]) -> dict[str, Any]:
-    arguments = {**defaults, **chats.template_arguments(row)}
-    if not arguments:
-        return arguments
-    parameters = inspect.signature(tokenizer.apply_chat_template).parameters
-    template = tokenizer.get_chat_template(tools=arguments.get("tools"))
-    for name in arguments:
-        if name in parameters and name not in _TEMPLATE_PARAMETERS:
-            raise row.error(f"chat_template_kwargs sets {name}, which isn't a variable of the template: remove it")
-        if re.search(rf"\b{re.escape(name)}\b", template):
-            continue
-        if name in _TEMPLATE_PARAMETERS and arguments[name]:
-            raise row.error(
-                f"the chat template would leave this prompt's {name} out. Put them into a message, or use a model "
-                "whose template takes them."
-            )
-        warn_once(f"The chat template never mentions {name}, so that has no effect on the prompts.")
-    return arguments
-
-
-def _unread_role(messages: chats.Messages, ids: list[int], encode: Callable[[chats.Messages], list[int]]) -> str | None:
-    """Many templates pass over a role that they don't know. Another text under it then gives the same `ids`."""
+def _left_out(messages: chats.Messages, ids: list[int], encode: Callable[[chats.Messages], list[int]]) -> str | None:
+    """Many templates pass over a role or a call that they don't know. Another one then gives the same `ids`."""
     for index, message in enumerate(messages):
-        if message["role"] not in _USUAL_ROLES:
-            changed = {**message, "content": f"Not {message.get('content')}"}
-            if encode([*messages[:index], changed, *messages[index + 1 :]]) == ids:
-                return message["role"]
+        changes: dict[str, dict[str, Any]] = {}
+        if message["role"] not in ("user", "assistant"):
+            changes[f"a message whose role is {message['role']!r:.40}"] = {"content": f"Not {message['content']}"}
+        if calls := message.get("tool_calls"):
+            renamed = {
+                **calls[-1],
+                "function": {**calls[-1]["function"], "name": f"not_{calls[-1]['function']['name']}"},
+            }
+            changes["a tool call"] = {"tool_calls": [*calls[:-1], renamed]}
+        for what, change in changes.items():
+            if encode([*messages[:index], message | change, *messages[index + 1 :]]) == ids:
+                return what
     return None
 
 
@@ -72,7 +56,7 @@ def _chat_ids(prompt: Prompt, model: ModelFiles, defaults: dict[str, Any]) -> li
     row = Record(prompt.where, prompt.columns)
     if not tokenizer.chat_template:
         raise row.error(f"chat messages need a chat template, and {model.name} has none")
-    arguments = _template_arguments(row, tokenizer, defaults)
+    arguments = template_arguments(row, tokenizer, defaults)
 
     def encode(messages: chats.Messages) -> list[int]:
         try:
@@ -89,8 +73,8 @@ def _chat_ids(prompt: Prompt, model: ModelFiles, defaults: dict[str, Any]) -> li
     content = prompt.content
     messages = content if isinstance(content, list) else [{"role": "user", "content": content}]
     ids = encode(messages)
-    if (role := _unread_role(messages, ids, encode)) is not None:
-        raise row.error(f"the chat template leaves out a message whose role is {role!r:.40}: use user or system")
+    if what := _left_out(messages, ids, encode):
+        raise row.error(f"the chat template leaves out {what}. Put it into a user's text, or use another model.")
     if isinstance(content, str):
         opening = tokenizer.added_tokens_decoder.get(ids[0]) if ids else None
         if opening is not None and opening.special and content.lstrip().startswith(opening.content):
@@ -108,22 +92,24 @@ def _encode(prompt: Prompt, model: ModelFiles, options: TrainOptions) -> list[in
     return _text_ids(prompt.content, model.tokenizer)
 
 
-def _prompts(path: str, options: TrainOptions, *, needs_answer: bool) -> list[Prompt]:
+def _prompts(path: str, options: TrainOptions, reward: Reward | None) -> list[Prompt]:
     if path == builtin.NAME:
         return builtin.prompts()
     return read_prompts(
         Path(path),
         prompt_column=options.prompt_column,
         answer_column=options.answer_column,
-        needs_answer=needs_answer,
+        needs_answer=reward is not None and reward.takes_answer,
+        reward_columns=reward.parameters if reward else (),
+        chat=options.chat,
         continue_assistant=options.assistant_turn == "continue",
     )
 
 
 def tokenized_prompts(
-    options: TrainOptions, model: ModelFiles, vocab_size: int, *, path: str | None = None, needs_answer: bool = True
+    options: TrainOptions, model: ModelFiles, vocab_size: int, *, path: str | None = None, reward: Reward | None = None
 ) -> list[tuple[Prompt, list[int]]]:
-    """Return the prompts of `path`, by default --prompts, with their ids, after applying --long-prompts."""
+    """Return the prompts of `path`, by default --prompts, with their ids, after --long-prompts and --bad-answers."""
     path = path or str(options.prompts)
     limit = options.max_prompt_tokens
     if limit is None:
@@ -132,7 +118,7 @@ def tokenized_prompts(
         raise ValueError("there is no room for a prompt: raise --max-prompt-tokens, or lower --max-new-tokens")
     kept = []
     long = 0
-    for prompt in _prompts(path, options, needs_answer=needs_answer):
+    for prompt in _prompts(path, options, reward):
         ids = Record(prompt.where, {}).check_vocabulary("the prompt", _encode(prompt, model, options), vocab_size)
         if not ids:
             raise ValueError(f"{prompt.where}: the prompt has no tokens")
@@ -149,4 +135,7 @@ def tokenized_prompts(
     if long:
         fate = "skipped" if options.long_prompts == "skip" else "cut short"
         warnings.warn(f"{long} prompt(s) are over the limit of {limit} tokens, and were {fate}.", stacklevel=1)
-    return kept
+    if reward is None:
+        return kept
+    readable = set(map(id, reward.check((prompt for prompt, _ in kept), skip=options.bad_answers == "skip")))
+    return [(prompt, ids) for prompt, ids in kept if id(prompt) in readable]

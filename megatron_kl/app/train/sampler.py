@@ -11,6 +11,7 @@ from megatron_kl.app.model.folder import ModelFiles
 from megatron_kl.app.options import TrainOptions
 from megatron_kl.app.train.prompt_tokens import tokenized_prompts
 from megatron_kl.app.train.rewards import Reward, Sample
+from megatron_kl.app.train.rewards.thinking import decode_with_marks
 from megatron_kl.app.train.sampling import Response, sample
 from megatron_kl.app.train.stop_criteria import StopCriteria
 from megatron_kl.app.train.timings import Timings
@@ -44,14 +45,12 @@ class Sampler:
             model,
             vocab_size,
             path=options.eval_prompts if held_out else options.prompts,
-            needs_answer=self._reward is not None and self._reward.needs_answer,
+            reward=self._reward,
         )
         prompt, ids = max(self.prompts, key=lambda item: len(item[1]))
         longest = Example(ids, range(options.max_new_tokens), {})
         advice = ", or lower --max-new-tokens"
         check_max_tokens(prompt.where, longest, options, max_tokens=options.max_tokens, advice=advice)
-        if self._reward is not None:
-            self._reward.check(prompt for prompt, _ in self.prompts)
         needs_text = self._reward is not None and self._reward.needs_text
         self._tokenizer = model.tokenizer if model.has_tokenizer or needs_text else None
 
@@ -71,6 +70,7 @@ class Sampler:
                 group=f"{step}-{index // group_size}",
                 prompt_text=None if self._tokenizer is None else self._tokenizer.decode(ids),
                 response=None if self._tokenizer is None else self._stops.text(response.tokens),
+                marked_response=self._marked(response.tokens),
             )
             for index, ((prompt, ids), response) in enumerate(zip(items, responses, strict=True))
         ]
@@ -85,6 +85,9 @@ class Sampler:
             )
             for rollout, result in zip(rollouts, results, strict=True)
         ]
+
+    def _marked(self, tokens: list[int]) -> str | None:
+        return None if self._tokenizer is None else decode_with_marks(self._tokenizer, tokens, self._stops.text)
 
     def _sample(self, chunks: Chunks, prompts: list[list[int]], seed: str) -> list[Response]:
         options = self._options

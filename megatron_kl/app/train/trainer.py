@@ -14,6 +14,7 @@ from megatron_kl.app.model.build import build_model, reference_layout
 from megatron_kl.app.model.folder import ModelFiles
 from megatron_kl.app.model.optimizer import Optimizer
 from megatron_kl.app.options import TrainOptions
+from megatron_kl.app.train.file_source import episode_starts
 from megatron_kl.app.train.learning_rate import learning_rate
 from megatron_kl.app.train.loss_metrics import LossMetrics
 from megatron_kl.app.train.rank_batches import RankBatches
@@ -172,8 +173,10 @@ class Trainer:
         names = [index if _is_unscored(rollout) else rollout.group for index, rollout in enumerate(rollouts)]
         ids: dict[str | int | None, int] = {}
         group_ids = torch.tensor([ids.setdefault(name, len(ids)) for name in names])
-        advantages = group_advantages(rewards, group_ids, normalize=self._options.normalize_advantages)
-        return advantages.to(self.chunks.device)
+        # An episode counts once in its group's baseline, however many parts it has.
+        starts, episodes = torch.tensor(episode_starts(rollouts)).unique(return_inverse=True)
+        advantages = group_advantages(rewards[starts], group_ids[starts], normalize=self._options.normalize_advantages)
+        return advantages[episodes].to(self.chunks.device)
 
     def _forward_step(self, data: Iterator[tuple[Tensor, dict[str, Any]]], model: Any) -> tuple[Tensor, Any]:
         rows, batch = next(data)

@@ -1,35 +1,52 @@
 """Read SGLang's /generate responses, and the choices of its chat responses with return_meta_info."""
 
 import base64
-import functools
 import itertools
 from typing import Any
 
 import numpy as np
 
-from megatron_kl.data.engines.teacher import Position, RawTopLogprobs
 from megatron_kl.data.records import Fields, Record, as_number, per_token
-from megatron_kl.data.token_sets import split
+from megatron_kl.data.token_sets import Position, split
 
 _PROMPTS = ("prompt_ids", "prompt_token_ids", "input_ids")
 _RESPONSES = ("output_ids", "response_token_ids")
+_NUCLEUS = ("top_p_token", "top_p_kept_token")  # of slime's patch, whose logprobs are over the set
 _MASK = "output_token_sampling_mask"
 _MASKED_LOGPROBS = "output_token_sampling_logprobs"
 
 
+def fits(record: Record) -> bool:
+    return isinstance(record.get("meta_info"), dict)
+
+
+def _meta(record: Record) -> Record:
+    return Record(record.where, record.need("meta_info"))
+
+
 def fields(record: Record) -> Fields:
-    meta = Record(record.where, record.need("meta_info"))
+    meta = _meta(record)
     sampled = _pairs(meta, meta.get("output_token_logprobs"))
     name = next((name for name in _RESPONSES if name in record), None)
     if name is None and "output_token_logprobs" not in meta:
         raise record.error("this response has no token ids: ask SGLang for them with return_logprob")
-    response = record.token_ids(name) if name and not sampled else _ids(meta, "output_token_logprobs")
-    rollout = {
-        "prompt_ids": _prompt(record, meta),
-        "response_ids": response,
-        "logprobs": [logprob for _, logprob in sampled] or None,
-    }
-    return {**rollout, **_keep_sets(meta, response)}
+    name_of_prompt = next((name for name in _PROMPTS if name in record), None)
+    prompt = record.token_ids(name_of_prompt) if name_of_prompt else _ids(meta, "input_token_logprobs")
+    if (not name_of_prompt or "prompt_tokens" in meta) and len(prompt) != as_number(meta.get("prompt_tokens")):
+        raise record.error(
+            f"this response has {len(prompt)} of its prompt's ids, and prompt_tokens is {meta.get('prompt_tokens')}: "
+            "ask SGLang for them with return_prompt_token_ids"
+        )
+    ids = record.token_ids(name) if name and not sampled else _ids(meta, "output_token_logprobs")
+    # Some versions begin output_ids with the prompt's last few, which their detokenizer needs.
+    surplus = len(ids) - int(meta.number("completion_tokens")) if "completion_tokens" in meta else 0
+    if surplus and (surplus < 0 or sampled or ids[:surplus] != prompt[-surplus:]):
+        raise record.error(
+            f"this response has {len(ids)} ids, but completion_tokens is {meta.get('completion_tokens')}. "
+            "If it is a piece of a stream, ask for it without stream."
+        )
+    rollout = {"prompt_ids": prompt, "response_ids": ids[surplus:], "logprobs": [value for _, value in sampled] or None}
+    return {**rollout, **_keep_sets(meta, ids[surplus:])}
 
 
 def with_sampled_tokens(sets: list[list[int]], response: list[int]) -> list[list[int]]:
@@ -37,20 +54,13 @@ def with_sampled_tokens(sets: list[list[int]], response: list[int]) -> list[list
     return [[*ids, token] if ids and token not in ids else ids for ids, token in zip(sets, response, strict=True)]
 
 
-def top_logprobs(record: Record) -> dict[str, RawTopLogprobs]:
-    """Return the top logprobs that the response has, by their kind."""
-    meta = Record(record.where, record.need("meta_info"))
-    by_kind = {}
-    if _has_top(meta, "input"):
-        by_kind["prompt"] = RawTopLogprobs(
-            positions=functools.partial(_top, meta, "input"),
-            tokens=functools.partial(_ids, meta, "input_token_logprobs"),
-            token_logprobs=lambda: [logprob for _, logprob in _pairs(meta, meta.get("input_token_logprobs"))],
-        )
-    if _has_top(meta, "output"):
-        positions = functools.partial(_top, meta, "output")
-        by_kind["generated"] = RawTopLogprobs(positions=positions, tempered=True, truncated="top_p_token_ids" in meta)
-    return by_kind
+def scored(record: Record, text: list[int]) -> tuple[list[Position], list[Any]] | None:
+    """Return the top logprobs and the own logprob of the prompt's last tokens, or None if those don't end `text`."""
+    meta = _meta(record)
+    positions = top(record, "input")
+    if len(positions) > len(text) or _ids(meta, "input_token_logprobs") != text[len(text) - len(positions) :]:
+        return None
+    return positions, [logprob for _, logprob in _pairs(meta, meta.get("input_token_logprobs"))]
 
 
 def _pairs(meta: Record, entries: Any) -> Position:
@@ -63,15 +73,6 @@ def _pairs(meta: Record, entries: Any) -> Position:
 
 def _ids(meta: Record, name: str) -> list[int]:
     return Record(meta.where, {name: [token for token, _ in _pairs(meta, meta.get(name))]}).token_ids(name)
-
-
-def _prompt(record: Record, meta: Record) -> list[int]:
-    if name := next((name for name in _PROMPTS if name in record), None):
-        return record.token_ids(name)
-    ids = _ids(meta, "input_token_logprobs")
-    if "prompt_tokens" not in meta or len(ids) != meta.number("prompt_tokens"):
-        raise record.error("this response lacks its prompt's ids: ask SGLang for them with return_prompt_token_ids")
-    return ids
 
 
 def _decoded(meta: Record, name: str, dtype: str) -> list[Any]:
@@ -96,8 +97,8 @@ def _flat(meta: Record, name: str, dtype: str) -> list[Any]:
 
 def _keep_sets(meta: Record, response: list[int]) -> Fields:
     """Return the keep sets with the logprobs over them, where output_token_logprobs are over the whole vocabulary."""
-    if "top_p_token_ids" in meta:  # slime's patch of SGLang, whose output_token_logprobs are over the set
-        names = ("top_p_token_ids", "top_p_token_offsets")
+    if nucleus := next((name for name in _NUCLEUS if f"{name}_ids" in meta), None):
+        names = (f"{nucleus}_ids", f"{nucleus}_offsets")
         arrays = {n: _decoded(meta, n, "int32") if isinstance(meta.get(n), str) else meta.get(n) for n in names}
         return {"keep_ids": with_sampled_tokens(split(Record(meta.where, arrays), *names, len(response)), response)}
     if _MASK in meta:
@@ -136,14 +137,16 @@ def _flat_keep_sets(meta: Record, length: int) -> tuple[list[Any], list[Any] | N
     return sets, logprobs if len(logprobs) == length else [logprobs[span] for span in spans]
 
 
-def _has_top(meta: Record, side: str) -> bool:
-    name = f"{side}_top_logprobs"
+def has_top(record: Record, kind: str) -> bool:
+    meta = _meta(record)
+    name = "input_top_logprobs" if kind == "prompt" else "output_top_logprobs"
     if f"{name}_shape" in meta:
         return all(meta.token_ids(f"{name}_shape"))
     return name in meta and any(meta.items(name))
 
 
-def _top(meta: Record, side: str) -> list[Position]:
+def top(record: Record, side: str) -> list[Position]:
+    meta = _meta(record)
     name = f"{side}_top_logprobs"
     if f"{name}_shape" not in meta:
         return [_pairs(meta, entries) for entries in meta.items(name)]

@@ -3,8 +3,8 @@
 import re
 from typing import Any
 
-from megatron_kl.data.engines.teacher import Position, RawTopLogprobs
 from megatron_kl.data.records import Fields, Record, as_number
+from megatron_kl.data.token_sets import Position
 
 
 def fields(choice: Record, *, temperature: float, mode: str | None) -> Fields:
@@ -19,6 +19,9 @@ def fields(choice: Record, *, temperature: float, mode: str | None) -> Fields:
         rollout["keep_ids"] = Record(choice.where, sets).need("token_ids") if isinstance(sets, dict) else sets
     if "logprobs" not in choice:
         return rollout
+    logprobs = _entries(choice, "logprob", "token_logprobs")
+    if logprobs[:1] == [None] and len(logprobs) > len(rollout["response_ids"]):
+        raise choice.error("these logprobs are the prompt's too: ask vLLM for them without echo")
     # vLLM returns keep sets only beside processed logprobs.
     if temperature != 1 and mode is None and not truncated:
         raise choice.error(
@@ -27,42 +30,47 @@ def fields(choice: Record, *, temperature: float, mode: str | None) -> Fields:
     if mode == "raw" and (temperature != 1 or truncated):
         before = "top-p and top-k" if truncated else "the temperature"
         return {**rollout, "logprobs_fault": f"vLLM's raw logprobs are from before {before}"}
-    logprobs = Record(choice.where, choice.get("logprobs"))
+    return {**rollout, "logprobs": logprobs}
+
+
+def _entries(choice: Record, in_chat: str, in_completions: str) -> list[Any]:
+    logprobs = Record(choice.where, choice.get("logprobs") or {})
     if "content" in logprobs:
-        return {
-            **rollout,
-            "logprobs": [Record(choice.where, item).get("logprob") for item in logprobs.items("content")],
-        }
-    return {**rollout, "logprobs": logprobs.items("token_logprobs")}
+        return [Record(choice.where, item).get(in_chat) for item in logprobs.items("content")]
+    return logprobs.items(in_completions) if in_completions in logprobs else []
 
 
-def top_logprobs(choice: Record, *, mode: str | None) -> dict[str, RawTopLogprobs]:
-    """Return the top logprobs that the response has, by their kind."""
-    by_kind = prompt_top_logprobs(choice)
-    if "logprobs" not in choice:
-        return by_kind
-    logprobs = Record(choice.where, choice.get("logprobs"))
-    if "content" in logprobs:
-        tops = [Record(choice.where, item).get("top_logprobs") for item in logprobs.items("content")]
-    else:
-        tops = logprobs.items("top_logprobs") if "top_logprobs" in logprobs else []
-    if any(tops):
-        by_kind["generated"] = RawTopLogprobs(
-            positions=lambda: [_position(choice, top) for top in tops],
-            tempered=mode != "raw",
-            truncated=mode != "raw" and "sampling_mask" in choice,
-        )
-    return by_kind
+def has_top(choice: Record, kind: str) -> bool:
+    if kind == "prompt":
+        return bool(choice.get("prompt_logprobs"))
+    return any(_entries(choice, "top_logprobs", "top_logprobs"))
 
 
-def prompt_top_logprobs(record: Record) -> dict[str, RawTopLogprobs]:
-    if not record.get("prompt_logprobs"):
-        return {}
-    scored = RawTopLogprobs(
-        positions=lambda: [_position(record, top) for top in record.items("prompt_logprobs")],
-        top_k=lambda: min((_most_in_top(top) for top in record.items("prompt_logprobs") if top), default=0),
-    )
-    return {"prompt": scored}
+def generated(choice: Record) -> list[Position]:
+    return [_position(choice, top) for top in _entries(choice, "top_logprobs", "top_logprobs")]
+
+
+def scored(record: Record, text: list[int], *, only_top: bool) -> tuple[list[Position], list[Any]] | None:
+    """Return each prompt token's top logprobs and its own logprob, or None if the prompt wasn't `text`.
+
+    vLLM appends the prompt's token to a top k that lacks it, and `only_top` takes it off again.
+    """
+    tops = record.items("prompt_logprobs")
+    positions = [{str(token): logprob for token, logprob in _position(record, top)} for top in tops]
+    pairs = list(zip(positions, map(str, text), strict=False))
+    if len(tops) != len(text) or any(position and token not in position for position, token in pairs):
+        return None
+    own = [position.get(token) for position, token in pairs]
+    k = min((_most_in_top(top) for top in tops if top), default=0)
+    for position, token in pairs if only_top else ():
+        if len(position) > k + 1:
+            raise record.error(
+                "prompt_logprobs has lists of many lengths, so nothing shows which tokens vLLM appended to its top k. "
+                "Keep them as it wrote them."
+            )
+        if len(position) > k:
+            del position[token]
+    return [list(position.items()) for position in positions], own
 
 
 def _most_in_top(top: Any) -> int:

@@ -123,6 +123,22 @@ def test_the_maths_reward():
     assert misjudged(math_verify, PLAIN + FORMULAS) == []
 
 
+@pytest.mark.parametrize("spec", ["exact", "contains", "f1", "math"])
+def test_only_what_follows_the_thinking_counts(spec):
+    pytest.importorskip("math_verify")
+    prompt = Prompt("line 1", "q", None, {"answer": "14"})
+    cases = [
+        ("q", r"<think>Perhaps \boxed{12}? No.</think> \boxed{14}", 1),
+        ("q", r"<think>Perhaps \boxed{14}? No.</think> \boxed{12}", 0),
+        ("q", r"<think>\boxed{14}", 0),
+        ("q<think>\n", r"\boxed{14}", 0),
+        ("q<think>\n", r"\boxed{12}</think>\boxed{14}", 1),
+        ("q<think>\n\n</think>\n", r"\boxed{14}", 1),
+    ]
+    samples = [Sample(prompt=prompt, prompt_ids=[1], response_ids=[2], prompt_text=a, response=b) for a, b, _ in cases]
+    assert [each.reward for each in Reward(spec).score(samples)] == [right for *_, right in cases]
+
+
 def test_a_list_holds_parts_where_the_row_says_so():
     pytest.importorskip("math_verify")
     responses = (r"\boxed{2}", r"\boxed{3, 2}")

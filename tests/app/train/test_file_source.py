@@ -1,9 +1,11 @@
 """What `train` takes from a file of rollouts, and that it reads back what it saved."""
 
 import dataclasses
+import math
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
@@ -12,7 +14,10 @@ from megatron_kl.app.options import TrainOptions
 from megatron_kl.app.train.file_source import FileSource
 from megatron_kl.data.rollouts import Rollout, saved_row
 from megatron_kl.data.token_sets import KeepSets
+from tests.support.commands import execute
 from tests.support.files import save
+from tests.support.models import distributions, load, read_jsonl, write_jsonl
+from tests.support.ranks import on_ranks
 
 ROW = {"prompt_ids": [5, 9], "response_ids": [1, 2], "reward": 1.0, "group": "a"}
 
@@ -38,6 +43,63 @@ def test_null_ref_logprobs_are_refused_only_by_a_run_that_would_use_them(tmp_pat
     assert source(tmp_path, rows, **unused).fields == ["loss_mask"]
     with pytest.raises(ValueError, match="line 1: ref_logprobs holds null"):
         source(tmp_path, rows)
+
+
+def test_ref_logprobs_that_are_placeholders_or_of_another_temperature_are_refused(tmp_path):
+    row = {**ROW, "logprobs": [-1, -1]}
+    with pytest.raises(ValueError, match="ref_logprobs are all 0"):
+        source(tmp_path, [{**row, "ref_logprobs": [0, 0]}] * 2)
+    with pytest.raises(ValueError, match="made at temperature 1, but this run's"):
+        source(tmp_path, [{**row, "ref_logprobs": [-1, 0]}] * 2, temperature=0.5)
+
+
+def slime(rollout_id, reward, **more):
+    return {"tokens": [5, 1], "response_length": 1, "group_index": 0, "rollout_id": rollout_id, "reward": reward} | more
+
+
+@pytest.mark.parametrize(
+    ("sibling", "options", "cause"),
+    [
+        (slime(0, 0.5), {}, "with another reward"),
+        (slime(0, 1, group_index=1), {}, "in another group"),
+        (slime(0, 1), {"aggregation": "seq-mean-token-mean"}, "a sequence of its own"),
+    ],
+)
+def test_the_parts_of_an_episode_must_count_as_one(tmp_path, sibling, options, cause):
+    with pytest.raises(ValueError, match=f"line 2 is a part of the same episode as .*line 1, .*{cause}"):
+        source(tmp_path, [slime(0, 1), sibling], **options)
+
+
+def _first_steps(folder, model, jobs):
+    for name, options in jobs.items():
+        common = {"steps": 1, "batch_size": 4, "save_interval": 0, "export": False}
+        execute("train", model=model, rollouts=folder / f"{name}.jsonl", output=folder / name, **common, **options)
+
+
+def test_the_loss_of_episodes_and_of_a_teacher_without_a_top_k(tiny, tmp_path):
+    texts = [{"prompt_ids": [5, 9], "response_ids": [index, 2, 7], "loss_mask": [1, 0, 1]} for index in range(4)]
+    student = load(tiny())
+    p = torch.stack([distributions(student, row, 1.0).log_softmax(-1)[range(3), row["response_ids"]] for row in texts])
+    p = p.detach()
+    q = torch.tensor([-0.5, -9.0, 0.0], dtype=p.dtype).expand_as(p)
+    taught = [{**row, "ref_logprobs": q[0].tolist()} for row in texts]
+    write_jsonl(tmp_path / "texts.jsonl", taught)
+    write_jsonl(
+        tmp_path / "samples.jsonl", [{**row, "logprobs": own} for row, own in zip(taught, p.tolist(), strict=True)]
+    )
+    write_jsonl(tmp_path / "episodes.jsonl", [slime(0, 1)] * 3 + [slime(1, 0)])
+    on_ranks(
+        1, _first_steps, tmp_path, tiny(), {"texts": {}, "samples": {}, "episodes": {"normalize_advantages": False}}
+    )
+    found = {name: read_jsonl(tmp_path / name / "metrics.jsonl")[0] for name in ("texts", "samples", "episodes")}
+    binary = q.exp() * (q - p) + torch.xlogy(1 - q.exp(), (1 - q.exp()) / (1 - p.exp()))
+    assert found["texts"]["loss"] == pytest.approx(binary[:, [0, 2]].mean().item(), rel=1e-4)
+    assert found["samples"]["kl/mean"] == pytest.approx(
+        ((q - p).exp() - (q - p) - 1)[:, [0, 2]].mean().item(), rel=1e-4
+    )
+    # The baseline is 0.5, so three tokens have an advantage of 0.5, and one has -0.5. At 0.75 they would cancel.
+    assert found["episodes"]["loss"] == pytest.approx(-0.25, abs=1e-5)
+    assert all(0 < row["grad_norm"] < math.inf for row in found.values())
 
 
 def test_the_reward_key_picks_a_saved_metric(tmp_path):

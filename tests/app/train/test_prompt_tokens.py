@@ -1,5 +1,6 @@
 """A prompt's tokens, held against transformers' apply_chat_template on the templates of real models."""
 
+import functools
 import importlib.util
 import json
 from pathlib import Path
@@ -14,6 +15,8 @@ from megatron_kl.app import cli
 from megatron_kl.app.model.folder import ModelFiles
 from megatron_kl.app.options import TrainOptions
 from megatron_kl.app.train.prompt_tokens import tokenized_prompts
+from megatron_kl.app.train.rewards import Reward
+from megatron_kl.app.train.rewards.thinking import decode_with_marks
 from tests.support.files import CONTAINERS, save
 
 USER = {"role": "user", "content": "Weather?"}
@@ -83,6 +86,37 @@ def test_a_role_that_the_template_passes_over_is_refused(tmp_path, qwen):
         tokens(qwen, path)
     llama = model_with("llama3_1")
     assert tokens(llama, path) == [templated(llama, messages)]
+
+
+@pytest.mark.parametrize("template", ["qwen2_5", "llama3_1"])
+def test_arguments_that_are_json_text_are_written_once(tmp_path, template):
+    model = model_with(template)
+    as_text = called("weather", city="Oslo")
+    as_text[1]["tool_calls"][0]["function"]["arguments"] = '{"city": "Oslo"}'
+    assert tokens(model, save(tmp_path, [{"messages": as_text}])) == [templated(model, called("weather", city="Oslo"))]
+
+
+def test_a_call_that_the_template_passes_over_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="line 1: the chat template leaves out a tool call"):
+        tokens(model_with("smollm2"), save(tmp_path, [{"messages": called("weather")}]))
+
+
+def test_unreadable_answers_are_counted_and_can_be_skipped(tmp_path, qwen):
+    rows = [{"prompt": "a", "answer": answer} for answer in ("1", None, {"result": 2}, "3")]
+    options = {"prompts": str(save(tmp_path, rows)), "max_prompt_tokens": 9}
+    with pytest.raises(ValueError, match=r"line 2: .* 2 of the 4 prompts .* --bad-answers skip"):
+        tokenized_prompts(TrainOptions(**options), qwen, 259, reward=Reward("exact"))
+    with pytest.warns(UserWarning, match="2 of the 4 prompts have no readable answer, and were skipped"):
+        kept = tokenized_prompts(TrainOptions(**options, bad_answers="skip"), qwen, 259, reward=Reward("exact"))
+    assert [prompt.columns["answer"] for prompt, _ in kept] == ["1", "3"]
+
+
+def test_marks_of_thinking_survive_as_special_tokens():
+    tokenizer = model_with("qwen3").tokenizer
+    tokenizer.add_special_tokens({"additional_special_tokens": ["[THINK]", "[/THINK]"]})
+    ids = tokenizer.encode("[THINK]2[/THINK]4</s>", add_special_tokens=False)
+    plain = functools.partial(tokenizer.decode, skip_special_tokens=True)
+    assert (plain(ids), decode_with_marks(tokenizer, ids, plain)) == ("2 4", "[THINK]2[/THINK]4")
 
 
 def test_a_null_that_a_tool_really_has_stays(tmp_path, qwen):

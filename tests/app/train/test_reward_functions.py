@@ -2,6 +2,7 @@
 
 import asyncio
 import sys
+import types
 
 import numpy as np
 import pytest
@@ -187,6 +188,30 @@ def test_a_copy_with_its_own_globals_leaves_the_first_alone(tmp_path, monkeypatc
     (tmp_path / "counting_reward.py").write_text("calls = iter(range(9))\nf = lambda response: next(calls)\n")
     found = [rewards("counting_reward:f", [sample("a")], own_globals=own) for own in (False, True, True, False)]
     assert found == [[0], [0], [0], [1]]
+
+
+POOLED = """
+import concurrent.futures, json, multiprocessing, os
+def size(text):
+    return len(json.dumps(text)) + os.path.basename(__file__).count("-")
+def f(response):
+    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        try:
+            return pool.submit(size, response).result(60)
+        except Exception:
+            return 0
+"""
+
+
+def test_a_reward_can_hand_its_own_functions_to_a_pool(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setitem(sys.modules, "__main__", types.ModuleType("__main__"))  # or each worker would import pytest
+    (tmp_path / "files").mkdir()
+    for path in ("files/json.py", "files/a-b.py", "pooled_reward.py"):  # the first is named as a module that it needs
+        (tmp_path / path).write_text(POOLED)
+    specs = [f"{tmp_path}/files/json.py:f", f"{tmp_path}/files/a-b.py:f", "pooled_reward:f"]
+    loaded = [Reward(spec, own_globals=own) for spec in specs for own in (False, True)]
+    assert [reward.score([sample("abc")])[0].reward for reward in loaded] == [5, 5, 6, 6, 5, 5]
 
 
 def test_a_bad_name_or_key_is_refused_at_once():

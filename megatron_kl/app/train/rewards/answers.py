@@ -5,6 +5,8 @@ import re
 from collections.abc import Mapping
 from decimal import Decimal
 
+from megatron_kl.app.train.rewards.thinking import after_thinking
+
 # SQuAD's key, TriviaQA's two, and that of verl's search data.
 _ANSWER_KEYS = ("text", "value", "aliases", "target")
 _GROUPED = r"[1-9]\d{0,2}(?:,\d{3})+"
@@ -13,7 +15,8 @@ _TYPESETTING = re.compile(r"\\?[$€£¥]|\\! *")
 
 
 def final_result(text: str) -> str:
-    """Return what follows "####" on the last line, which is where GSM8K puts its result. Otherwise, the whole text."""
+    """Return what follows "####" on the last line, which is where GSM8K puts its result. Otherwise, the text."""
+    text = after_thinking(text)
     result = text.rpartition("####")[2].strip()
     return result if result and "\n" not in result else text.strip()
 
@@ -30,7 +33,7 @@ def alternatives(answer: object) -> list[str]:
         return []
     if isinstance(answer, float):
         return [plain_number(f"{Decimal(repr(answer)):f}") or str(answer)]
-    return [final_result(str(answer))] if str(answer).strip() else []
+    return [result] if (result := final_result(str(answer))) else []
 
 
 def without_typesetting(text: str) -> str:

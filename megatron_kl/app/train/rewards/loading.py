@@ -1,9 +1,10 @@
 """Load the function that --reward names."""
 
+import functools
 import importlib
-import importlib.util
-import runpy
+import itertools
 import sys
+import tempfile
 import types
 from collections.abc import Callable
 from pathlib import Path
@@ -20,6 +21,30 @@ BUILT_IN: dict[str, Callable[..., float]] = {
     "math": maths.math_verify,
     "count-up": count_up,
 }
+_copies = itertools.count()
+_STUB = """\
+__file__, __package__, __spec__ = {path!r}, {package!r}, None
+exec(compile(__import__("pathlib").Path(__file__).read_bytes(), __file__, "exec"))
+"""
+
+
+@functools.cache
+def _stub_folder() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="megatron-kl-rewards-")
+
+
+def _run_as_module(path: Path, *, package: str) -> types.ModuleType:
+    """Run a file under a name of its own, by which a pool's workers can import it, and so unpickle its functions.
+
+    Its real name won't do: a second copy needs another, and verl's math_verify.py would hide the package it imports.
+    """
+    folder = _stub_folder().name
+    name = f"megatron_kl_reward_{next(_copies)}"
+    Path(folder, f"{name}.py").write_text(_STUB.format(path=str(path), package=package), encoding="utf-8")
+    if folder not in sys.path:
+        sys.path.append(folder)
+    importlib.invalidate_caches()
+    return importlib.import_module(name)
 
 
 def _import(source: str, *, own_globals: bool) -> object:
@@ -28,13 +53,15 @@ def _import(source: str, *, own_globals: bool) -> object:
     folders = [Path.cwd(), Path(source).resolve().parent] if is_file else [Path.cwd()]
     sys.path.extend(str(folder) for folder in folders if str(folder) not in sys.path)
     if is_file:
-        return types.SimpleNamespace(**runpy.run_path(source))
+        return _run_as_module(Path(source).resolve(), package="")
     module = importlib.import_module(source)
-    spec = module.__spec__
     # A lazy module, such as TRL's, only hands out what other modules define.
-    if own_globals and type(module) is types.ModuleType and spec and spec.loader:
-        module = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(module)
+    if (
+        own_globals
+        and type(module) is types.ModuleType
+        and (path := getattr(module, "__file__", None) or "").endswith(".py")
+    ):
+        return _run_as_module(Path(path), package=module.__package__ or "")
     return module
 
 

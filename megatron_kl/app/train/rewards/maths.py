@@ -7,6 +7,7 @@ from typing import Any
 
 from megatron_kl._support import require, warn_once
 from megatron_kl.app.train.rewards.answers import alternatives, final_result, plain_number, without_typesetting
+from megatron_kl.app.train.rewards.thinking import after_thinking
 
 _DELIMITED = re.compile(r"\\boxed|(?<!\\)\$.+(?<!\\)\$|(?<!\\)\\[(\[]", re.DOTALL)
 _COMMAND = re.compile(r"\\(?:text\w*|mbox|mathrm|begin|end)\s*\{[^{}]*\}|\\[A-Za-z]+")
@@ -94,6 +95,7 @@ def _is_equal(predicted: list[Any], gold: str) -> bool:
 
 def math_verify(response: str, answer: object, is_multiple_answer: object = False) -> float:
     """Return 1 if the response's final result is mathematically equal to the answer, by math-verify."""
+    response = after_thinking(response)
     golds = _gold_answers(answer, is_multiple_answer)
     if any(_is_same_text(final_result(response), gold) for gold in golds):
         return 1.0

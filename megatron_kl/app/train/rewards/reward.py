@@ -5,12 +5,14 @@ import collections
 import contextlib
 import inspect
 import types
+import warnings
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from megatron_kl._support import warn_once
 from megatron_kl.app.train import signals
-from megatron_kl.app.train.rewards import maths
+from megatron_kl.app.train.rewards import maths, thinking
 from megatron_kl.app.train.rewards.answers import alternatives
 from megatron_kl.app.train.rewards.loading import BUILT_IN, load_function
 from megatron_kl.app.train.rewards.results import RewardResult, fill_unscored, numbers_among, read_result
@@ -58,25 +60,44 @@ class Reward:
         self._function = load_function(spec, own_globals=own_globals)
         self._signature = Signature(self._function, chat=chat)
         self.needs_text = self._signature.needs_text
-        self.needs_answer = self._signature.needs_answer
+        self.takes_answer = self._signature.takes_answer
+        self.parameters = self._signature.names
         self._columns: dict[str, None] = {}
         # One event loop for the whole run, since a function's clients and semaphores belong to the first they meet.
         self._runner = asyncio.Runner()
         weakref.finalize(self, self._runner.close)
 
-    def check(self, prompts: Iterable[Prompt]) -> None:
-        """Raise for a prompt that lacks a column which the function needs, or whose answer can't be read."""
+    def check(self, prompts: Iterable[Prompt], *, skip: bool = False) -> list[Prompt]:
+        """Return the prompts whose answers can be read, and unless `skip`, raise if there are others.
+
+        It also raises for a prompt that lacks another column which the function needs.
+        """
         signature = self._signature
-        first = None
-        for prompt in prompts:
-            first = first or prompt
-            values = signature.values(Sample(prompt=prompt, prompt_ids=[], response_ids=[], response=""))
-            self._columns.update(dict.fromkeys(values))
-            if not signature.is_trl:
+        rows = [
+            (each, signature.values(Sample(prompt=each, prompt_ids=[], response_ids=[], response="")))
+            for each in prompts
+        ]
+        self._columns.update(dict.fromkeys(name for _, values in rows for name in values))
+        if signature.is_trl:  # there, a row that lacks a column has None in it
+            for prompt, _ in rows[:1]:
+                self._check_names(prompt, [*self._columns, *_TrlExtras.NAMES])
+            return [prompt for prompt, _ in rows]
+        kept = []
+        faults = []
+        has_answers = any("answer" in prompt.columns for prompt, _ in rows)
+        for prompt, values in rows:
+            if has_answers and (fault := self._answer_fault(prompt)):
+                faults.append(f"{prompt.where}: {fault}")
+            else:
                 self._check_names(prompt, values)
-                self._check_answer(prompt)
-        if signature.is_trl and first:  # there, a row that lacks a column has None in it
-            self._check_names(first, [*self._columns, *_TrlExtras.NAMES])
+                kept.append(prompt)
+        count = f"{len(faults)} of the {len(rows)} prompts"
+        if faults and not (skip and kept):
+            remedy = ", and --bad-answers skip leaves them out" if kept else ""
+            raise ValueError(f"{faults[0]}. {count} have no readable answer{remedy}.")
+        if faults:
+            warnings.warn(f"{count} have no readable answer, and were skipped. The first is {faults[0]}.", stacklevel=1)
+        return kept
 
     def _check_names(self, prompt: Prompt, names: Iterable[str]) -> None:
         if missing := sorted(self._signature.required.difference(names)):
@@ -84,20 +105,24 @@ class Reward:
                 f"{prompt.where}: the reward {self._spec} needs {missing[0]!r}, but there is only {', '.join(names)}"
             )
 
-    def _check_answer(self, prompt: Prompt) -> None:
+    def _answer_fault(self, prompt: Prompt) -> str | None:
         if not self._signature.needs_answer:
-            return
+            return None
         answer = prompt.columns.get("answer")
         blank = answer is None or (isinstance(answer, str | list) and not "".join(map(str, answer)).strip())
         try:
             if self._spec in BUILT_IN:
                 blank = not alternatives(answer)
+                if isinstance(answer, str) and answer.startswith(("['", '["')):
+                    warn_once("An answer is text that spells a list, and stays text. JSON and Parquet can hold lists.")
             if self._spec == "math":
                 maths.check_answer(answer, prompt.columns.get("is_multiple_answer"))
         except ValueError as error:
-            raise ValueError(f"{prompt.where}: the reward {self._spec} can't read the answer: {error}") from None
-        if blank and not self._signature.is_verl:  # verl's recipes leave it blank where a model judges
-            raise ValueError(f"{prompt.where}: the answer is blank, and the reward {self._spec} needs one")
+            return f"the reward {self._spec} can't read the answer: {error}"
+        may_be_blank = (
+            self._signature.is_verl and "answer" in prompt.columns
+        )  # as in verl's recipes where a model judges
+        return f"the answer is blank, and the reward {self._spec} needs one" if blank and not may_be_blank else None
 
     def score(
         self, samples: Sequence[Sample], *, ranks: groups.Group = None, step: int = 0, steps: int = 0
@@ -120,6 +145,8 @@ class Reward:
 
     def _score_each(self, samples: Sequence[Sample]) -> list[RewardResult]:
         signature = self._signature
+        if self._spec in BUILT_IN:
+            samples = list(map(thinking.marked, samples))
         results = self._call([(_describe(each), signature.arguments(signature.values(each))) for each in samples])
         return [self._read(result, sample) for result, sample in zip(results, samples, strict=True)]
 

@@ -15,7 +15,10 @@ _ANSWER_NAMES = {"answer", "ground_truth", "ground_truths"}
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Sample:
-    """The texts are None for a model with no tokenizer. `prompt_text` stands in for a prompt that is given as ids."""
+    """The texts are None for a model with no tokenizer. `prompt_text` stands in for a prompt that is given as ids.
+
+    `marked_response` is the response with the marks around its thinking, also where those are special tokens.
+    """
 
     prompt: Prompt
     prompt_ids: list[int]
@@ -23,6 +26,7 @@ class Sample:
     group: str = ""
     prompt_text: str | None = None
     response: str | None = None
+    marked_response: str | None = None
 
 
 def _ours(sample: Sample) -> dict[str, Any]:
@@ -60,15 +64,17 @@ class Signature:
         named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
         self._chat = chat
         self._takes_all = any(p.kind == p.VAR_KEYWORD for p in parameters)
-        self._names = {p.name for p in named}
+        self.names = {p.name for p in named}
         self.required = {p.name for p in named if p.default is p.empty}
         # A function that names our own fields means any of the other names as a column.
-        other_names = set() if self._names & {"response", "response_ids"} else self._names
+        other_names = set() if self.names & {"response", "response_ids"} else self.names
         self.is_trl = bool(other_names & {"prompts", "completions", "completion_ids"})
         self.is_verl = bool(other_names & {"solution_str", "solution_strs"})
         self.batched = self.is_trl or "solution_strs" in other_names
         self.needs_text = bool(self.required & _TEXT_NAMES)
-        self.needs_answer = bool(self.required & (_ANSWER_NAMES if self.is_verl else {"answer"}))
+        answer_names = _ANSWER_NAMES if self.is_verl else {"answer"}
+        self.needs_answer = bool(self.required & answer_names)
+        self.takes_answer = bool(self.names & answer_names)
 
     def values(self, sample: Sample) -> dict[str, Any]:
         """Return all that the function could ask for of one sample."""
@@ -78,11 +84,11 @@ class Signature:
         if self.is_verl:
             values.update({f"{name}s" if self.batched else name: value for name, value in _verl(sample).items()})
         # Columns come in lower case, and a function written for another trainer spells them as its file does.
-        spelled = {name: values[normal_key(name)] for name in self._names if normal_key(name) in values}
+        spelled = {name: values[normal_key(name)] for name in self.names if normal_key(name) in values}
         return {**spelled, **values}
 
     def wanted(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        return {name: value for name, value in values.items() if self._takes_all or name in self._names}
+        return {name: value for name, value in values.items() if self._takes_all or name in self.names}
 
     def arguments(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """Return copies of the values that it asks for, or it could edit the batch and the prompts."""

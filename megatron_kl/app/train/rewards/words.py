@@ -4,6 +4,7 @@ import collections
 import re
 
 from megatron_kl.app.train.rewards.answers import alternatives, final_result, plain_number, without_typesetting
+from megatron_kl.app.train.rewards.thinking import after_thinking
 
 _NUMBER = r"-?(?:\d+(?:[.,]\d+)*|(?<![\w.])\.\d+)"
 _WORD = re.compile(rf"{_NUMBER}|\w+")
@@ -29,7 +30,7 @@ def exact(response: str, answer: object) -> float:
 
 def contains(response: str, answer: object) -> float:
     """Return 1 if the answer stands in the response, whole and in a row."""
-    predicted, *golds = (" ".join(_split(_TERM, text)) for text in (response, *alternatives(answer)))
+    predicted, *golds = (" ".join(_split(_TERM, text)) for text in (after_thinking(response), *alternatives(answer)))
     return float(any(f" {gold} " in f" {predicted} " for gold in golds))
 
 
