@@ -19,7 +19,7 @@ Integers = int | tuple[int, ...]
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 # Options that can name a file or a folder. No shell expands the ~ in YAML, or in --output=~/run.
 _PATHS = {
-    "model", "ref_model", "rollouts", "prompts", "eval_prompts", "reward", "output", "kl_snapshot_dir",
+    "model", "ref_model", "rollouts", "prompts", "sft", "eval_prompts", "reward", "output", "kl_snapshot_dir",
     "kl_ref_checkpoint",
 }  # fmt: skip
 

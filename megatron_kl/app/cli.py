@@ -19,7 +19,7 @@ from megatron_kl._support import USER_ERRORS, MissingExtraError, suggestion
 from megatron_kl.app import options
 
 WITH_OPTIONS = {
-    "train": (options.TrainOptions, "GRPO with KL regularisation, or distillation, on Megatron-Core"),
+    "train": (options.TrainOptions, "GRPO or fine-tuning with KL regularisation, or distillation, on Megatron-Core"),
     "score": (options.ScoreOptions, "per-token logprobs, entropy and KL of two checkpoints on a file of rollouts"),
     "bench": (options.BenchOptions, "time, memory and error of the ops, beside their installed peers"),
 }

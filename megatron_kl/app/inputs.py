@@ -18,6 +18,7 @@ def _reward_file(reward: str | None) -> str | None:
 def data_files(options: JobOptions) -> dict[str, Path]:
     names = {"--rollouts": options.rollouts}
     if isinstance(options, TrainOptions):
+        names["--sft"] = options.sft
         prompts = {"--prompts": options.prompts, "--eval-prompts": options.eval_prompts}
         names |= {flag: name for flag, name in prompts.items() if name != builtin.NAME}
         names["--reward"] = _reward_file(options.reward)

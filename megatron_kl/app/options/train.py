@@ -9,12 +9,24 @@ from megatron_kl.app.options.job import JobOptions
 from megatron_kl.flags import flag
 from megatron_kl.settings import SCHEDULE_SETTINGS, KLSettings, RegularizerSettings, option, values_of
 
+# With --sft, these say how its file is read. The other `PromptOptions` are for sampling.
+_SFT_READING = ("max_prompt_tokens", "long_prompts", "prompt_column", "answer_column", "chat", "chat_template_kwargs")
+# With --sft there are no advantages, no old policy and no stored logprobs for these to act on.
+_NOT_IN_SFT = (
+    "group_size", "save_rollouts", "optimizer_steps", "clip_low", "clip_high", "entropy_coef", "normalize_advantages",
+    "temperature", "precomputed_reference", "teacher_logprobs", "vllm_logprobs", "kl_rest", "kl_placement",
+    "kl_reward_level", "kl_source", "kl_off_policy_ratio", "recompute_old_logprobs", "importance_sampling",
+    "importance_threshold",
+)  # fmt: skip
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PromptOptions:
-    """These options apply only when the trainer samples."""
+    """These options say how prompts are read, and how the trainer samples from them."""
 
-    max_prompt_tokens: int | None = option(None, "the longest prompt; by default what the model's context leaves")
+    max_prompt_tokens: int | None = option(
+        None, "the longest prompt, or with --sft the longest row; by default what the model's context leaves"
+    )
     long_prompts: Literal["error", "skip", "keep-start", "keep-end"] = option("error", "what to do with longer ones")
     prompt_column: str | None = option(None, "the prompts' column, or several joined as in body+question")
     answer_column: str | None = option(None, "the answers' column, or a path such as extra_info.answer")
@@ -53,6 +65,7 @@ class TrainOptions(RegularizerSettings, PromptOptions, JobOptions):
     kl_coef: float | None = option(  # type: ignore[assignment]
         None, "the KL coefficient, or its starting value; by default 0.04, and 1 in distillation"
     )
+    sft: str | None = option(None, "fine-tune on this file of chats, or of prompts and completions")
     steps: int = option(100, "rollout batches in total, also when resuming")
     optimizer_steps: int = option(1, "optimizer steps in each rollout batch")
     lr: float = option(1e-6, "Adam's learning rate, at its peak")
@@ -73,13 +86,15 @@ class TrainOptions(RegularizerSettings, PromptOptions, JobOptions):
     teacher_logprobs: Literal["generated", "prompt"] | None = option(
         None, "which top logprobs of vLLM's or SGLang's are the teacher; by default those of a file with no rewards"
     )
-    seed: int = option(0, "seeds the order of prompts, sampling and the built-in model")
+    seed: int = option(0, "seeds the order of prompts or chats, sampling and the built-in model")
     distributed_optimizer: bool = option(False, "split the optimizer's state over data-parallel ranks")
     overlap: bool = option(False, "overlap gradient reduction and parameter gathers with compute")
     recompute_activations: bool = option(False, "compute each layer again in backward")
     calculate_per_token_loss: bool = option(False, "Megatron's setting; it doesn't change the result")
     initial_loss_scale: float = option(65536.0, "fp16's starting loss scale")
-    eval_prompts: str | None = option(None, "a file of held-out prompts, or 'builtin'")
+    eval_prompts: str | None = option(
+        None, "a file of held-out prompts, or 'builtin'; with --sft and no --reward, of held-out chats"
+    )
     eval_interval: int | None = option(None, "evaluate on them every so many steps, besides at the start and the end")
     save_interval: int | None = option(
         None, "save every so many steps, and at the end; by default every ten minutes; 0 saves only on a signal"
@@ -93,8 +108,10 @@ class TrainOptions(RegularizerSettings, PromptOptions, JobOptions):
 
     def check(self) -> None:
         super().check()
-        if (self.prompts is None) == (self.rollouts is None):
-            raise ValueError("give either --prompts or --rollouts")
+        if [self.prompts, self.rollouts, self.sft].count(None) != 2:
+            raise ValueError("give either --prompts or --rollouts or --sft")
+        if self.sft is not None:
+            self._check_sft()
         for name in ("steps", "optimizer_steps", "keep_checkpoints", "max_new_tokens", "sample_batch_size"):
             check_integer(flag(name), getattr(self, name))
         for name in ("lr", "min_lr", "weight_decay", "clip_grad", "clip_low", "clip_high", "entropy_coef"):
@@ -119,9 +136,9 @@ class TrainOptions(RegularizerSettings, PromptOptions, JobOptions):
         self._check_learning_rate()
         self._check_sampling()
         self.template_arguments()
-        if self.prompts is None:
+        if self.rollouts is not None:
             self._check_rollouts()
-        else:
+        if self.prompts is not None:
             self._check_prompts()
 
     def _check_learning_rate(self) -> None:
@@ -143,6 +160,19 @@ class TrainOptions(RegularizerSettings, PromptOptions, JobOptions):
             check_integer("--top-k", self.top_k)
         if "" in (self.stop or []):
             raise ValueError("--stop is empty, and would end every response at its first token")
+
+    def _check_sft(self) -> None:
+        changed = [name for name, value in vars(self).items() if value != getattr(TrainOptions, name)]
+        if unused := [name for name in changed if name in _NOT_IN_SFT]:
+            raise ValueError(f"{flag(unused[0])} doesn't apply to --sft, whose loss is the cross-entropy plus the KL")
+        sampling = {*values_of(self, PromptOptions), "reward_key"} - set(_SFT_READING)
+        if (unused := [name for name in changed if name in sampling]) and not (self.eval_prompts and self.reward):
+            raise ValueError(
+                f"{flag(unused[0])} would do nothing with --sft, which samples only to evaluate, with both "
+                "--eval-prompts and --reward"
+            )
+        if self.max_prompt_tokens is not None:
+            check_integer("--max-prompt-tokens", self.max_prompt_tokens, 2)
 
     def _check_rollouts(self) -> None:
         values = values_of(self, PromptOptions)
@@ -168,7 +198,7 @@ class TrainOptions(RegularizerSettings, PromptOptions, JobOptions):
         values: dict[str, Any] = {"kl_coef": self.kl_coef}
         if self.kl_coef is None:
             values["kl_coef"] = 1.0 if distils else KLSettings.kl_coef
-        if self.group_size is None:
+        if self.group_size is None and self.sft is None:
             values["group_size"] = 1 if distils and self.prompts is not None else 4
         if (distils or exact) and self.kl_estimator is None and self.kl_placement == "loss":
             values["kl_estimator"] = "forward" if distils and self.prompts is None and not self.samples_rest else "full"

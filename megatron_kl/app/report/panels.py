@@ -45,6 +45,8 @@ _KL = Panel(
 _PANELS = (
     Panel("Reward", "reward", "The mean over each step's responses."),
     Panel("Held-out reward", "eval/reward", "The mean on prompts that are never trained on."),
+    Panel("Cross-entropy", "cross_entropy", "The mean over the assistant's tokens, in nats."),
+    Panel("Held-out cross-entropy", "eval/cross_entropy", "The mean on chats that are never trained on."),
     _KL,
     Panel("Held-out KL", "eval/kl", "The drift on responses to the held-out prompts.", rounding=KL_ROUNDING),
     Panel("Coefficient", "kl/coef", "The KL term's weight, which a controller moves.", logarithmic=True),

@@ -29,6 +29,8 @@ class Headline(NamedTuple):
 HEADLINES = (
     Headline("Reward", "reward"),
     Headline("Held-out reward", "eval/reward"),
+    Headline("Cross-entropy", "cross_entropy"),
+    Headline("Held-out cross-entropy", "eval/cross_entropy"),
     Headline("KL", "kl/mean"),
     Headline("Coefficient", "kl/coef"),
     Headline("Entropy", "entropy"),

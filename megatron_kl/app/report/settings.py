@@ -66,6 +66,8 @@ def _reference(options: TrainOptions) -> str:
 
 
 def _data(options: TrainOptions) -> str:
+    if options.sft:
+        return f"{counted(options.batch_size, 'row')} a step, from {options.sft}, to fine-tune on"
     if options.prompts is None:
         return f"{counted(options.batch_size, 'rollout')} a step, from {options.rollouts}"
     return (

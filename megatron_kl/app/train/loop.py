@@ -19,7 +19,8 @@ from megatron_kl.app.train.evaluation import Evaluation
 from megatron_kl.app.train.file_source import FileSource
 from megatron_kl.app.train.no_gradient import check_can_learn, check_has_learnt, is_another_model
 from megatron_kl.app.train.prompt_source import PromptSource
-from megatron_kl.app.train.steps import StepLoop
+from megatron_kl.app.train.sft_source import SftSource
+from megatron_kl.app.train.steps import Source, StepLoop
 from megatron_kl.app.train.trainer import Trainer, is_precomputed
 from megatron_kl.distributed import groups
 from megatron_kl.mcore.hf.export import export, side_files
@@ -48,10 +49,13 @@ def _models(options: TrainOptions) -> tuple[ModelFiles, ModelFiles | None]:
     return model, reference
 
 
-def _data(options: TrainOptions, model: ModelFiles, vocab_size: int) -> tuple[PromptSource | FileSource, TrainOptions]:
+def _data(options: TrainOptions, model: ModelFiles, vocab_size: int) -> tuple[Source, TrainOptions]:
     """Return the source of rollouts, and the options with the defaults that follow from it."""
-    source: PromptSource | FileSource
-    if options.prompts:
+    source: Source
+    if options.sft is not None:
+        options = options.resolved(distils=False, exact=True)
+        source = SftSource(options, model, vocab_size)
+    elif options.prompts:
         options = options.resolved(distils=options.reward is None)
         source = PromptSource(options, model, vocab_size)
     else:
@@ -63,14 +67,12 @@ def _data(options: TrainOptions, model: ModelFiles, vocab_size: int) -> tuple[Pr
     return source, options
 
 
-def _evaluation(
-    options: TrainOptions, model: ModelFiles, vocab_size: int, source: PromptSource | FileSource
-) -> Evaluation | None:
+def _evaluation(options: TrainOptions, model: ModelFiles, vocab_size: int, source: Source) -> Evaluation | None:
     if not options.eval_prompts:
         return None
     evaluation = Evaluation(options, model, vocab_size, precomputed=is_precomputed(source.fields))
-    if isinstance(source, PromptSource):
-        evaluation.warn_of_overlap(source.prompts)
+    if not isinstance(source, FileSource):
+        evaluation.warn_of_overlap(ids for _, ids in source.texts())
     return evaluation
 
 
@@ -122,6 +124,8 @@ def train(options: TrainOptions) -> None:
             check_same_meaning(model, reference, source.texts())
             precomputed = is_precomputed(source.fields)
             evaluation = _evaluation(options, model, vocab_size, source)
+            if evaluation:
+                check_same_meaning(model, reference, evaluation.texts())
             has_teacher = first and options.kl_coef != 0 and (precomputed or is_another_model(reference, model))
             folder = stack.enter_context(contextlib.closing(_open_folder(options, model, reference))) if first else None
         checkpointer = resume.Checkpointer(options, folder, model, reference, precomputed=precomputed)
@@ -131,7 +135,7 @@ def train(options: TrainOptions) -> None:
         if isinstance(source, FileSource):
             source.check_steps(options.steps - start)
         with groups.failing_together(world):
-            if first and start == 0:
+            if first and start == 0 and not isinstance(source, SftSource):
                 check_can_learn(options, source, has_teacher=has_teacher)
 
         build.start_model_parallel(options, options.seed, options.timeout)

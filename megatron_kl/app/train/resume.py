@@ -52,7 +52,7 @@ def _structure(
         "--dtype": dtype_name(options),
         "expert parallelism": options.ep > 1,
         "the reference": source if options.uses_kl else "none",
-        "the data": "--prompts" if options.prompts else "--rollouts",
+        "the data": "--prompts" if options.prompts else "--sft" if options.sft else "--rollouts",
         **_described("the model", model),
     }
     if reference is not None:

@@ -19,11 +19,13 @@ from megatron_kl.app.train.prompt_source import PromptSource
 from megatron_kl.app.train.resume import Checkpointer
 from megatron_kl.app.train.rollout_metrics import MetricWarnings
 from megatron_kl.app.train.seeding import seed_globally
+from megatron_kl.app.train.sft_source import SftSource
 from megatron_kl.app.train.trainer import Trainer
 from megatron_kl.data.rollouts import Rollout, saved_row
 from megatron_kl.distributed import groups
 from megatron_kl.distributed.shared_errors import SharedErrors
 
+Source = PromptSource | FileSource | SftSource
 SAVE_SECONDS = 600.0
 _GRACE_SECONDS = 25.0  # torchrun and Slurm kill a job 30 seconds after they ask it to stop
 _WORK_PER_SAVE = 10  # saves that come early take at most a tenth as long as the work between them
@@ -43,7 +45,7 @@ class StepLoop:
         self,
         options: TrainOptions,
         *,
-        source: PromptSource | FileSource,
+        source: Source,
         trainer: Trainer,
         evaluation: Evaluation | None,
         folder: RunFolder | None,
@@ -126,7 +128,8 @@ class StepLoop:
             if self._folder:
                 self._log(self._folder, metrics, rollouts)
             self._warnings.check(metrics)
-            shown = ("kl/mean",) if self._source.distils else ("reward", "kl/mean", "kl/coef")
+            aim = "cross_entropy" if self._options.sft else "reward"
+            shown = ("kl/mean",) if self._source.distils else (aim, "kl/mean", "kl/coef")
             bar.set_postfix({name: metrics[name] for name in shown}, refresh=False)
             bar.update()
 

@@ -1,4 +1,4 @@
-"""Take one step of GRPO or of distillation, built on `KLRegularizer` as a user's loop would be."""
+"""Take one step of GRPO, distillation or fine-tuning, built on `KLRegularizer` as a user's loop would be."""
 
 import functools
 import statistics
@@ -54,7 +54,8 @@ def _reference(options: TrainOptions, model: ModelFiles, reference: ModelFiles |
 class Trainer:
     """`fields` names the per-token data of the rollouts that it will get.
 
-    Rollouts without rewards have no advantage, so the divergence from the reference is their whole loss.
+    Rollouts without rewards have no advantage, so the divergence from the reference is their whole loss. With --sft,
+    their cross-entropy is added to it.
     `is_mid_update` says that the weights may have moved in a step that hasn't ended, and so can't be saved.
     """
 
@@ -113,14 +114,16 @@ class Trainer:
                 f"step {step}: the gradient wasn't finite, so all ranks skipped {skipped} update(s).", stacklevel=1
             )
         totals = self._metrics.reduce()
+        own_loss = totals["policy_loss"] / len(minibatches)
         return {
             "step": step,
             **response_metrics(rollouts),
             **signal_metrics(rollouts),
-            "loss": totals["policy_loss"] / len(minibatches) + (kl_metrics["kl/loss"] or 0),
+            "loss": own_loss + (kl_metrics["kl/loss"] or 0),
             "grad_norm": statistics.fmean(norms) if norms else None,
             "lr": lr,
             **{name: totals[name] / totals["tokens"] if totals["tokens"] else None for name in ("entropy", "clipped")},
+            **({"cross_entropy": own_loss, "clipped": None} if self._options.sft else {}),
             "skipped": skipped,
             **({"loss_scale": self.optimizer.loss_scale} if self.chunks.config.fp16 else {}),
             **kl_metrics,
@@ -189,6 +192,8 @@ class Trainer:
         self, scores: Scores | Current, old_logprobs: Tensor, importance_weights: Tensor | float, advantages: Tensor
     ) -> Tensor:
         options = self._options
+        if options.sft:
+            return -scores.logprobs
         clipped = clipped_policy_loss(scores.logprobs, old_logprobs, advantages, options.clip_low, options.clip_high)
         if not options.entropy_coef:
             return importance_weights * clipped
