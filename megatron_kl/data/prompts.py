@@ -93,7 +93,7 @@ def _prompt(record: Record, sources: Sequence[str], answer: str | None, *, chat:
         given = record.find(answer)
         if isinstance(given, str) or not columns.is_blank(given):  # verl's rewards may take an empty text
             others["answer"] = given
-    if (value := record.find(column) if len(sources) == 1 else _joined(record, sources)) is None:
+    if (value := record.find(column) if len(sources) == 1 else joined(record, sources)) is None:
         record.need(column)
     cell = Record(record.where, {column: value})
     if normal_key(column).endswith("_ids") or (isinstance(value, list) and value and isinstance(value[0], int)):
@@ -111,7 +111,7 @@ def _prompt(record: Record, sources: Sequence[str], answer: str | None, *, chat:
     return Prompt(record.where, value if isinstance(value, str) else chats.read_messages(record, value), None, others)
 
 
-def _joined(record: Record, names: Sequence[str]) -> str:
+def joined(record: Record, names: Sequence[str]) -> str:
     parts = [record.find(name) for name in names]
     if any(isinstance(part, list | dict) or chats.is_serialized(part) for part in parts):
         raise record.error(f"{' and '.join(names)} must be text to be joined. Choose one with --prompt-column.")

@@ -132,6 +132,11 @@ def test_other_columns_can_be_named(smol):
     row = {"question": "2+2", "answer": "4"}
     named = marked(smol, row, prompt_column="question", completion_column="answer", as_chat=True)
     assert named == marked(smol, {"prompt": "2+2", "messages": [user("2+2"), assistant("4")]})
+    alpaca = {"instruction": "Add", "input": "2+2", "output": "4"}
+    columns = {"prompt_column": "instruction+input", "completion_column": "output"}
+    assert marked(smol, alpaca, **columns) == [f"<s>Add\n\n2+2«4{IM_END}»"]
+    with pytest.raises(ValueError, match="the field inputs is missing"):
+        encode(smol, alpaca, **columns | {"prompt_column": "instruction+inputs"})
 
 
 PAIR = [user("a"), assistant("b")]
@@ -146,10 +151,10 @@ PAIR = [user("a"), assistant("b")]
         ("smollm2", {"messages": [user("a", train=True), assistant("b")]}, "only the assistant's turns"),
         ("smollm2", {"messages": [assistant("Hello"), *PAIR]}, "starts with the assistant's turn"),
         ("smollm2", {"messages": PAIR, "weight": 2}, "all rows count the same"),
-        ("smollm2", {"messages": PAIR, "prompt": "Be brief."}, "wouldn't see prompt"),
+        ("smollm2", {"messages": PAIR, "prompt": "Be brief."}, "both messages and prompt"),
         ("smollm2", {"messages": PAIR, "prompt": "a", "completion": "c"}, "choose with --prompt-column"),
         ("smollm2", {"prompt": "a", "completion": "b", "label": False}, "an answer to avoid"),
-        ("smollm2", {"prompt": "a", "completion": "b", "context": "c"}, "wouldn't see context"),
+        ("smollm2", {"prompt": "a", "completion": "b", "context": "c"}, "both prompt and context"),
         ("smollm2", {"prompt": "a", "completion": ""}, "completion is missing or empty"),
         ("smollm2", {"prompt": "a", "completion": "\ud83d"}, "surrogate"),
         ("smollm2", {"prompt": PAIR, "completion": "c"}, "prompt ends with the assistant's turn"),

@@ -44,9 +44,12 @@ class Encoder:
         tokenizer: The model's, from transformers.
         stop_tokens: The ids at which the model's generation ends, besides the tokenizer's end token.
         template_arguments: Variables of the chat template. A row's own come first.
-        prompt_column: The column of the chat or the prompt, if its name isn't a usual one.
+        prompt_column: The column of the chat or the prompt, if its name isn't a usual one. "+" joins several.
         completion_column: That of the completion.
         as_chat: Put a prompt and a completion that are both text through the chat template too.
+
+    Attributes:
+        end_tokens: The ids with which the template has ended the chats so far.
     """
 
     def __init__(
@@ -61,6 +64,7 @@ class Encoder:
     ) -> None:
         if not tokenizer.is_fast:
             raise ValueError("masks need to know each token's place in the text: give the model a tokenizer.json")
+        self.end_tokens: set[int] = set()
         self._tokenizer = tokenizer
         self._stops = [token for token in (tokenizer.eos_token_id, *sorted(stop_tokens)) if token is not None]
         self._has_template_arguments = bool(template_arguments)
@@ -71,7 +75,8 @@ class Encoder:
 
     def read(self, path: Path) -> Iterator[list[Conversation]]:
         """Yield what `encode` makes of each row, without holding the file."""
-        for where, row in tables.open_table(path, [self._prompt_column] if self._prompt_column else rows.COLUMNS).rows:
+        columns = self._prompt_column.split("+") if self._prompt_column else rows.COLUMNS
+        for where, row in tables.open_table(path, columns).rows:
             yield self.encode(Record(where, {"messages": row} if isinstance(row, list) else row))
 
     def encode(self, record: Record) -> list[Conversation]:
@@ -81,7 +86,9 @@ class Encoder:
         )
         if isinstance(row, rows.Completion):
             return [self._completion(record, row)]
-        return [self._tokenize(record, passage) for passage in self._template.passages(record, row)]
+        sequences = [self._tokenize(record, passage) for passage in self._template.passages(record, row)]
+        self.end_tokens.update(each.ids[-1] for each in sequences)
+        return sequences
 
     def _completion(self, record: Record, row: rows.Completion) -> Conversation:
         arguments = chats.template_arguments(record)

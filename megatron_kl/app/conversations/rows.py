@@ -4,7 +4,8 @@ from typing import Any, NamedTuple
 
 from megatron_kl.data import chats
 from megatron_kl.data.chats import Messages
-from megatron_kl.data.columns import is_blank
+from megatron_kl.data.columns import check_whole, is_blank
+from megatron_kl.data.prompts import joined
 from megatron_kl.data.records import Record, as_bit, as_number, normal_key
 
 _CHAT_COLUMNS = ("messages", "conversations", "conversation")
@@ -12,7 +13,6 @@ COLUMNS = (*_CHAT_COLUMNS, "prompt", "completion")
 # With these, OpenAI, Axolotl, ms-swift and slime say whether a turn is scored.
 _TURN_FLAGS = ("weight", "train", "training", "loss", "loss_scale", "step_loss_mask")
 _ROW_WEIGHTS = ("weight", "sample_weight", "loss_scale")
-_CONTEXT_COLUMNS = (*chats.SYSTEM_COLUMNS, "instruction", "input", "context", "history")
 _MEDIA_COLUMNS = ("image", "images", "audio", "audios", "video", "videos")
 
 
@@ -57,14 +57,18 @@ def read_row(
     else:
         row = _pair(record, prompt, _cell(record, completion_name), as_chat=as_chat)
     if not prompt_column:
-        _check_nothing_is_left(record, row)
+        used = [normal_key(completion_name), "tools", "functions"]
+        check_whole(record, row.messages if isinstance(row, Chat) else list(row), chosen=[name], used=used)
     if isinstance(row, Chat) and not any(row.scored):
         raise record.error("the row has no assistant's turn to score: remove it")
     return row
 
 
 def _cell(record: Record, name: str) -> str | list[Any]:
-    value = record.find(name)
+    first, *others = names = name.split("+")
+    if others and (unknown := [each for each in names if normal_key(each).partition(".")[0] not in record.fields]):
+        record.need(unknown[0])
+    value = joined(record, names) if others else record.find(first)
     if is_blank(value) or value == []:
         raise record.error(
             f"{name} is missing or empty. The row has {', '.join(map(str, record.raw))}, and --prompt-column and "
@@ -118,21 +122,3 @@ def _check_is_example(record: Record) -> None:
     for name in _MEDIA_COLUMNS:
         if record.get(name):
             raise record.error(f"the row has {name}, and only text is read")
-
-
-def _check_nothing_is_left(record: Record, row: Chat | Completion) -> None:
-    """Refuse a column that holds a part of the prompt. Many data sets repeat one, and that does no harm."""
-    texts = [message.get("content") or "" for message in row.messages] if isinstance(row, Chat) else row
-    for name in record.raw:
-        value = record.get(name)
-        if normal_key(name) not in ("prompt", *_CONTEXT_COLUMNS) or not value or is_blank(value):
-            continue
-        if isinstance(value, list) or chats.is_serialized(value):
-            is_read = normal_key(name) == "prompt"
-        else:
-            is_read = any(str(value).strip() in text for text in texts)
-        if not is_read:
-            raise record.error(
-                f"the model wouldn't see {name}, {value!r:.40}. Put it into the conversation, or pass --prompt-column "
-                "to read that column alone."
-            )

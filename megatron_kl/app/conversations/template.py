@@ -139,7 +139,5 @@ def _mark(message: Fields, index: int) -> Iterator[tuple[str, str]]:
         message["content"] = message["content"].replace("</think>", f"mark_{index}_think_end</think>", 1)
         yield f"mark_{index}_think_end", f"the thinking {whose}"
     for number, call in enumerate(message.get("tool_calls") or []):
-        function = call.get("function") or call if isinstance(call, dict) else None
-        if isinstance(function, dict):
-            function["name"] = f"mark_{index}_call_{number}_end"
+        call["function"]["name"] = f"mark_{index}_call_{number}_end"
         yield f"mark_{index}_call_{number}_end", f"tool call {number + 1} {whose}"

@@ -49,7 +49,10 @@ def _within_limit(whole: Conversation, limit: int, options: TrainOptions) -> Con
 
 
 def read_rows(path: str, options: TrainOptions, model: ModelFiles, vocab_size: int) -> list[list[Stored]]:
-    """Return each row's sequences, all checked, and say what the file holds."""
+    """Return each row's sequences, all checked, and say what the file holds.
+
+    A base model may not stop at the token that ends its template's turns. It will learn to, so `model` is told of it.
+    """
     encoder = Encoder(
         model.tokenizer,
         model.stop_tokens(),
@@ -77,6 +80,8 @@ def read_rows(path: str, options: TrainOptions, model: ModelFiles, vocab_size: i
         warnings.warn(f"{skipped + cut} row(s) of {path} are {fate}.", stacklevel=1)
     if not rows:
         raise ValueError(f"{path} holds no rows" + (f" within the limit of {limit} tokens" if skipped else ""))
+    if not encoder.end_tokens <= model.stop_tokens():
+        model.learnt_stop_tokens = model.stop_tokens() | encoder.end_tokens
     announce(_summary(path, rows))
     return rows
 

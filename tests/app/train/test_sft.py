@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 import torch
+import transformers
 
 from megatron_kl.app import cli, report
 from tests.support.chats import CALL, assistant, byte_tokenizer, trl_template, user
@@ -111,8 +112,15 @@ def _one_rank(job, folder):
     forward, declared = TransformerBlock.forward, head.score_with_declared_loss
     TransformerBlock.forward = lambda *args, **named: calls.append("layers") or forward(*args, **named)
     head.score_with_declared_loss = lambda *args, **named: calls.append("loss") or declared(*args, **named)
-    execute("train", **{**job, "eval_prompts": None}, output=folder / "plain", kl_coef=0)
+    base = shutil.copytree(job["model"], folder / "base")  # which doesn't stop at its template's end token
+    tokenizer = byte_tokenizer(trl_template("qwen3"), end=END)
+    tokenizer.eos_token = "</s>"
+    tokenizer.save_pretrained(base)
+    transformers.AutoConfig.from_pretrained(base, eos_token_id=258).save_pretrained(base)
+    (base / "generation_config.json").unlink()
+    execute("train", **{**job, "model": base, "eval_prompts": None}, output=folder / "plain", kl_coef=0)
     assert calls == ["layers", "loss"] * 2
+    assert load(folder / "plain" / "hf").generation_config.eos_token_id == [258, tokenizer.convert_tokens_to_ids(END)]
 
     small = {**job, "batch_size": 2, "steps": 5, "kl_coef": 0.5, "kl_target": 0.01, "eval_interval": 2}
     execute("train", **small, output=folder / "whole")
@@ -125,6 +133,7 @@ def _one_rank(job, folder):
     execute("train", **one_by_one | sampled, output=folder / "epochs")
 
 
+@pytest.mark.slow
 def test_one_rank_makes_one_pass_resumes_exactly_shuffles_epochs_and_is_reported(job, tmp_path):
     on_ranks(1, _one_rank, job, tmp_path)
     assert read_jsonl(tmp_path / "resumed" / "metrics.jsonl") == read_jsonl(tmp_path / "whole" / "metrics.jsonl")
