@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from megatron_kl._support import warn_once
 from megatron_kl.data import masks
 from megatron_kl.data.engines import sglang, teacher, vllm
-from megatron_kl.data.records import Fields, Record, as_bit, as_number, read_mask, texts, with_fields
+from megatron_kl.data.records import Fields, Record, as_bit, as_number, normal_key, read_mask, texts, with_fields
 from megatron_kl.data.token_sets import split
 
 # Where named rewards lie: slime's, those of `train --save-rollouts`, and what `score` moved aside.
@@ -48,9 +48,8 @@ def shape_of(record: Record) -> Shape:
     for shape in _SHAPES:
         if shape.fits(record):
             return shape
-    raise record.error(
-        f"a rollout needs prompt_ids and response_ids, but this row has {', '.join(map(str, record.raw))}"
-    )
+    filled = ", ".join(name for name in record.fields if name in record)
+    raise record.error(f"a rollout needs prompt_ids and response_ids, but this row has {filled}")
 
 
 def translate(record: Record, shape: Shape, options: ReadOptions) -> Iterator[Record]:
@@ -161,9 +160,9 @@ def _is_truncated(generation: Record) -> bool | None:
     ending = holder.find("finish_reason.type") or holder.get("finish_reason") or generation.get("finish_reason")
     if "delta" in generation or (ending is None and "finish_reason" in holder.fields):
         raise generation.error("this is a piece of a streamed response: ask for whole ones, without stream")
-    if ending in ("abort", "error"):
+    if normal_key(str(ending)) in ("abort", "error"):
         raise generation.error(f"this response wasn't finished, since its finish_reason is {ending}. Remove it.")
-    return None if ending is None else ending == "length"
+    return None if ending is None else normal_key(str(ending)) == "length"
 
 
 def _generation(record: Record, options: ReadOptions) -> Fields:
@@ -206,7 +205,8 @@ def _slime(record: Record, options: ReadOptions) -> list[Fields]:
     if not 0 <= length <= len(tokens):
         raise record.error(f"the response's length {length} doesn't fit {len(tokens)} tokens")
     is_removed = as_bit(record.get("remove_sample"))
-    if record.get("status") == "aborted" and not is_removed:
+    status = normal_key(str(record.get("status")))
+    if status == "aborted" and not is_removed:
         raise record.error("this sample wasn't finished, since its status is aborted. Set its remove_sample.")
     reward = record.decoded("reward" if "reward" in record else "rewards")
     is_answer = isinstance(reward, dict) and "meta_info" in reward  # slime's distillation keeps the teacher's here
@@ -222,7 +222,7 @@ def _slime(record: Record, options: ReadOptions) -> list[Fields]:
         "part_of": record.get("rollout_id" if "rollout_id" in record else "rollout_ids"),
     }
     if "status" in record:
-        fields["truncated"] = record.get("status") == "truncated"
+        fields["truncated"] = status == "truncated"
     if "teacher_log_probs" in record:
         fields["ref_logprobs"] = record.get("teacher_log_probs")
     if record.get("rollout_top_p_token_ids"):

@@ -232,7 +232,7 @@ def ours(ids, logprobs):
         (sglang(prompt_tokens=9), "has 2 of its prompt's ids, and prompt_tokens is 9"),
         (sglang(finish_reason=None), "a piece of a streamed response"),
         (sglang(finish_reason={"type": "abort"}), "finish_reason is abort"),
-        (vllm(None, finish_reason="abort"), "finish_reason is abort"),
+        (vllm(None, finish_reason="Abort"), "finish_reason is Abort"),
         (vllm(None, finish_reason=None), "a piece of a streamed response"),
         ({"prompt_token_ids": PROMPT, "choices": [{"delta": {}}]}, "a piece of a streamed response"),
         (vllm({"token_logprobs": [None, -1, -1, -1]}), "without echo"),

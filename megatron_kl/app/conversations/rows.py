@@ -10,8 +10,8 @@ from megatron_kl.data.records import Record, as_bit, as_number, normal_key
 
 _CHAT_COLUMNS = ("messages", "conversations", "conversation")
 COLUMNS = (*_CHAT_COLUMNS, "prompt", "completion")
-# With these, OpenAI, Axolotl, ms-swift and slime say whether a turn is scored.
-_TURN_FLAGS = ("weight", "train", "training", "loss", "loss_scale", "step_loss_mask")
+# With these, OpenAI, Axolotl, ms-swift, LLaMA-Factory and slime say whether a turn is scored.
+_TURN_FLAGS = ("weight", "train", "training", "loss", "loss_scale", "loss_weight", "step_loss_mask")
 _ROW_WEIGHTS = ("weight", "sample_weight", "loss_scale")
 _MEDIA_COLUMNS = ("image", "images", "audio", "audios", "video", "videos")
 
