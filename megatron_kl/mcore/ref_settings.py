@@ -37,7 +37,6 @@ _FIXED = {
     "softmax_type": "vanilla",
     "attn_logit_softcapping": None,
     "final_logit_softcapping": None,
-    "window_size": None,
     "window_attn_skip_freq": None,
     "qk_l2_norm": False,
     "attention_output_gate": False,
@@ -66,6 +65,7 @@ _VARYING = {
     "layernorm_epsilon": "norm_eps",
     "add_qkv_bias": "qkv_bias",
     "qk_layernorm": "qk_norm",
+    "window_size": "window_size",
     "num_moe_experts": "experts",
     "moe_router_topk": "experts_per_token",
     "share_embeddings_and_output_weights": "tied",
@@ -172,6 +172,7 @@ def _from_run_config(path: Path) -> Settings:
 
 def _from_train_manifest(path: Path) -> Settings:
     structure = read_json(path)["structure"]
+    structure.setdefault("the model's sliding_window", None)  # earlier models had none
     labels = {field.name: f"the model's {field.name}" for field in dataclasses.fields(Architecture) if field.compare}
     if not structure.keys() >= set(labels.values()):
         return {}  # the earliest ones list only a few sizes

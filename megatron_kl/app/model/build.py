@@ -42,6 +42,8 @@ def check_fit(arch: Architecture, layout: Layout) -> None:
             )
     if arch.experts and layout.tp > 1 and not layout.sequence_parallel:
         raise ValueError("a mixture of experts needs --sequence-parallel with --tp")
+    if arch.sliding_window and layout.cp > 1 and transformer_engine.is_chosen(layout, dtype=dtype_name(layout)):
+        raise ValueError("a sliding window needs --transformer-impl local with --cp")
     if layout.ep > 1 and dtype_name(layout) == "fp16":
         raise ValueError("Megatron's loss scaling doesn't support expert parallelism: use --dtype bf16")
 
@@ -84,6 +86,7 @@ def transformer_config(arch: Architecture, layout: Layout, **overrides: Any) -> 
         "add_bias_linear": False,
         "add_qkv_bias": arch.qkv_bias,
         "qk_layernorm": arch.qk_norm,
+        "window_size": arch.window_size,
         "hidden_dropout": 0.0,
         "attention_dropout": 0.0,
         # Not perform_initialization=False, with which Megatron forgets to mark its tensor-parallel weights.

@@ -72,12 +72,14 @@ class CausalAttention(torch.nn.Module):
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """All are [s, b, heads, d], and the queries are those of the last keys."""
-        if len(query) == len(key):
+        hidden_keys = 0 if self.config.window_size is None else max(len(key) - 1 - self.config.window_size[0], 0)
+        if len(query) == len(key) and not hidden_keys:
             return self._sdpa(query, key, value, mask=None)
         # SDPA's own causal mask starts at the first key. With the queries reversed, ours depends on row + column
         # alone, and so is a view of one vector.
         diagonals = query.new_zeros(len(query) + len(key) - 1)
         diagonals[len(key) :] = -math.inf
+        diagonals[:hidden_keys] = -math.inf  # those before a sliding window
         return self._sdpa(query.flip(0), key, value, mask=diagonals.unfold(0, len(key), 1)).flip(0)
 
     def _sdpa(self, query: Tensor, key: Tensor, value: Tensor, *, mask: Tensor | None) -> Tensor:

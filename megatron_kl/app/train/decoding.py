@@ -113,12 +113,19 @@ class Decoder:
         (keys, values) = self._caches[layer][:, :, :, :end]
         keys[:, :, -1] = key[:, 0]
         values[:, :, -1] = value[:, 0]
+        visible = self._visible[:, :end]
+        if window := self._chunks.config.window_size:
+            # A new token's slot lies behind the padding, so its position is that much less.
+            padding = self._padded.shape[1] - self._lengths[:, None]
+            places = torch.arange(end, device=padding.device)
+            positions = places - padding * (places >= self._padded.shape[1])
+            visible = visible & (positions >= self._positions[:, None] - window[0])
         # The heads that share a key count as its queries, so that no key is repeated.
         context = F.scaled_dot_product_attention(
             query.reshape(batch, kv_heads, -1, width),
             keys,
             values,
-            attn_mask=self._visible[:, None, None, :end],
+            attn_mask=visible[:, None, None],
             scale=self._chunks.config.softmax_scale,
         )
         return context.reshape(batch, 1, -1)

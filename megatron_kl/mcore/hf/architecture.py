@@ -6,7 +6,7 @@ from typing import Any
 
 from megatron_kl._support import check_integer, check_number
 
-MODEL_TYPES = ("llama", "qwen2", "qwen3", "qwen3_moe")
+MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe")
 # Options that change the computation, with the only values that the Megatron model reproduces.
 _REQUIRED: dict[str, tuple[Any, ...]] = {
     "hidden_act": ("silu",),
@@ -22,7 +22,20 @@ _REQUIRED: dict[str, tuple[Any, ...]] = {
     "mlp_only_layers": ([],),
     "decoder_sparse_step": (1,),
 }
+# What transformers takes where a config.json is silent, if that isn't what it takes for a Llama.
+_DEFAULTS = {"mistral": {"num_key_value_heads": 8, "sliding_window": 4096, "max_position_embeddings": 131072}}
 _LLAMA3_ROPE = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
+
+
+class UnmappedError(ValueError):
+    """The config may be sound, but no Megatron model of ours computes what it describes. `cause` says why, briefly."""
+
+    def __init__(self, cause: str, advice: str) -> None:
+        super().__init__(cause, advice)
+        self.cause = cause
+
+    def __str__(self) -> str:
+        return ": ".join(self.args)
 
 
 def _rope(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -59,15 +72,21 @@ class Architecture:
     experts_per_token: int
     normalize_top_k: bool
     max_length: int = dataclasses.field(compare=False)
+    sliding_window: int | None = None  # a token sees this many, itself among them
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
             name = f"the {field.name} in the model's config.json"
             value = getattr(self, field.name)
-            if field.type is int:
+            if field.type is int or (field.type == int | None and value is not None):
                 check_integer(name, value)
             elif field.type is float:
                 check_number(name, value)
+
+    @property
+    def window_size(self) -> tuple[int, int] | None:
+        """This is the sliding window as Megatron counts it: the tokens before a token, and those after it."""
+        return None if self.sliding_window is None else (self.sliding_window - 1, 0)
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> "Architecture":
@@ -76,19 +95,22 @@ class Architecture:
         if kind not in MODEL_TYPES or not all(
             name.endswith("ForCausalLM") for name in config.get("architectures") or []
         ):
-            raise ValueError(
-                f"the architecture {config.get('architectures') or ''} of model_type {kind!r} isn't supported. Use a "
-                f"causal model of type {', '.join(MODEL_TYPES)}, or build the model yourself and use KLRegularizer."
+            raise UnmappedError(
+                f"the architecture {config.get('architectures') or ''} of model_type {kind!r} isn't supported",
+                f"use a causal model of type {', '.join(MODEL_TYPES)}, or build it yourself and use KLRegularizer",
             )
+        config = {**_DEFAULTS.get(kind, {}), **config}
         rope = _rope(config)
         rope_type = rope.get("rope_type", rope.get("type", "default"))
         options = {**config, **rope, "rope_type": rope_type}
         for name, allowed in {**_REQUIRED, "rope_type": ("default", "linear", "llama3")}.items():
             if options.get(name) is not None and options[name] not in allowed:
                 supported = f"only {' or '.join(map(repr, allowed))} is" if allowed else "use a model without it"
-                raise ValueError(f"the model's config option {name}={options[name]!r} isn't supported: {supported}")
+                raise UnmappedError(f"the model's config option {name}={options[name]!r} isn't supported", supported)
         if set(config.get("layer_types") or []) - {"full_attention"}:
-            raise ValueError("the model's config option layer_types isn't supported: only 'full_attention' is")
+            raise UnmappedError("the model's config option layer_types isn't supported", "only 'full_attention' is")
+        # transformers takes a Mistral with layer_types for a Ministral, where they decide which layers have a window.
+        has_window = kind == "mistral" and not config.get("layer_types")
         try:
             heads = config["num_attention_heads"]
             moe = kind == "qwen3_moe"
@@ -111,6 +133,7 @@ class Architecture:
                 experts_per_token=config["num_experts_per_tok"] if moe else 2,
                 normalize_top_k=config.get("norm_topk_prob", False) if moe else True,
                 max_length=config.get("max_position_embeddings", 2048),
+                sliding_window=config["sliding_window"] if has_window else None,
             )
         except KeyError as error:
             raise ValueError(f"the model's config.json has no {error.args[0]}") from None

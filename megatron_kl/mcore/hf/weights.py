@@ -35,7 +35,7 @@ def read_json(path: Path) -> dict[str, Any]:
     return value
 
 
-def read_architecture(folder: Path) -> Architecture:
+def read_config(folder: Path) -> dict[str, Any]:
     if (folder / ADAPTER).is_file():
         raise ValueError(
             f"{folder} has an {ADAPTER}, so transformers would add a PEFT adapter to its weights. Save the result of "
@@ -43,7 +43,11 @@ def read_architecture(folder: Path) -> Architecture:
         )
     if not (folder / "config.json").is_file():
         raise ValueError(f"{folder} is no model folder: it has no config.json")
-    return Architecture.from_config(read_json(folder / "config.json"))
+    return read_json(folder / "config.json")
+
+
+def read_architecture(folder: Path) -> Architecture:
+    return Architecture.from_config(read_config(folder))
 
 
 def has_weights(folder: Path) -> bool:
@@ -84,8 +88,8 @@ def _weight_files(folder: Path) -> list[Path]:
     return [_named_file(folder, name, named_in=first.name) for name in sorted(set(map(str, weight_map.values())))]
 
 
-def _stored_tensors(folder: Path) -> dict[str, Any]:
-    """Where two files have a tensor, the later one's counts, as in transformers."""
+def stored_tensors(folder: Path) -> dict[str, Any]:
+    """Return lazy slices by name. Where two files have a tensor, the later one's counts, as in transformers."""
     safetensors = require("safetensors", "train")
     tensors = {}
     for path in _weight_files(folder):
@@ -135,7 +139,7 @@ def _with_separate_experts(stored: Mapping[str, Any], folder: Path) -> dict[str,
 
 def open_tensors(folder: Path, arch: Architecture) -> dict[str, Any]:
     """Return lazy slices by the names of `hf_shapes`, after checking that they are the architecture's tensors."""
-    tensors = _with_separate_experts(_stored_tensors(folder), folder)
+    tensors = _with_separate_experts(stored_tensors(folder), folder)
     if arch.tied and OUTPUT in tensors:
         copy = tensors.pop(OUTPUT)
         if not torch.equal(tensors.setdefault(EMBEDDING, copy)[:], copy[:]):

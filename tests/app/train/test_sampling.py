@@ -54,6 +54,7 @@ def test_ragged_prompts_take_one_pass_a_token_and_give_the_samples_of_transforme
     llama3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 16}
     cases = [
         (tiny(), {}),
+        (tiny("mistral", sliding_window=3), {}),
         (tiny(rope_scaling={"rope_type": "llama3", **llama3}), {"cp": 2}),
         (tiny(tie_word_embeddings=True), {"pp": 2, "vpp": 2}),
         (tiny("qwen2"), {"pp": 2}),

@@ -6,10 +6,13 @@ import shutil
 import pytest
 import safetensors.torch
 import torch
+import transformers
 
 from megatron_kl.app.model.folder import ModelFiles
-from tests.support.commands import execute, refusal
+from megatron_kl.mcore.hf.architecture import Architecture
+from tests.support.commands import assert_same_metrics, assert_same_weights, execute, refusal
 from tests.support.models import distributions, load, logprobs, make_rollouts, read_jsonl, write_jsonl
+from tests.support.oracle import Oracle
 from tests.support.ranks import on_ranks
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -58,6 +61,46 @@ def test_architectures_at_tp2_pp2_against_another_architecture(tiny, tmp_path, k
     }
     scored = score(tmp_path, 4, rows, model=policy, ref_model=reference, temperature=0.7, **layout)
     check_scores(scored, rows, load(policy), load(reference), 0.7)
+
+
+def _in_turn(jobs):
+    for command, options in jobs:
+        execute(command, **options)
+
+
+def test_mistral_with_a_window_and_wide_heads_is_scored_trained_and_exported(tiny, tmp_path):
+    policy = tiny("mistral", num_hidden_layers=2, sliding_window=3, head_dim=16)
+    reference = tiny("mistral", num_hidden_layers=2, sliding_window=None)
+    rows = make_rollouts(4)
+    common = {"model": policy, "rollouts": write_jsonl(tmp_path / "in.jsonl", rows)}
+    layouts = [{"tp": 2}, {"cp": 2, "packed": True}]
+    jobs = [
+        ("score", {**common, **layout, "ref_model": reference, "output": tmp_path / f"{number}.jsonl"})
+        for number, layout in enumerate(layouts)
+    ]
+    training = {"steps": 2, "batch_size": 4, "lr": 1e-3, "adam_eps": 1e-5, "kl_coef": 0.5}
+    jobs.append(("train", {**common, **training, "cp": 2, "save_interval": 0, "output": tmp_path / "run"}))
+    on_ranks(2, _in_turn, jobs)
+    for number in range(len(layouts)):
+        check_scores(read_jsonl(tmp_path / f"{number}.jsonl"), rows, load(policy), load(reference))
+    oracle = Oracle(policy, rows, **training)
+    assert_same_metrics(read_jsonl(tmp_path / "run" / "metrics.jsonl"), oracle.run(), estimator=oracle.estimator)
+    assert_same_weights(tmp_path / "run", oracle)
+
+
+@pytest.mark.parametrize("changes", [{}, {"sliding_window": None}, {"layer_types": ["full_attention"] * 2}], ids=str)
+def test_a_mistral_config_means_what_it_does_to_transformers(changes):
+    sizes = {
+        "vocab_size": 9,
+        "hidden_size": 64,
+        "intermediate_size": 8,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 16,
+    }
+    ours = Architecture.from_config({"model_type": "mistral", **sizes, **changes})
+    theirs = transformers.MistralConfig(**sizes)
+    assert (ours.kv_heads, ours.head_dim, ours.max_length) == (8, theirs.head_dim, theirs.max_position_embeddings)
+    assert ours.sliding_window == (None if changes else theirs.sliding_window)
 
 
 @pytest.mark.download
