@@ -20,7 +20,7 @@ from megatron_kl.app import options
 
 WITH_OPTIONS = {
     "train": (options.TrainOptions, "GRPO or fine-tuning with KL regularisation, or distillation, on Megatron-Core"),
-    "score": (options.ScoreOptions, "per-token logprobs, entropy and KL of two checkpoints on a file of rollouts"),
+    "score": (options.ScoreOptions, "the KL, top-1 agreement and perplexities of two models, on text, chats or ids"),
     "bench": (options.BenchOptions, "time, memory and error of the ops, beside their installed peers"),
 }
 
@@ -55,7 +55,9 @@ def build_parser() -> tuple[_Parser, dict[str, _Parser]]:
         metavar="FILE",
         help="the page to write (default: %(default)s)",
     )
-    report.add_argument("--worst", type=int, default=20, metavar="N", help="sequences to show (default: %(default)s)")
+    report.add_argument(
+        "--worst", type=int, default=20, metavar="N", help="tokens and sequences to show (default: %(default)s)"
+    )
     run = add("run", "run an unmodified script of Megatron-LM or Megatron Bridge, with our head and KL")
     run.add_argument("script", type=expanduser, help="such as pretrain_gpt.py or train_rl.py")
     run.add_argument("arguments", nargs=argparse.REMAINDER, help="the script's; see SCRIPT --help")

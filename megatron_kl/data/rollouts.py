@@ -18,7 +18,7 @@ from megatron_kl.data.formats import ReadOptions
 from megatron_kl.data.records import Record, as_bit, as_number, loss_mask, per_token
 from megatron_kl.data.token_sets import ROUNDING, KeepSets, TopLogprobs, read_keep_sets, read_top_logprobs
 
-_COLUMNS = ("prompt_ids", "response_ids", "completion", "output", "tokens", "custom_id")
+COLUMNS = ("prompt_ids", "response_ids", "completion", "output", "tokens", "custom_id")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -133,7 +133,7 @@ def _rollout(record: Record, vocab_size: int | None, options: ReadOptions, measu
 
 
 def _records(path: Path, options: ReadOptions, *, quiet: bool) -> Iterator[Record]:
-    table = tables.open_table(path, _COLUMNS)
+    table = tables.open_table(path, COLUMNS)
     shape = None
     for where, row in table.rows:
         for item in row if isinstance(row, list) and row else [row]:  # SGLang answers a batch with a list

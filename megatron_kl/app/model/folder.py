@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from megatron_kl._support import require
-from megatron_kl.app.model import builtin
-from megatron_kl.mcore.hf.weights import ADAPTER, SIDE_FILES, open_tensors, read_architecture, read_json
+from megatron_kl.app.model import builtin, pretrained
+from megatron_kl.mcore.hf.architecture import Architecture, UnmappedError
+from megatron_kl.mcore.hf.weights import ADAPTER, SIDE_FILES, open_tensors, read_architecture, read_json, stored_tensors
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
@@ -23,17 +24,33 @@ def _download(name: str, patterns: list[str]) -> Path:
         ) from None
 
 
-def _download_model(name: str) -> Path:
+def _why_unmapped(folder: Path, *, any_architecture: bool) -> str | None:
+    """Return None for an architecture that we map. Raise unless it is that, or transformers may run it and can."""
+    try:
+        read_architecture(folder)
+    except UnmappedError as error:
+        if not any_architecture:
+            raise
+        pretrained.checked_config(folder)
+        return error.cause
+    return None
+
+
+def _download_model(name: str, *, any_architecture: bool) -> Path:
     folder = _download(name, ["config.json", ADAPTER])
-    read_architecture(folder)  # refuse before the large download
+    _why_unmapped(folder, any_architecture=any_architecture)  # refuse before the large download
     stem = "*" if "transformers_weights" in read_json(folder / "config.json") else "model*"
     return _download(name, [*SIDE_FILES, f"{stem}.safetensors", f"{stem}.safetensors.index.json"])
 
 
 class ModelFiles:
-    """ModelFiles stands for a checked Hugging Face folder."""
+    """ModelFiles stands for a checked Hugging Face folder.
 
-    def __init__(self, name: str, seed: int = 0) -> None:
+    With `any_architecture` it may be one that only transformers runs. `unmapped_because` then says why, and it has no
+    `architecture`.
+    """
+
+    def __init__(self, name: str, seed: int = 0, *, any_architecture: bool = False) -> None:
         self.name = name
         self.folder = Path(name)
         self.learnt_stop_tokens: set[int] = set()
@@ -46,9 +63,30 @@ class ModelFiles:
                 raise ValueError(
                     f"the model {name} doesn't exist: give a folder, or a Hugging Face name such as org/model"
                 )
-            self.folder = _download_model(name)
-        self.architecture = read_architecture(self.folder)
-        open_tensors(self.folder, self.architecture)
+            self.folder = _download_model(name, any_architecture=any_architecture)
+        self.unmapped_because = _why_unmapped(self.folder, any_architecture=any_architecture)
+        if self.unmapped_because:
+            stored_tensors(self.folder)
+        else:
+            open_tensors(self.folder, self.architecture)
+
+    @functools.cached_property
+    def architecture(self) -> Architecture:
+        return read_architecture(self.folder)
+
+    @functools.cached_property
+    def config(self) -> Any:
+        """This is transformers' own reading of config.json."""
+        return pretrained.checked_config(self.folder)
+
+    @property
+    def vocab_size(self) -> int:
+        return (self.config.get_text_config(decoder=True) if self.unmapped_because else self.architecture).vocab_size
+
+    @property
+    def context(self) -> int | None:
+        """This is the most tokens in a sequence, if the model says."""
+        return pretrained.context_of(self.config) if self.unmapped_because else self.architecture.max_length
 
     @property
     def has_tokenizer(self) -> bool:

@@ -24,8 +24,8 @@ def tokenizer_fingerprint(model: ModelFiles) -> str | None:
 def shared_vocab_size(model: ModelFiles, other: ModelFiles | None) -> int:
     """Count the rows that both heads have. Raise unless the two share a tokenizer, and the other rows are padding."""
     if other is None:
-        return model.architecture.vocab_size
-    sizes = model.architecture.vocab_size, other.architecture.vocab_size
+        return model.vocab_size
+    sizes = model.vocab_size, other.vocab_size
     unequal = f"the models' vocabularies differ: {model.name} has {sizes[0]} tokens, and {other.name} {sizes[1]}"
     if not (model.has_tokenizer and other.has_tokenizer):
         if sizes[0] != sizes[1]:

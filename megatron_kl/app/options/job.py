@@ -1,7 +1,8 @@
 """Declare the options that `train` and `score` share, and `score`'s own."""
 
 import dataclasses
-from typing import Literal
+import json
+from typing import Any, Literal
 
 from megatron_kl._support import check_integer, check_number, check_temperature
 from megatron_kl.app.model.layout import Layout
@@ -12,6 +13,18 @@ from megatron_kl.settings import KLSettings, RestWithoutSamples, option
 def _require(options: object, *names: str) -> None:
     if missing := [flag(name) for name in names if getattr(options, name) is None]:
         raise ValueError(f"{' and '.join(missing)} must be given")
+
+
+def parse_template_arguments(text: str | None) -> dict[str, Any]:
+    """Return what --chat-template-kwargs spells."""
+    problem = f"--chat-template-kwargs must be a JSON object, got {text!r:.80}"
+    try:
+        arguments = json.loads(text or "{}")
+    except (ValueError, RecursionError):
+        raise ValueError(problem) from None
+    if not isinstance(arguments, dict):
+        raise ValueError(problem)
+    return arguments
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -41,6 +54,15 @@ class JobOptions(Layout):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ScoreOptions(JobOptions):
+    rollouts: str | None = option(None, "a file of text, of chats, of prompts with completions, or of rollouts")
+    text_column: str | None = option(None, "the column of plain text, if it isn't called text")
+    window: int | None = option(None, "split plain text into sequences of N tokens; by default the models' context")
+    prompt_column: str | None = option(None, "the column of the chat or the prompt, if it isn't recognised")
+    answer_column: str | None = option(None, "the column of the completion, if it isn't recognised")
+    chat: bool = option(False, "put a prompt and a completion that are text through the chat template too")
+    chat_template_kwargs: str | None = option(
+        None, 'variables of the chat template as JSON, such as {"enable_thinking": false}; a row\'s own come first'
+    )
     temperature: float = option(1.0, "the temperature at which tokens are scored")
     retokenize: bool = option(False, "accept dumps that hold only text, such as verl's and TRL's")
     kl_estimator: str = option("full", "what the field kl holds: full (also called reverse), forward or jsd")
@@ -56,5 +78,8 @@ class ScoreOptions(JobOptions):
             check_integer("--ref-top-k", self.ref_top_k)
         elif self.kl_rest != KLSettings.kl_rest:
             raise ValueError("--kl-rest needs --ref-top-k")
+        if self.window is not None:
+            check_integer("--window", self.window, minimum=2)
+        parse_template_arguments(self.chat_template_kwargs)
         _require(self, "ref_model", "rollouts")
         check_temperature("--temperature", self.temperature)

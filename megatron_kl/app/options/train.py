@@ -1,11 +1,10 @@
 """Declare the options of `train`."""
 
 import dataclasses
-import json
 from typing import Any, Literal
 
 from megatron_kl._support import check_integer, check_number, check_temperature
-from megatron_kl.app.options.job import JobOptions
+from megatron_kl.app.options.job import JobOptions, parse_template_arguments
 from megatron_kl.flags import flag
 from megatron_kl.settings import SCHEDULE_SETTINGS, KLSettings, RegularizerSettings, option, values_of
 
@@ -49,15 +48,7 @@ class PromptOptions:
     save_rollouts: bool = option(False, "write the training samples to OUTPUT/rollouts.jsonl")
 
     def template_arguments(self) -> dict[str, Any]:
-        """Return what --chat-template-kwargs spells."""
-        problem = f"--chat-template-kwargs must be a JSON object, got {self.chat_template_kwargs!r:.80}"
-        try:
-            arguments = json.loads(self.chat_template_kwargs or "{}")
-        except (ValueError, RecursionError):
-            raise ValueError(problem) from None
-        if not isinstance(arguments, dict):
-            raise ValueError(problem)
-        return arguments
+        return parse_template_arguments(self.chat_template_kwargs)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from megatron_kl.app.token_mean import TokenMean
+from megatron_kl.app.drift.token_mean import TokenMean
 from megatron_kl.ops.estimators import kl_estimate
 
 _SAMPLED = {"k1": "d", "k2": "d\N{SUPERSCRIPT TWO} / 2", "k3": "exp(\N{MINUS SIGN}d) \N{MINUS SIGN} 1 + d"}

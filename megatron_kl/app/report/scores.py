@@ -1,6 +1,7 @@
-"""Read what a file of `score`'s holds: the estimators, and the sequences to show token by token."""
+"""Read what a file of `score`'s holds: the figures, and the tokens and sequences to show."""
 
 import dataclasses
+import heapq
 import json
 import math
 import statistics
@@ -8,6 +9,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from megatron_kl.app import files
+from megatron_kl.app.drift import LABELS, Drift
+from megatron_kl.app.drift.token_quantiles import Figure
 from megatron_kl.app.report.estimators import Comparison, Estimate
 from megatron_kl.app.report.panels import KL_ROUNDING
 from megatron_kl.app.report.samples import EarlyAndLate, Pair, Sample, read_sample
@@ -15,6 +18,7 @@ from megatron_kl.data import text
 from megatron_kl.data.records import Record, as_number, loss_mask, per_token
 
 _OPACITY = 0.8  # of the darkest shade, on which black text is still easy to read
+_BEFORE = 100  # characters that are shown before one of the worst tokens
 
 
 class Token(NamedTuple):
@@ -23,6 +27,15 @@ class Token(NamedTuple):
     policy: float
     reference: float
     scored: int
+
+
+class WorstToken(NamedTuple):
+    """`favourites` are the policy's and the reference's likeliest tokens, where they are known to differ."""
+
+    where: str
+    before: str
+    token: Token
+    favourites: tuple[str, str] | None
 
 
 class Drifted(NamedTuple):
@@ -39,7 +52,9 @@ class Scores:
     settings: dict[str, Any]
     rollouts: int
     tokens: int
+    figures: dict[str, Figure]  # by their labels
     estimates: list[Estimate]
+    worst_tokens: list[WorstToken]
     worst: list[Drifted]
     samples: list[Pair]
     darkest: float
@@ -68,6 +83,42 @@ def read_tokens(record: Record) -> list[Token]:
     return list(map(Token, map(str, texts), *columns, loss_mask(record, len(ids))))
 
 
+def _argmax_pairs(record: Record, length: int) -> list[tuple[int, int]] | None:
+    """Return each place's likeliest id under the policy and under the reference, which older files lack."""
+    if "policy_argmax" not in record or "ref_argmax" not in record:
+        return None
+    policy, reference = (map(int, _numbers(record, name, length)) for name in ("policy_argmax", "ref_argmax"))
+    return list(zip(policy, reference, strict=True))
+
+
+class _WorstTokens:
+    """This holds the `count` scored tokens with the highest KL. A token that recurs after the same text counts once."""
+
+    def __init__(self, count: int) -> None:
+        self._count = count
+        self.held: list[WorstToken] = []
+
+    def add(self, sample: Sample, tokens: list[Token], argmax: list[tuple[int, int]] | None) -> None:
+        least = self.held[-1].token.kl if len(self.held) == self._count else -math.inf
+        places = [place for place, token in enumerate(tokens) if token.scored and token.kl > least]
+        if not places:
+            return
+        record = sample.source
+        prompt = record.get("prompt_text") if isinstance(record.get("prompt_text"), str) else f"{sample.prompt} "
+        texts = record.get("argmax_texts") if isinstance(record.get("argmax_texts"), dict) else {}
+        for place in heapq.nlargest(self._count, places, key=lambda place: tokens[place].kl):
+            before = prompt + "".join(token.text for token in tokens[:place])
+            favourites = None
+            if argmax is not None and argmax[place][0] != argmax[place][1]:
+                policy, reference = (str(texts.get(str(token), f"token {token}")) for token in argmax[place])
+                favourites = policy, reference
+            shown = before if len(before) <= _BEFORE else f"\N{HORIZONTAL ELLIPSIS}{before[-_BEFORE:]}"
+            same_place = [each.token.kl for each in self.held if each.before == shown]
+            if not any(math.isclose(kl, tokens[place].kl, rel_tol=1e-3) for kl in same_place):
+                self.held.append(WorstToken(record.where, shown, tokens[place], favourites))
+        self.held = heapq.nlargest(self._count, self.held, key=lambda each: each.token.kl)
+
+
 def _summary(path: Path) -> dict[str, Any]:
     summary = path.with_name(f"{Path(path.name.removesuffix('.gz')).stem}.summary.json")
     if not (summary.is_file() and files.has_keys(summary, "per_token")):
@@ -81,20 +132,29 @@ def _darkest(samples: list[Sample]) -> float:
 
 
 def read_scores(path: Path, count: int) -> Scores:
-    """Stream the file, and hold the `count` sequences with the highest mean KL. Repeats of one count once."""
+    """Stream the file, and hold the `count` tokens and sequences with the highest KL. Repeats of one count once."""
     worst: dict[tuple[str, tuple[str, ...], float], Drifted] = {}
     comparison = Comparison()
     chosen = EarlyAndLate()
-    lengths = []
+    drift = Drift()
+    worst_tokens = _WorstTokens(count)
+    rollouts = 0
+    scored_tokens = 0
     for where, row in text.json_values(path):
         sample = read_sample(Record(where, row))
         chosen.add(sample)
-        scored = [token for token in read_tokens(sample.source) if token.scored]
-        lengths.append(len(scored))
+        tokens = read_tokens(sample.source)
+        scored = [token for token in tokens if token.scored]
+        rollouts += 1
+        scored_tokens += len(scored)
         if not scored:
             continue
         texts, kls, policy, reference, _ = zip(*scored, strict=True)
         comparison.add(exact=kls, policy=policy, reference=reference)
+        argmax = _argmax_pairs(sample.source, len(tokens))
+        agrees = [p == q for (p, q), token in zip(argmax or [], tokens, strict=False) if token.scored]
+        drift.add(kl=kls, policy=policy, reference=reference, agrees=agrees or None)
+        worst_tokens.add(sample, tokens, argmax)
         mean = statistics.fmean(kls)
         worst.setdefault((sample.prompt, texts, round(mean, 4)), Drifted(mean, sample))
         if len(worst) > count:
@@ -106,8 +166,10 @@ def read_scores(path: Path, count: int) -> Scores:
         name=str(path),
         divergence=summary.get("kl_estimator"),
         settings=summary.get("settings", {}),
-        rollouts=len(lengths),
-        tokens=sum(lengths),
+        rollouts=rollouts,
+        tokens=scored_tokens,
+        figures={LABELS[name]: figure for name, figure in drift.finish().items()},
+        worst_tokens=worst_tokens.held,
         estimates=comparison.estimates(),
         worst=sorted(worst.values(), key=lambda each: each.mean_kl, reverse=True),
         samples=pairs,

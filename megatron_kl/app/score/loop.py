@@ -1,30 +1,27 @@
-"""Score a file of rollouts under two models, one window of it at a time."""
+"""Score a file under two models, one batch of it at a time."""
 
 import contextlib
-import functools
 import itertools
 import warnings
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch.distributed as dist
-from megatron.core import parallel_state
 
 from megatron_kl._support import require
 from megatron_kl.app import inputs, job
-from megatron_kl.app.model import build
 from megatron_kl.app.model.batches import Example, check_max_tokens, padded_length
 from megatron_kl.app.model.folder import ModelFiles
 from megatron_kl.app.model.vocabulary import check_same_meaning, shared_vocab_size, tokenizer_fingerprint
 from megatron_kl.app.options import ScoreOptions
-from megatron_kl.app.score.comparison import Scored, compare
+from megatron_kl.app.score.heads import Scored
+from megatron_kl.app.score.megatron_pair import MegatronPair
 from megatron_kl.app.score.output import Output
+from megatron_kl.app.score.source import Source
 from megatron_kl.app.score.summary import Summary
-from megatron_kl.data import formats
-from megatron_kl.data.rollouts import Rollout, read_rollouts
+from megatron_kl.app.score.transformers_pair import TransformersPair
+from megatron_kl.data.rollouts import Rollout
 from megatron_kl.distributed import groups
-from megatron_kl.mcore.model.chunks import Chunks
 from megatron_kl.ops.divergences import is_dense
 from megatron_kl.rl.kl_term import KLTerm
 
@@ -45,25 +42,37 @@ def _check_divergence(options: ScoreOptions) -> str:
     return term.estimator
 
 
-def _rollouts(options: ScoreOptions, model: ModelFiles, vocab_size: int, *, quiet: bool) -> Iterator[Rollout]:
-    tokenize = functools.partial(model.tokenizer.encode, add_special_tokens=False) if options.retokenize else None
-    reading = formats.ReadOptions(
-        options.temperature, options.vllm_logprobs, options.reward_key, tokenize, uses_reference=False
-    )
-    return read_rollouts(Path(str(options.rollouts)), vocab_size=vocab_size, options=reading, quiet=quiet)
+def _length(rollout: Rollout) -> int:
+    return len(rollout.prompt_ids) + len(rollout.response_ids)
 
 
-def _check_and_count(rollouts: Iterator[Rollout], options: ScoreOptions) -> int:
+def _check_context(rollout: Rollout, models: Sequence[ModelFiles]) -> None:
+    """RoPE as we map it goes on beyond the context. transformers' models may fail there, or start to keep state."""
+    length = _length(rollout)
+    for model in models:
+        if model.context is not None and length > model.context:
+            problem = f"{rollout.where}: the sequence has {length} tokens, but {model.name} takes {model.context}"
+            if model.unmapped_because:
+                raise ValueError(f"{problem}. Shorten the row, or remove it.")
+            warnings.warn(f"{problem}. It is scored whole.", stacklevel=1)
+
+
+def _check_and_count(rollouts: Iterator[Rollout], options: ScoreOptions, models: Sequence[ModelFiles]) -> int:
     """Read the file once beforehand, so that a bad last line doesn't cost hours."""
     count = 0
     faults = 0
     first = ""
+    longest = None
     for rollout in rollouts:
         count += 1
         if rollout.logprobs_fault:
             faults += 1
             first = first or f"{rollout.where}: {rollout.logprobs_fault}"
         check_max_tokens(rollout.where, _example(rollout), options, max_tokens=options.max_tokens)
+        longest = max(longest or rollout, rollout, key=_length)
+    if longest is None:
+        raise ValueError(f"{options.rollouts} holds nothing to score")
+    _check_context(longest, models)
     if faults:
         warnings.warn(
             f"The mismatch leaves out {faults} rollout(s) with unusable sampler logprobs. {first}.", stacklevel=1
@@ -76,16 +85,13 @@ def _example(rollout: Rollout) -> Example:
     return Example(rollout.prompt_ids, rollout.response_ids, everything, keep_sets=rollout.keep_sets)
 
 
-def _score_window(
-    window: list[Rollout], policy: Chunks, reference: Chunks, options: ScoreOptions, vocab_size: int
-) -> list[Scored]:
-    examples = [_example(rollout) for rollout in window]
-    dp_rank = parallel_state.get_data_parallel_rank()
+def _score_batch(batch: list[Rollout], pair: MegatronPair | TransformersPair, options: ScoreOptions) -> list[Scored]:
+    examples = [_example(rollout) for rollout in batch]
     plan = job.plan([padded_length(example, options) for example in examples], options)
-    share = [[examples[index] for index in micro] for micro in plan.steps[0][dp_rank]]
-    has_keep_sets = any(rollout.keep_sets is not None for rollout in window)
-    mine = compare(policy, reference, share, options, vocab_size=vocab_size, has_keep_sets=has_keep_sets)
-    gathered = groups.gather_objects({dp_rank: mine} if policy.counts_sequences else {}, policy.world)
+    share = [[examples[index] for index in micro] for micro in plan.steps[0][pair.dp_rank]]
+    has_keep_sets = any(rollout.keep_sets is not None for rollout in batch)
+    mine = pair.compare(share, has_keep_sets=has_keep_sets)
+    gathered = groups.gather_objects({pair.dp_rank: mine} if pair.reports else {}, dist.group.WORLD)
     by_rank = {rank: scores for part in gathered for rank, scores in part.items()}
     return plan.restore([by_rank[rank] for rank in sorted(by_rank)])
 
@@ -105,34 +111,34 @@ def score(options: ScoreOptions) -> None:
         with groups.failing_together(world):
             tqdm = require("tqdm", "train").tqdm
             divergence = _check_divergence(options)
-            model = ModelFiles(str(options.model))
-            other = ModelFiles(str(options.ref_model))
+            model = ModelFiles(str(options.model), any_architecture=True)
+            other = ModelFiles(str(options.ref_model), any_architecture=True)
             vocab_size = shared_vocab_size(model, other)
             if (options.ref_top_k or 0) > vocab_size:
                 raise ValueError(f"--ref-top-k {options.ref_top_k} is more than the vocabulary's {vocab_size} tokens")
             about = _about_scores(options, model, other)
-            build.check_fit(model.architecture, options)
-            other_layout = build.reference_layout(other.architecture, options)
+            kind = TransformersPair if model.unmapped_because or other.unmapped_because else MegatronPair
+            kind.check(model, other, options)
             summary = Summary(divergence)
-            output = Output(options, summary, about=about, tokenizer=model.tokenizer if model.has_tokenizer else None)
+            source = Source(options, model, other, vocab_size=vocab_size)
+            tokenizer = source.tokenizing.tokenizer if source.tokenizing.has_tokenizer else None
+            output = Output(options, summary, about=about, tokenizer=tokenizer)
             if first:
                 stack.enter_context(output.writing(inputs.all_files(options, model, other)))
-            total = _check_and_count(_rollouts(options, model, vocab_size, quiet=False), options) if first else None
+            total = _check_and_count(source.rollouts(quiet=False), options, [model, other]) if first else None
             if first:
-                again = _rollouts(options, model, vocab_size, quiet=True)  # read only if the added tokens differ
+                again = source.rollouts(quiet=True)  # read only if the added tokens differ
                 check_same_meaning(model, other, ((row.where, [*row.prompt_ids, *row.response_ids]) for row in again))
-        build.start_model_parallel(options, timeout=options.timeout)
-        policy = Chunks(build.build_model(model.folder, options))
-        reference = Chunks(build.build_model(other.folder, other_layout))
-        rollouts = _rollouts(options, model, vocab_size, quiet=True)
+        pair = kind(model, other, options, vocab_size=vocab_size)
+        rollouts = source.rollouts(quiet=True)
         bar = stack.enter_context(tqdm(total=total, unit="rollout", disable=not first))
-        while window := list(itertools.islice(rollouts, options.batch_size)):
-            results = _score_window(window, policy, reference, options, vocab_size)
+        while batch := list(itertools.islice(rollouts, options.batch_size)):
+            results = _score_batch(batch, pair, options)
             with groups.failing_together(world):
                 if first:
-                    for rollout, scores in zip(window, results, strict=True):
+                    for rollout, scores in zip(batch, results, strict=True):
                         output.add(rollout, scores)
-            bar.update(len(window))
+            bar.update(len(batch))
         with groups.failing_together(world):
             stack.close()
     if first:

@@ -11,7 +11,7 @@ import numpy as np
 from megatron_kl.app import files
 from megatron_kl.app.model.text_stream import TextStream
 from megatron_kl.app.options import ScoreOptions
-from megatron_kl.app.score.comparison import Scored
+from megatron_kl.app.score.heads import Scored
 from megatron_kl.app.score.summary import Summary
 from megatron_kl.data.records import normal_key, with_fields
 from megatron_kl.data.rollouts import Rollout
@@ -20,11 +20,20 @@ from megatron_kl.settings import values_of
 
 def token_texts(tokenizer: Any, ids: Sequence[int]) -> list[str]:
     """Return the text that each token adds. The last one also gets any bytes that make no character."""
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        return [tokenizer.decode([token]) for token in ids]
     stream = TextStream(tokenizer)
     texts = [stream.add(token) for token in ids]
     if texts:
         texts[-1] += stream.flush()
     return texts
+
+
+def _argmax_texts(tokenizer: Any, scores: Scored) -> dict[str, str]:
+    """Return, by its id, the text of each token that one model likes best where the other doesn't."""
+    pairs = zip(scores["policy_argmax"], scores["ref_argmax"], strict=True)
+    disputed = {token for pair in pairs if pair[0] != pair[1] for token in pair}
+    return {str(token): tokenizer.decode([token]) for token in sorted(disputed)}
 
 
 def _holds_scores(path: Path) -> bool:
@@ -76,6 +85,7 @@ class Output:
         if self._tokenizer is not None:
             added["prompt_text"] = self._tokenizer.decode(rollout.prompt_ids)
             added["response_tokens"] = token_texts(self._tokenizer, rollout.response_ids)
+            added["argmax_texts"] = _argmax_texts(self._tokenizer, scores)
         # An earlier teacher's top-k would pass for one of this temperature, so it moves aside as a replaced field does.
         names = map(normal_key, rollout.fields)
         stale = [name for name in names if name.startswith("ref_top_") and name not in added]

@@ -1,14 +1,26 @@
-"""Summarise a stream of scored rollouts as means per token."""
+"""Summarise a stream of scored rollouts as means per token, and in the figures of `Drift`."""
 
 import collections
+import functools
+import math
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
-from megatron_kl.app.token_mean import TokenMean
+from megatron_kl.app.drift import LABELS, Drift
+from megatron_kl.app.drift.token_mean import TokenMean
+from megatron_kl.app.drift.token_quantiles import Figure
 from megatron_kl.data.rollouts import Rollout
 from megatron_kl.ops.estimators import kl_estimate
+
+
+def _for_json(figure: Figure) -> dict[str, float | None]:
+    return {name: x if x is not None and math.isfinite(x) else None for name, x in figure._asdict().items()}
+
+
+def _line(label: str, value: float, standard_error: float | None) -> str:
+    return f"  {label:<29} {value:>11.5g}" + ("" if standard_error is None else f" +- {standard_error:.2g}")
 
 
 class Summary:
@@ -17,6 +29,7 @@ class Summary:
     def __init__(self, divergence: str) -> None:
         self._divergence = divergence
         self._means: dict[str, TokenMean] = collections.defaultdict(TokenMean)
+        self._drift = Drift()
         self._counts = dict.fromkeys(["rollouts", "tokens", "rollouts_with_sampler_logprobs"], 0)
         self._largest_mismatch: float | None = None
 
@@ -28,6 +41,12 @@ class Summary:
         mask = torch.tensor(rollout.loss_mask).bool()
         kept = {name: torch.tensor(values, dtype=torch.float64)[mask] for name, values in scores.items()}
         policy = kept["policy_logprobs"]
+        self._drift.add(
+            kl=kept["kl"].tolist(),
+            policy=policy.tolist(),
+            reference=kept["ref_logprobs"].tolist(),
+            agrees=(kept["policy_argmax"] == kept["ref_argmax"]).tolist(),
+        )
         values = {name: kl_estimate(policy, kept["ref_logprobs"], name) for name in ("k1", "k2", "k3")}
         values.update(exact=kept["kl"], entropy=kept["entropy"])
         if "ref_top_kl" in kept:
@@ -40,21 +59,28 @@ class Summary:
         for name, value in values.items():
             self._means[name].add(value)
 
+    @functools.cached_property
+    def _figures(self) -> dict[str, Figure]:
+        return self._drift.finish()
+
     def result(self) -> dict[str, Any]:
         means = {name: {"mean": each.mean, "standard_error": each.standard_error} for name, each in self._means.items()}
         return {
             **self._counts,
             "kl_estimator": self._divergence,
+            "drift": {name: _for_json(figure) for name, figure in self._figures.items()},
             "per_token": means,
             "mismatch_max_abs_diff": self._largest_mismatch,
         }
 
     def text(self) -> str:
-        lines = [f"{self._counts['rollouts']} rollouts, {self._counts['tokens']} scored tokens. Means per token:"]
-        for name, mean in self.result()["per_token"].items():
-            error = "" if mean["standard_error"] is None else f" +- {mean['standard_error']:.2g}"
+        lines = [f"{self._counts['rollouts']} rollouts, {self._counts['tokens']} scored tokens."]
+        kl = {"full": "KL", "forward": "Forward KL"}.get(self._divergence, self._divergence.upper())
+        lines += [_line(LABELS[name].replace("KL", kl), *figure) for name, figure in self._figures.items()]
+        lines.append("Means per token:")
+        for name, mean in self._means.items():
             label = f"exact ({self._divergence})" if name == "exact" and self._divergence != "full" else name
-            lines.append(f"  {label:<18} {mean['mean']:>11.5g}{error}")
+            lines.append(_line(label, mean.mean, mean.standard_error))
         if self._largest_mismatch is not None:
             count = self._counts["rollouts_with_sampler_logprobs"]
             lines.append(

@@ -17,11 +17,26 @@ def test_the_worst_responses_stand_beside_their_prompts_and_rewards(tmp_path):
         scored(["middle"], [1], prompt=[{"role": "user"}], prompt_text="decoded", truncated=True),
     ]
     page = report(tmp_path, write_lines(tmp_path / "s.jsonl", rows), "--worst", 2)
+    page.text = page.text.partition("The responses that drifted most")[2]
     assert page.has_in_order(
         "Mean KL 2.5", "line 2", "Why?", "[7]", "Reward 0.25", "worst!", "decoded", "middle cut off"
     )
     assert "mild" not in page.text
     assert page.shades == [0.8, 0.4, 0.4]
+
+
+def test_the_worst_tokens_stand_after_their_text_beside_what_each_model_expected(tmp_path):
+    favourites = {"policy_argmax": [1, 2, 3], "ref_argmax": [1, 7, 8], "argmax_texts": {"2": "<i>"}}
+    first = scored(["a", "<b>", "hidden"], [2, 4, 9], prompt_text="x" * 200, loss_mask=[1, 1, 0], **favourites)
+    rows = [first, scored(["c", "d"], [0.1, 3], prompt_text="Q", policy_argmax=[1, 1], ref_argmax=[1, 1]), first]
+    page = report(tmp_path, write_lines(tmp_path / "s.jsonl", rows), "--worst", 2)
+    worst = [cells[:5] for cells in page.rows if "s.jsonl, line" in "".join(cells)]
+    assert worst == [
+        ["4", f"\N{HORIZONTAL ELLIPSIS}{'x' * 99}a<b>", "-1.000", "-2.000", "<i> for the reference's token 7"],
+        ["3", "Qcd", "-1.000", "-2.000", ""],
+    ]
+    assert page.row("Top-1 agreement")[0].startswith("0.66667 ")
+    assert not {"b", "i"} & {tag for tag, _ in page.tags}
 
 
 def test_the_estimators_are_compared_over_the_scored_tokens(tmp_path):
@@ -59,7 +74,9 @@ def test_a_file_of_the_released_version_with_no_tokenizer(tmp_path):
     path = write_lines(tmp_path / "s.jsonl", [{**line, "kl": [0.5, -1e-9], "reward": 1, "group": 0}])
     (tmp_path / "s.summary.json").write_text('{"rollouts": 1, "tokens": 2, "per_token": {}}')
     page = report(tmp_path, path)
-    assert page.has_in_order("token ids 5 6", "Reward 1", "7 8 ")
+    assert page.has_in_order("token ids 5 6 7 8 ", "Reward 1")
+    assert page.row("KL, median") == ["0.25"]
+    assert "Top-1" not in page.text
     assert page.shades == [0.8, 0]
 
 
@@ -75,7 +92,7 @@ def test_a_runs_samples_are_shown_once_and_shaded_where_they_were_scored(tmp_pat
     run = write_run(tmp_path / "a")
     write_lines(run / "rollouts.jsonl", rows)
     page = report(tmp_path, run, write_lines(tmp_path / "s.jsonl", rows), "--worst", 1)
-    assert [page.text.count(f"<{n}>") for n in (0, 4, 8)] == [1, 0, 2]
+    assert [page.text.count(f"<{n}>") for n in (0, 4, 8)] == [1, 0, 3]  # the last is also the worst token
     assert page.shades == [0.27, 0.8, 0.8]
 
 
