@@ -109,6 +109,13 @@ def test_a_turn_ends_at_the_templates_token_and_not_at_one_in_its_text(smol):
     assert text.endswith(f"«Write {IM_END} last{IM_END}»")
 
 
+def test_a_templates_own_marks_keep_a_header_out_that_its_prompt_lacks():
+    turn = "{% if m.role == 'assistant' %}{% generation %}{{ m.content }}{% endgeneration %}{% else %}?{% endif %}"
+    tokenizer = byte_tokenizer("{% for m in messages %}{{ m.role }}:" + turn + "</s>\n{% endfor %}")
+    row = {"messages": [user(""), assistant("éa"), user(""), assistant(" c")]}
+    assert marked(tokenizer, row) == ["user:?</s>\nassistant:«éa</s>»\nuser:?</s>\nassistant:« c</s>»"]
+
+
 @pytest.mark.parametrize("around", ["<s> $A", "<s> $A </s>"])
 def test_text_has_one_opening_and_one_end(around):
     tokenizer = byte_tokenizer(None, around=around)

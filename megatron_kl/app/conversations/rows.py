@@ -44,7 +44,7 @@ def read_row(
     if len(named) > 1 or (named and not prompt_column and has_completion and "prompt" in record):
         both = f"{named[0]} and {named[1] if len(named) > 1 else 'prompt'}"
         raise record.error(f"both {both} could hold the conversation: choose with --prompt-column")
-    if not named and "prompt" not in record:
+    if not named and "prompt" not in record.fields:
         raise record.error(
             f"found neither messages nor a prompt and a completion among {', '.join(map(str, record.raw))}. Name the "
             "columns with --prompt-column and --answer-column."

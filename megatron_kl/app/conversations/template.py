@@ -6,6 +6,7 @@ neither the turn's header nor a line break after its end belongs to it.
 
 import copy
 import inspect
+import itertools
 import json
 import re
 from collections.abc import Collection, Iterator
@@ -20,6 +21,7 @@ from megatron_kl.data.records import Fields, Record
 # The other parameters of apply_chat_template steer the call itself, so a file or a flag may not set them.
 _TEMPLATE_PARAMETERS = ("tools", "documents")
 _TEXT_FIELDS = ("content", "reasoning_content", "reasoning", "thinking")
+_MARKS = re.compile(r"\{%-?\s*generation\s*-?%\}")
 _ANOTHER = "Put a template that is made for training into the model's folder, as chat_template.jinja."
 
 
@@ -86,7 +88,8 @@ class Template:
                 )
             end = len(prompt) + self._turn_length(row, prompt, text[len(prompt) :], messages[-1])
             earlier = passages.pop().spans if passages and prompt.startswith(passages[-1].text) else []
-            passages.append(Passage(text[:end], [*earlier, (len(prompt), end)]))
+            start = self._first_marked(messages, arguments, start=len(prompt), end=end)
+            passages.append(Passage(text[:end], [*earlier, (start, end)]))
             seen = index + 1
         return passages
 
@@ -97,6 +100,21 @@ class Template:
             )
         except Exception as error:  # a template is a program, and raises what it likes
             raise row.error(f"the chat template refused these messages: {error!s:.300}") from None
+
+    def _first_marked(self, messages: Messages, arguments: Fields, *, start: int, end: int) -> int:
+        """Return where the template's own marks begin the turn, which may be after a header that its prompt lacks."""
+        if not _MARKS.search(self._tokenizer.get_chat_template(tools=arguments.get("tools"))):
+            return start
+        encoded = self._tokenizer.apply_chat_template(
+            messages,
+            return_dict=True,
+            return_assistant_tokens_mask=True,
+            tokenizer_kwargs={"return_offsets_mapping": True, "verbose": False},
+            **arguments,
+        )
+        marked = itertools.compress(encoded["offset_mapping"], encoded["assistant_masks"])
+        # A token's last character, since a token of spaces may be trimmed to no width.
+        return next((last - 1 for _, last in marked if start < last <= end), start)
 
     def _turn_length(self, row: Record, prompt: str, turn: str, message: Fields) -> int:
         """Return the characters up to the end of the first stop token that isn't the message's own text."""
