@@ -37,7 +37,7 @@ SECTIONS = {
         "dispatch Dispatch"
     ),
     "Flow policies": "FlowSchedule Transition flatten_trajectories TrainPair",
-    "Hosts": "hosts.megatron_lm.install hosts.verl.install hosts.slime.install",
+    "Hosts": "hosts.megatron_lm.install hosts.verl.install hosts.slime.install hosts.miles.install",
 }
 # Users get these types from us and never build them, so the page shows neither a constructor nor this module.
 RECEIVED = {

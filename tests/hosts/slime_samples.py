@@ -77,10 +77,10 @@ def _whole_sets(rows):
     }
 
 
-def _weights(data, rows, domains, *, replicas, fraction):
+def weights_of(data, rows, domains, *, replicas, fraction):
     """Return each row's weight, from which samples have a reference's logprob on any rank."""
     found = zip(data["partition"], data.get("ref_log_probs", []), strict=False)
-    everyones = [None] * RANKS
+    everyones = [None] * dist.get_world_size()
     dist.all_gather_object(everyones, {number for number, values in found if values.any()})
     scored = set().union(*everyones)
     weights = {}
@@ -93,7 +93,7 @@ def _weights(data, rows, domains, *, replicas, fraction):
     return [weights[number] for number in range(len(rows))]
 
 
-def _backward(policy, step, estimator, domains):
+def backward(policy, step, estimator, domains):
     """Take the gradient of slime's mean of the samples' means, and return its KL term."""
     policy.zero_grad()
     loss = term = torch.zeros((), dtype=torch.float64)
@@ -107,7 +107,7 @@ def _backward(policy, step, estimator, domains):
     return term.item() / len(step)
 
 
-def _as_if_gathered(trainer):
+def as_if_gathered(trainer):
     """Only DSA's attention reads the layout of --allgather-cp. Ours gets the mask that goes with it."""
 
     def forward(attention, query, key, value, _, *, packed_seq_params, **__):
@@ -138,7 +138,7 @@ def _as_if_gathered(trainer):
 def _check(job, settings, models, estimator, domains, *, fraction, allgather_cp):
     from megatron.core import parallel_state
 
-    from megatron_kl.hosts.slime import hooks
+    from megatron_kl.hosts.slime import shared
     from recipes import slime_job
 
     def load_weights(ddp_model, load_path, **_):
@@ -151,7 +151,7 @@ def _check(job, settings, models, estimator, domains, *, fraction, allgather_cp)
     slime_job.checkpoint._load_checkpoint_hf = load_weights
     trainer = slime_job.start(args)
     if allgather_cp:
-        _as_if_gathered(trainer)
+        as_if_gathered(trainer)
     rows = by_sample.rollouts(2 * STEP_SIZE)
     replicas = list(_for_each_replica(trainer, rows))
     data = replicas[parallel_state.get_data_parallel_rank()]
@@ -162,16 +162,16 @@ def _check(job, settings, models, estimator, domains, *, fraction, allgather_cp)
     announced = []
 
     def step():
-        weights[:] = _weights(data, rows, domains, replicas=replicas, fraction=fraction)
+        weights[:] = weights_of(data, rows, domains, replicas=replicas, fraction=fraction)
         pairs = list(zip(rows, weights, strict=True))[len(terms) * STEP_SIZE :][:STEP_SIZE]
-        terms.append(_backward(policy, pairs, estimator, domains))
+        terms.append(backward(policy, pairs, estimator, domains))
         by_sample.check_grads(Chunks(trainer.model), models.policy, policy)
         return True, 1.0, 0
 
     with (
         patched(trainer.optimizer, step=step),
         patched(slime_job.model.logging_utils, log=lambda _, values, step_key: logged.append(values)),
-        patched(hooks, announce=announced.append),
+        patched(shared, announce=announced.append),
     ):
         trainer.train(0, [types.SimpleNamespace(inner=replica) for replica in replicas])
     assert len(terms) == 2

@@ -1,14 +1,19 @@
 """The hosts' tests share these. Checkouts are named by environment variables, and never belong to this repository."""
 
 import contextlib
+import importlib.abc
+import importlib.machinery
 import json
 import os
 import re
 import statistics
 import sys
+import types
 from pathlib import Path
+from unittest import mock
 
 import pytest
+import torch
 import torch.distributed as dist
 
 from megatron_kl import _support
@@ -42,6 +47,31 @@ def environment(*trees):
         "PATH": os.pathsep.join([str(Path(sys.executable).parent), f"{sys.base_prefix}/bin", os.environ["PATH"]]),
         "CUDA_DEVICE_MAX_CONNECTIONS": "1",
     }
+
+
+def pretend_installed(*packages):
+    """Let a host import these, where they are missing. Every name in them is a mock."""
+
+    class Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+        def find_spec(self, name, *_):
+            return (
+                importlib.machinery.ModuleSpec(name, self, is_package=True) if name.split(".")[0] in packages else None
+            )
+
+        def exec_module(self, module):
+            module.__getattr__ = lambda name: getattr(types, name) if name.startswith("__") else mock.MagicMock()
+
+    sys.meta_path.append(Finder())
+
+
+def act_as_a_gpu_worker():
+    """Answer what the actors of slime and miles ask about a GPU's memory, on a rank that has joined its job already."""
+    for name in ("memory_allocated", "memory_reserved", "empty_cache"):
+        setattr(torch.cuda, name, lambda *_, **__: 0)
+    torch.cuda.mem_get_info = lambda *_: (2**40, 2**40)
+    torch._C._host_emptyCache = lambda: None
+    dist.init_process_group = lambda *_, **__: None
+    os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"
 
 
 @contextlib.contextmanager

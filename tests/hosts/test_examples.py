@@ -22,3 +22,18 @@ def test_slimes_script_keeps_the_recipes_own_file_and_variables(tmp_path):
     assert json.loads(last_value["--train-env-vars"]) == {"A": "1", "MEGATRON_KL": "kl_coef=0.5"}
     refused = run([script, "--custom-megatron-init-path", "my.init"], env=environment, check=False)
     assert (refused.returncode, "from my.init" in refused.stdout) == (1, True)
+
+
+def test_miless_script_keeps_the_recipes_own_options_and_refuses_fsdp(tmp_path):
+    recipe = tmp_path / "run.py"
+    recipe.write_text(PRINT)
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    environment = {"MEGATRON_KL": "kl_coef=0.5", "PATH": path}
+    script = ROOT / "examples/hosts/miles.sh"
+    options = ["train", "--extra-args", "--lr 1", "--extra-env-vars", "A=1", "--num-nodes", "2"]
+    *own, _, flags, _, variables = json.loads(run([script, recipe, *options], env=environment).stdout)
+    assert own == ["train", "--num-nodes", "2"]
+    assert flags == "--lr 1 --use-kl-loss --custom-megatron-init-path megatron_kl.hosts.miles.install"
+    assert json.loads(variables) == {"A": "1", "MEGATRON_KL": "kl_coef=0.5"}
+    refused = run([script, recipe, "--train-backend", "fsdp"], env=environment, check=False)
+    assert (refused.returncode, "FSDP back end" in refused.stdout) == (1, True)

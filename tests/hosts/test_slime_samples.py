@@ -14,13 +14,13 @@ from tests.support.ranks import on_ranks
 ROWS = by_sample.rollouts()
 
 
-def _check(actor, estimator, domains, *, fraction=1.0, number=0):
+def check_batch(actor, estimator, domains, *, fraction=1.0, number=0):
     """Run a rollout batch, hold its gradient and its metrics to float64, and return the rows that were scored."""
     from megatron_kl._support import patched
-    from megatron_kl.hosts.slime import hooks
+    from megatron_kl.hosts.slime import shared
 
     announced = []
-    with patched(hooks, announce=announced.append):
+    with patched(shared, announce=announced.append):
         actor.rollout(number, rows=ROWS)
     is_scored = [bool(values.any()) for values in actor.data["ref_log_probs"]]
     policy = load(actor.policy)
@@ -42,12 +42,12 @@ def _gradients(models, path, by_source):
     from tests.hosts.slime_stand_in import Actor
 
     one = by_sample.one_domain(models.reference)
-    _check(Actor(models, {"kl_estimator": "jsd", "kl_jsd_beta": by_sample.JSD_BETA}), "jsd", one)
-    _check(Actor(models, {"kl_fraction": 0.3}), "k3", one, fraction=0.3)
+    check_batch(Actor(models, {"kl_estimator": "jsd", "kl_jsd_beta": by_sample.JSD_BETA}), "jsd", one)
+    check_batch(Actor(models, {"kl_fraction": 0.3}), "k3", one, fraction=0.3)
     actor = Actor(models, {"kl_estimator": "full", "kl_fraction": 0.6, "kl_domains": path})
     tokens = []
     actor.loop.chunks.models[0].decoder.register_forward_hook(lambda _, __, hidden: tokens.append(len(hidden)))
-    scored = _check(actor, "full", by_source, fraction=0.6)
+    scored = check_batch(actor, "full", by_source, fraction=0.6)
     # The old policy's pass and the training pass read every sample.
     assert sorted(tokens) == sorted(len(row["prompt_ids"] + row["response_ids"]) for row in scored + 2 * ROWS)
     assert actor.metrics.keys() == {"loss", "kl/math/coef", "kl/code/coef", "kl/chat/coef"}
@@ -67,7 +67,7 @@ def _resume(models, folder):
     def step(actor, number):
         # Ziegler's rule counts all three sequences of the domain, drawn or not.
         math = by_source["gsm8k"]._replace(coef=2 * (1 + 0.2 * 3 / 10) ** number)
-        return _check(actor, "k3+", by_source | {"gsm8k": math, "aime": math}, fraction=0.8, number=number)
+        return check_batch(actor, "k3+", by_source | {"gsm8k": math, "aime": math}, fraction=0.8, number=number)
 
     actor = Actor(models, settings)
     step(actor, 0)

@@ -1,7 +1,5 @@
 """Run slime's real parser and actor on fixed rollouts, without Ray or SGLang. Each rank is a fork of this import."""
 
-import importlib.abc
-import importlib.machinery
 import os
 import sys
 import types
@@ -13,24 +11,12 @@ import torch.distributed as dist
 
 from megatron_kl import cpu
 from megatron_kl._support import patched
+from tests.hosts import support
 
 cpu.enable()
 cpu.enable_megatron_lm()
-
-
-class _Absent(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    """The actor imports these for the rollout and for sleeping, and neither happens here."""
-
-    def find_spec(self, name, *_):
-        if name.split(".")[0] in ("sglang", "sglang_router", "torch_memory_saver"):
-            return importlib.machinery.ModuleSpec(name, self, is_package=True)
-        return None
-
-    def exec_module(self, module):
-        module.__getattr__ = lambda name: getattr(types, name) if name.startswith("__") else mock.MagicMock()
-
-
-sys.meta_path.append(_Absent())
+# The actor imports these for the rollout and for sleeping, and neither happens here.
+support.pretend_installed("sglang", "sglang_router", "torch_memory_saver")
 
 from slime.utils import accelerator
 
@@ -61,12 +47,8 @@ def layer_spec(args, config, vp_stage):
 
 
 def _without_a_cluster() -> None:
-    for name in ("memory_allocated", "memory_reserved", "empty_cache"):
-        setattr(torch.cuda, name, lambda *_, **__: 0)
-    torch.cuda.mem_get_info = lambda *_: (2**40, 2**40)
-    torch._C._host_emptyCache = lambda: None
-    dist.init_process_group = lambda *_, **__: None  # the ranks have joined already
-    os.environ.update(SLIME_DESTROY_WORLD_PROCESS_GROUP="0", CUDA_DEVICE_MAX_CONNECTIONS="1")
+    support.act_as_a_gpu_worker()
+    os.environ["SLIME_DESTROY_WORLD_PROCESS_GROUP"] = "0"
     actor.monkey_patch_torch_dist = lambda: None  # it lets groups be rebuilt after sleeping
     initialize.np = types.SimpleNamespace(__version__="1.", random=np.random)  # slime insists on NumPy 1
     data.ray = types.SimpleNamespace(get=lambda value: value)

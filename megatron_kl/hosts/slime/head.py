@@ -12,6 +12,7 @@ from megatron_kl.mcore.head.deferred import DeferredHead
 from megatron_kl.ops.request import Request, Scores
 
 Integers = Tensor | Sequence[int]
+LayOut = Callable[[Sequence[Tensor]], Tensor]  # lays the samples' per-token values out as this rank's labels
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -27,7 +28,7 @@ class TopPReplay:
     offsets: Sequence[Integers]
     total_lengths: Sequence[int]
     response_lengths: Sequence[int]
-    lay_out: Callable[[Sequence[Tensor]], Tensor]
+    lay_out: LayOut
 
     def keep_sets(self, labels: Tensor) -> tuple[Tensor, Tensor]:
         """Return the ops' `keep_ids` and `keep_offsets`: each of the `labels` [T], followed by its recorded set.

@@ -1,4 +1,4 @@
-"""Run each reference on its own samples of a slime batch. Nothing here imports slime."""
+"""Run each reference on its own samples of a rollout batch of slime or miles."""
 
 import copy
 import itertools
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from megatron_kl.hosts.common.sample_plan import SamplePlan
+from megatron_kl.hosts.slime.samples import Samples, micro_batches_of
 from megatron_kl.mcore.model.chunks import Chunks
 from megatron_kl.mcore.reference_state import ReferenceState
 
@@ -16,7 +17,7 @@ Columns = dict[str, list[Tensor]]
 
 
 class ReferencePasses:
-    """This runs slime's `forward_only` for each reference of a rollout batch, and joins the results."""
+    """This runs the host's `forward_only` for each reference of a rollout batch, and joins the results."""
 
     def __init__(
         self, forward_only: Callable[..., Columns], data_iterator: Any, *, plan: SamplePlan | None, chunks: Chunks
@@ -45,12 +46,12 @@ class ReferencePasses:
     def _score_some(self, samples: Sequence[int], *, plan: SamplePlan) -> Columns:
         """The results may go on with those of fillers."""
         first = self._data_iterator[0]
-        micro_batches = _packed(samples, lengths=self._data["total_lengths"], like=first.micro_batch_indices)
+        micro_batches = _packed(samples, lengths=self._data["total_lengths"], like=micro_batches_of(first))
         count = plan.on_every_rank(len(micro_batches), multiple=self._chunks.microbatch_multiple)
         if count == 0:
             return {}
         micro_batches += [[plan.filler(samples)]] * (count - len(micro_batches))
-        # slime needs micro-batches that take each sample of their data once.
+        # The host needs micro-batches that take each sample of their data once.
         order = list(itertools.chain(*micro_batches))
         places = itertools.count()
         some = copy.copy(first)
@@ -63,13 +64,12 @@ class ReferencePasses:
         iterators = [copy.copy(some) for _ in self._data_iterator]
         return self._forward_only(data_iterator=iterators, num_microbatches=[count])
 
-    def columns(self, *, this_ranks_part: Callable[[Tensor, int, int], Tensor]) -> Columns:
-        """Return what slime's one pass would, with 0 for the samples that no reference has scored."""
+    def columns(self, *, this_ranks_part: Callable[[Tensor, Samples, int], Tensor]) -> Columns:
+        """Return what the host's one pass would, with 0 for the samples that no reference has scored."""
 
         def zeros(sample: int) -> Tensor:
-            length = self._data["response_lengths"][sample]
-            whole = torch.zeros(length, device=self._chunks.device)
-            return this_ranks_part(whole, self._data["total_lengths"][sample], length)
+            whole = torch.zeros(self._data["response_lengths"][sample], device=self._chunks.device)
+            return this_ranks_part(whole, self._data, sample)
 
         samples = range(len(self._data["tokens"]))
         return {
@@ -79,7 +79,7 @@ class ReferencePasses:
 
 
 def _packed(samples: Sequence[int], *, lengths: Sequence[int], like: Sequence[Sequence[int]]) -> list[list[int]]:
-    """Fill micro-batches in order, with no more tokens and samples than the largest of slime's own have."""
+    """Fill micro-batches in order, with no more tokens and samples than the largest of the host's own have."""
     most_tokens = max(sum(lengths[sample] for sample in micro_batch) for micro_batch in like)
     most_samples = max(map(len, like))
     micro_batches: list[list[int]] = []

@@ -1,8 +1,8 @@
-"""Follow slime's samples from the reference's pass into the micro-batches of training. Nothing here imports slime."""
+"""Follow the samples of slime or miles from the reference's pass into the micro-batches of training."""
 
 import functools
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,20 +13,34 @@ from megatron_kl.hosts.common.run_state import RunState
 from megatron_kl.hosts.slime import head
 from megatron_kl.mcore.head.deferred import DeferredHead
 
+Samples = dict[str, Any]  # the host's lists, with an entry for each sample
+
+
+def micro_batches_of(iterator: Any) -> list[list[int]]:
+    """Return the samples of each micro-batch. Without a schedule, miles takes them in order, a fixed number at once."""
+    if iterator.micro_batch_indices is not None:
+        return iterator.micro_batch_indices
+    size = iterator.micro_batch_size
+    return [
+        list(range(start, start + size)) for start in range(0, len(iterator.rollout_data["tokens"]) + 1 - size, size)
+    ]
+
 
 class PlannedSamples:
-    """Making this plans a rollout batch, on every rank. All of slime's passes share a sample's tensor of tokens."""
+    """Making this plans a rollout batch, on every rank. All of the passes share a sample's tensor of tokens."""
 
-    def __init__(self, state: RunState, data_iterator: Any, num_microbatches: Sequence[int]) -> None:
+    def __init__(
+        self, state: RunState, data_iterator: Any, num_microbatches: Sequence[int], *, column: str, source_name: str
+    ) -> None:
         data = data_iterator[0].rollout_data
-        micro_batches = iter(data_iterator[0].micro_batch_indices)
+        micro_batches = iter(micro_batches_of(data_iterator[0]))
         self._chunks = state.chunks
         self._tokens = list(data["tokens"])  # held, so that no other tensor gets their ids
         self._numbers = {id(tokens): number for number, tokens in enumerate(self._tokens)}
         self.plan = state.plan_samples(
             masks=_masks(data),
-            sources=data.get("source_names") or [None] * len(self._tokens),
-            column='source or metadata["source_name"]',
+            sources=data.get(column) or [None] * len(self._tokens),
+            column=source_name,
             steps=[list(itertools.chain(*itertools.islice(micro_batches, count))) for count in num_microbatches],
         )
 
@@ -34,7 +48,7 @@ class PlannedSamples:
         """--rollout-data-postprocess-path runs after the reference's pass. This is a collective."""
         with groups.failing_together(self._chunks.world):
             if list(map(id, rollout_data["tokens"])) != list(self._numbers):
-                raise ValueError("slime must train on the samples that its reference has scored, each of them once")
+                raise ValueError("the job must train on the samples that its reference has scored, each of them once")
             self.plan.check_masks(_masks(rollout_data))
 
     def dense_scoring(
@@ -42,7 +56,7 @@ class PlannedSamples:
         deferred: DeferredHead,
         tokens: Sequence[Tensor],
         *,
-        lay_out: Callable[[Sequence[Tensor]], Tensor],
+        lay_out: head.LayOut,
         scored: Tensor,
     ) -> head.DenseScoring | None:
         """Return what scores the micro-batch with these `tokens`, if the divergence is dense."""
@@ -50,9 +64,9 @@ class PlannedSamples:
         if hidden is None:
             return None
         samples = [self._numbers[id(each)] for each in tokens]
-        numbers = lay_out(hidden.numbering(samples))
+        numbers = torch.atleast_2d(lay_out(hidden.numbering(samples)))
         return head.DenseScoring(
-            functools.partial(hidden.score, deferred, samples=samples, numbers=numbers[None], mask=scored[None])
+            functools.partial(hidden.score, deferred, samples=samples, numbers=numbers, mask=scored.view_as(numbers))
         )
 
     def for_each_token(self, micro_batch: Mapping[str, Any]) -> tuple[Tensor, Tensor]:
