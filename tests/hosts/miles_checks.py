@@ -60,7 +60,7 @@ def _rollouts(words, settings, **changes):
 def _compare(job, settings="1", *, head="fused", **changes):
     stock, ours = (on_ranks(job.ranks, _rollouts, job.words, each, **changes) for each in (None, settings))
     for got, wanted in zip(ours, stock, strict=True):
-        if settings == NEGLIGIBLE:  # the KL to another reference is logged
+        if settings != "1":  # the KL to another reference is logged
             for metrics in wanted.metrics:
                 metrics.pop("train/kl_loss", None)
                 metrics.pop("rollout/ref_log_probs", None)
@@ -92,8 +92,14 @@ def check_options(tiny, folder):
     ]:
         _compare(job_of(script, tiny, flags), settings, head=head)
         print(f"{flags}: as stock")
+    _compare(job_of(DENSE, tiny), NEGLIGIBLE.replace("k3+", "full"), offload_train=True)
     # The flag would also ask for SGLang's kernels in the layers.
     _compare(job_of(DENSE, tiny, "--kl-loss-coef 0.5"), head="--true-on-policy-mode", true_on_policy_mode=True)
+    words = job_of(DENSE, tiny, "--kl-loss-coef 0.5 --global-batch-size 4 --lr 0").words
+    stock, ours = (
+        on_ranks(2, _rollouts, words, each, bf16=True, params_dtype=torch.bfloat16)[0].gradients for each in (None, "1")
+    )
+    assert (ours - stock).norm() < torch.finfo(torch.bfloat16).eps * stock.norm()
 
 
 def _words(tiny, models, *, ranks=2, tp=1, pp=1, cp=1, flags=""):

@@ -16,7 +16,7 @@ from tests.hosts import support
 
 cpu.enable()
 cpu.enable_megatron_lm()
-# The actor imports these for the rollout, the dashboard and sleeping, none of which happens here.
+# The actor imports these for the rollout, the dashboard and moving memory off a GPU, none of which happens here.
 support.pretend_installed("sglang", "sglang_router", "torch_memory_saver", "polars", "mooncake")
 
 from megatron.core.fusions import fused_cross_entropy
@@ -58,7 +58,6 @@ def _perturb_weights(ddp_model, optimizer, args, load_path):
 
 def _without_a_cluster():
     support.act_as_a_gpu_worker()
-    actor.monkey_patch_torch_dist = lambda: None  # it lets groups be rebuilt after sleeping
     actor.load_tokenizer = initialize._build_tokenizer = mock.MagicMock()
     actor.UpdateWeightFromDistributed = lambda *_, **__: types.SimpleNamespace(pop_metrics=dict)
     arguments.hf_validate_args = arguments.sglang_validate_args = lambda *_: None
@@ -144,4 +143,7 @@ class Trainer:
         )
 
     def train(self, number, rows):
-        return self.actor.train(number, self.split(rows))
+        """With `offload_train`, the actor then destroys its process groups, and rebuilds them for the next batch."""
+        self.actor.train(number, self.split(rows))
+        if self.args.offload_train:
+            self.actor.sleep()
