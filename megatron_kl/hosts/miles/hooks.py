@@ -56,8 +56,8 @@ class MilesHooks(shared.SharedHooks):
     source_name = f'source (from metadata["source_name"], in the column "{sources.COLUMN}")'
     keep_own_head = KEEP_OWN_HEAD
 
-    def __init__(self, args: Any) -> None:
-        super().__init__(args, placement=None if _why_not_one_policy(args) else checks.placement_of(args))
+    def _find_placement(self) -> str | None:
+        return None if _why_not_one_policy(self._args) else super()._find_placement()
 
     def _check_actor(self) -> None:
         args = self._args

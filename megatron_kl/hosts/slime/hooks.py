@@ -44,9 +44,6 @@ class SlimeHooks(SharedHooks):
     source_name = 'source or metadata["source_name"]'
     keep_own_head = KEEP_OWN_HEAD
 
-    def __init__(self, args: Any) -> None:
-        super().__init__(args, placement=checks.placement_of(args))
-
     def _check_actor(self) -> None:
         # With top-p, slime records the sets that it sampled from, and every pass is renormalised over them.
         top_k = getattr(self._args, "rollout_top_k", -1)

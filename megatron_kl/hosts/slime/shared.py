@@ -40,9 +40,6 @@ def _joined(samples: Samples, *names: str) -> Tensor | None:
 class SharedHooks(CheckpointHooks[RunState], abc.ABC):
     """Each public method wraps the function of its name. A critic's process has these hooks too, and no state.
 
-    Args:
-        placement: The host puts its KL in the "loss" or in the "reward". With None, we leave its KL alone.
-
     Attributes:
         loss_module: It names the module that has the host's `loss_function`.
         source_column: This column of a rollout batch has each sample's source, which users know as `source_name`.
@@ -53,10 +50,10 @@ class SharedHooks(CheckpointHooks[RunState], abc.ABC):
     source_name: str
     keep_own_head: Mapping[str, Callable[[Any], bool]]
 
-    def __init__(self, args: Any, *, placement: str | None) -> None:
+    def __init__(self, args: Any) -> None:
         super().__init__(checks.settings_of(args, host=self.host))
         self._args = args
-        self._placement = placement
+        self._placement = self._find_placement()
         self._fuses: bool | None = None
         self._checks_advantages = self._placement == "reward" and bool(kl_settings(self.settings))
         # The host resets its own reference at this interval, and forgets that in a resume. Our copy resets too.
@@ -75,6 +72,10 @@ class SharedHooks(CheckpointHooks[RunState], abc.ABC):
         # With a critic the role isn't known yet, and a critic's arguments differ.
         if not getattr(args, "use_critic", False):
             self._set_up_actor()
+
+    def _find_placement(self) -> str | None:
+        """Return whether the host's KL is in the "loss" or in the "reward". With None, we leave its KL alone."""
+        return checks.placement_of(self._args)
 
     @abc.abstractmethod
     def _check_actor(self) -> None:
