@@ -18,7 +18,7 @@ _FLOOR = -200.0  # of a logprob: its probability is 0, and its difference from a
 
 
 class _Gaps(NamedTuple):
-    """These gaps are between the tempered logits of the two models, weighted as in `Softmax`."""
+    """A gap is the difference of the two models' exponents at a token. They are weighted as in `Softmax`."""
 
     kl: Tensor
     sum_off_label: Tensor
@@ -43,29 +43,33 @@ def _saved_of(reference: Softmax) -> dict[str, Tensor]:
     }
 
 
-def _kl(first: Softmax, second: Softmax, *, gaps: Tensor, inverse_temperature: Tensor) -> _Gaps:
-    """KL(first || second) = E_first[gap] - (M_first - M_second) / t - (log S_first - log S_second).
+def _kl(first: Softmax, second: Softmax, *, gaps: Tensor, totals: Tensor, inverse_temperature: Tensor) -> _Gaps:
+    """KL(first || second) = E_first[gap] - log(S_first / S_second), with gap = ((x - M_first) - (r - M_second)) / t.
 
-    A gap is the difference of two logits over t. `gaps` has each shard's sum of them, by the first's weights.
+    `gaps` and `totals` are each shard's sums, from its own maxima. No logit meets one of the other model before both
+    have lost their maxima, so an offset between the two costs no digits.
     """
-    sum_off_label = ordered_sum_(weighted(first.factors, gaps), 0) * inverse_temperature
-    maxima_gap = (first.maximum - second.maximum) * inverse_temperature
+    from_row_maxima = gaps + weighted(totals, first.drops - second.drops)
+    sum_off_label = ordered_sum_(weighted(first.factors, from_row_maxima), 0) * inverse_temperature
+    at_label = ((first.target - first.maximum) - (second.target - second.maximum)) * inverse_temperature
     # Each term is as small as 1 - p where both models are near certain of the label.
-    centred_off_label = sum_off_label - weighted(first.off_label, maxima_gap)
-    centred_label = weighted(first.label_weight, first.label_exponent - second.label_exponent)
-    value = (centred_off_label + centred_label) / first.total - (first.log_total - second.log_total)
-    return _Gaps(
-        kl=value.clamp(min=0),
-        sum_off_label=sum_off_label,
-        at_label=(first.target - second.target) * inverse_temperature,
-    )
+    mean = (sum_off_label + weighted(first.label_weight, at_label)) / first.total
+    value = mean - _log_ratio_of_totals(first, second)
+    return _Gaps(kl=value.clamp(min=0), sum_off_label=sum_off_label, at_label=at_label)
+
+
+def _log_ratio_of_totals(first: Softmax, second: Softmax) -> Tensor:
+    """Return log(S_first / S_second). The difference of the two logarithms would have the rounding of their size."""
+    excess = (first.off_label - second.off_label) + (first.label_weight - second.label_weight)
+    return (excess.abs() / torch.minimum(first.total, second.total)).log1p().copysign(excess)
 
 
 def reverse_kl(policy: Softmax, stats: Named, inverse_temperature: Tensor) -> Outcome:
-    """sum p (log p - log q). With gap = (x - r) / t, its gradient for x is p (gap - E_p[gap]) / t."""
+    """sum p (log p - log q). Its gradient for x is p (gap - E_p[gap]) / t."""
     reference = _reference(stats, inverse_temperature)
-    gaps = _kl(policy, reference, gaps=stats["gap"], inverse_temperature=inverse_temperature)
+    gaps = _kl(policy, reference, gaps=stats["gap"], totals=stats["total"], inverse_temperature=inverse_temperature)
     saved = {
+        **_saved_of(reference),
         "mean_gap": (gaps.sum_off_label + weighted(policy.label_weight, gaps.at_label)) / policy.total,
         "label_gap": (policy.off_label * gaps.at_label - gaps.sum_off_label) / policy.total,
     }
@@ -75,7 +79,9 @@ def reverse_kl(policy: Softmax, stats: Named, inverse_temperature: Tensor) -> Ou
 def forward_kl(policy: Softmax, stats: Named, inverse_temperature: Tensor) -> Outcome:
     """sum q (log q - log p). Its gradient for x is (p - q) / t."""
     reference = _reference(stats, inverse_temperature)
-    gaps = _kl(reference, policy, gaps=stats["ref_gap"], inverse_temperature=inverse_temperature)
+    gaps = _kl(
+        reference, policy, gaps=stats["ref_gap"], totals=stats["ref_total"], inverse_temperature=inverse_temperature
+    )
     return gaps.kl, _saved_of(reference)
 
 

@@ -18,7 +18,8 @@ class Softmax(NamedTuple):
     target: Tensor  # the label's logit
     label_exponent: Tensor  # (target - M) / t
     label_weight: Tensor
-    shifts: Tensor  # [tp, T]: (the shard's maximum - M) / t
+    drops: Tensor  # [tp, T]: the shard's maximum - M
+    shifts: Tensor  # [tp, T]: drops / t, down to a floor
     factors: Tensor  # [tp, T]: e^shifts, which turns a shard's own weights into the row's
     off_label: Tensor  # the sum of all weights but the label's
     total: Tensor
@@ -49,7 +50,8 @@ def combine(*, maxima: Tensor, totals: Tensor, label_logits: Tensor, inverse_tem
     maximum = torch.maximum(maxima.amax(0), target)
     label_exponent = (target - maximum) * inverse_temperature
     label_weight = label_exponent.exp()
-    shifts = ((maxima - maximum) * inverse_temperature).clamp(min=_FLOOR)
+    drops = maxima - maximum
+    shifts = (drops * inverse_temperature).clamp(min=_FLOOR)
     factors = shifts.exp()
     off_label = ordered_sum_(factors * totals, 0)
     total = off_label + label_weight
@@ -58,6 +60,7 @@ def combine(*, maxima: Tensor, totals: Tensor, label_logits: Tensor, inverse_tem
         target=target,
         label_exponent=label_exponent,
         label_weight=label_weight,
+        drops=drops,
         shifts=shifts,
         factors=factors,
         off_label=off_label,

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint
 
 from megatron_kl import score_hidden, score_logits
+from megatron_kl.app.bench import formulas
 from tests.support.ranks import on_ranks
 from tests.support.scoring import BACKENDS, CPU_BACKENDS, DEVICE, Case, check_grad, outputs
 
@@ -92,9 +93,47 @@ def test_a_banned_label_and_a_nan_label(backend):
     assert torch.cat([scores.logprobs[1:], scores.entropy[1:], logits.grad[1]]).isnan().all()
 
 
+def check_offset(backend, estimator, offset, ref_offset, group=None):
+    """Adding a number to either model's logits changes nothing, so it may cost no more than in a plain log_softmax."""
+    size, rank = (1, 0) if group is None else (group.size(), group.rank())
+    logits, drift = Case((), 1).normal(2, 6, 9000)
+    ref = 3 * logits + 0.3 * drift + ref_offset
+    logits = 3 * logits + offset
+    labels = torch.cat([logits[:3].argmax(1), logits[3:].argmin(1)])
+
+    def with_gradient(function, values):
+        values = values.clone().requires_grad_()
+        kl = function(values)
+        return kl, torch.autograd.grad(kl.sum(), values)[0]
+
+    def plain(values):
+        beta = {"forward": 0, "jsd": 0.5, "full": 1}[estimator]
+        return formulas.divergence(values.log_softmax(1), ref.to(values.dtype).log_softmax(1), beta=beta)
+
+    def ours(values):
+        options = {"estimator": estimator, "tp_group": group, "backend": backend}
+        return score_logits(values, labels, ref_logits=ref.chunk(size, 1)[rank], **options).kl
+
+    right, right_grad = with_gradient(plain, logits.double())
+    rough, rough_grad = with_gradient(plain, logits)
+    kl, grad = with_gradient(ours, logits.chunk(size, 1)[rank])
+    luck = torch.finfo(torch.float32).eps  # the plain error may be below one rounding of a probability
+    assert (kl - right).abs().max() <= max((rough - right).abs().max(), luck)
+    assert (grad - right_grad.chunk(size, 1)[rank]).abs().max() <= max((rough_grad - right_grad).abs().max(), luck)
+
+
+@backends
+@pytest.mark.parametrize("estimator", ["full", "forward", "jsd"])
+def test_an_offset_between_the_two_models_logits_costs_no_digits(backend, estimator):
+    check_offset(backend, estimator, offset=0, ref_offset=100)
+    check_offset(backend, estimator, offset=-1000, ref_offset=0)
+
+
 def _two_shards():
     group = dist.group.WORLD
     for backend in CPU_BACKENDS:
+        check_offset(backend, "full", offset=0, ref_offset=100, group=group)
+        check_offset(backend, "forward", offset=100, ref_offset=0, group=group)
         check_near_certain(backend, torch.float32, 40, group)
     dtypes = (torch.float32, torch.bfloat16, torch.float16)
     for backend, dtype, ref_too in itertools.product(CPU_BACKENDS, dtypes, (False, True)):

@@ -4,7 +4,8 @@ Let x be a row of logits, r the reference's row, t the temperature, and z = (x -
 the row to those of these statistics that `Request.statistics` names. The maximum and the sums leave the label out:
 
     maximum = max x        total = sum e^z        target = x[label], or 0 on other shards
-    moment = sum e^z z     gap = sum e^z (x - r)  ref_maximum, ref_total, ref_target, ref_gap: with x and r exchanged
+    moment = sum e^z z     gap = sum e^z d, where d = (x - maximum) - (r - ref_maximum)
+    ref_maximum, ref_total, ref_target, ref_gap: with x and r exchanged
 
 `merge` takes every shard's statistics. It gives logprob, entropy and KL (see ops/softmax.py and ops/dense.py), and
 saves what `saved_names` names. The JSD then takes a second round, because M = beta q + (1 - beta) p depends on both
@@ -19,9 +20,11 @@ the KL and the normaliser log sum e^(x / t):
     dx = (g off_label_share + p (n - h (logprob + entropy)) + k term) / t      at the label
 
     term          off the label                             at the label
-    gap           p ((x - r) / t - mean_gap)                p label_gap
+    gap           p (d / t - mean_gap)                      p label_gap
     reference     p - q                                     ref_off_label_share - off_label_share
     mixture       (1 - beta) p (log(p / M) - mean_gap)      (1 - beta) p label_gap
+
+There d is from the whole rows' maxima. Taking x - r first would round it to the size of any offset between the two.
 
 A sampled estimator depends on the logprob alone, so its k folds into g, times the estimator's slope.
 
@@ -52,15 +55,10 @@ SAVED = (
     "off_label_share",  # 1 - p of the label
     "entropy",
     "slope",  # of a sampled estimator
-    "mean_gap",  # E_p[(x - r) / t], or E_p[log(p / M)]
+    "mean_gap",  # E_p[d / t], or E_p[log(p / M)]
     "label_gap",  # the label's own, less that mean
 )
-SAVED_OF_REFERENCE = (
-    "ref_maximum",
-    "ref_log_total",
-    "ref_logprob",
-    "ref_off_label_share",
-)  # where the gradient has q in it
+SAVED_OF_REFERENCE = ("ref_maximum", "ref_log_total", "ref_logprob", "ref_off_label_share")  # if it has logits
 MIXTURE = ("mixture", "ref_mixture")
 
 
@@ -73,7 +71,7 @@ def needs(request: Request) -> tuple[str, ...]:
 
 def saved_names(request: Request) -> tuple[str, ...]:
     """Return the names of the rows of `Merged.saved`."""
-    return SAVED if request.term() in (None, "gap") else SAVED + SAVED_OF_REFERENCE
+    return SAVED if request.term() is None else SAVED + SAVED_OF_REFERENCE
 
 
 def empty_stats(request: Request) -> Tensor:

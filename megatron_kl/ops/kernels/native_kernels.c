@@ -321,6 +321,7 @@ static const bool EXPONENTS_FIRST = true;
 // An online softmax of the columns so far. `moment` is in base 2.
 typedef struct {
     float maximum, target;
+    float other_maximum;  // the other model's, as `gap` has it
     double total, moment, gap;
     const int32_t *omitted;  // the next column to leave out
 } Running;
@@ -361,11 +362,18 @@ static void begin_block(
         double shift = fmax(((double)running->maximum - maximum) * scale, FLOOR);
         double factor = shift > FLOOR ? exp2(shift) : 0;
         running->moment = (running->moment + shift * running->total) * factor;
+        // No probability, no gap, even an infinite one.
+        running->gap = factor > 0 ? (running->gap + ((double)running->maximum - maximum) * running->total) * factor : 0;
         running->total *= factor;
-        running->gap = factor > 0 ? running->gap * factor : 0;  // no probability, no gap, even an infinite one
         running->maximum = maximum;
     }
     if (EXPONENTS_FIRST) exponents(z, block, length, running->maximum, scale);
+}
+
+// Moves the gap to the other model's new maximum.
+INLINE void follow(Running *running, const Running *other) {
+    running->gap += ((double)other->maximum - running->other_maximum) * running->total;
+    running->other_maximum = other->maximum;
 }
 
 // Callers pass constant flags, so each gets a loop with only what it needs.
@@ -373,7 +381,7 @@ INLINE void add_block(
     Running *running, const float *restrict z, const float *x, const float *r, Row row, int64_t begin, int length,
     float scale, bool with_moment, bool with_gap
 ) {
-    const float maximum = running->maximum;
+    const float maximum = running->maximum, other_maximum = running->other_maximum;
     const float floor = opaque_floor;
     float totals[LANES] = {0};
     float moments[LANES] = {0};
@@ -386,7 +394,7 @@ INLINE void add_block(
             totals[lane] += weight;
             if (with_moment) moments[lane] += weight * own_z;
             if (with_gap) {
-                float gap = x[i + lane] - r[i + lane];
+                float gap = (x[i + lane] - maximum) - (r[i + lane] - other_maximum);
                 gaps[lane] += weight * (weight == 0 ? 0 : gap);
             }
         }
@@ -414,12 +422,14 @@ static void row_statistics(
             Row r_row = row_of(ref_logits, shard, row);
             begin_block(&reference, ref_z, r, r_row, begin, length, label, scale);
             if (out->ref_gap) {
+                follow(&reference, &policy);
                 add_block(&reference, ref_z, r, x, r_row, begin, length, scale, false, true);
             } else {
                 add_block(&reference, ref_z, r, NULL, r_row, begin, length, scale, false, false);
             }
         }
         if (out->gap) {
+            follow(&policy, &reference);
             add_block(&policy, z, x, r, x_row, begin, length, scale, true, true);
         } else if (out->moment) {
             add_block(&policy, z, x, NULL, x_row, begin, length, scale, true, false);
@@ -524,7 +534,7 @@ INLINE void block_gradient(
     _Alignas(CACHE_LINE) float gaps[BLOCK];
     for (int i = 0; i < length; i += LANES) {
         for (int lane = 0; lane < LANES; lane++) {
-            if (term == GAP_TERM) r[i + lane] = x[i + lane] - r[i + lane];
+            if (term == GAP_TERM) r[i + lane] = (x[i + lane] - maximum) - (r[i + lane] - ref_maximum);
             x[i + lane] = exponent(x[i + lane], maximum, scale, floor);
         }
     }

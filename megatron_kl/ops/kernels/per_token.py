@@ -100,7 +100,7 @@ def normalizer(request: Request, merged: Merged) -> Tensor:
 class Coefficients(NamedTuple):
     """With z = (x - maximum) / t and z' = (r - ref_maximum) / t, the gradient off the label is
 
-        e^z (constant + by_exponent z + by_gap (x - r) + by_mixture log(p / M)) + by_reference e^z'
+        e^z (constant + by_exponent z + by_gap t (z - z') + by_mixture log(p / M)) + by_reference e^z'
 
     where log(p / q) = z - z' + log_ratio. Each is fp32 [T], or None for a term that is absent.
     """
@@ -140,11 +140,12 @@ def gradient_coefficients(request: Request, *, saved: Tensor, upstream: Upstream
         at_label = at_label - upstream.entropy * weighted(label_probability, row["logprob"] + row["entropy"])
         optional["by_exponent"] = -upstream.entropy * scale
 
+    if upstream.kl is not None and term is not None:
+        optional["ref_maximum"] = row["ref_maximum"]
     if upstream.kl is not None and term == "reference":
         constant = constant + upstream.kl
         at_label = at_label + upstream.kl * (row["ref_off_label_share"] - row["off_label_share"])
         optional["by_reference"] = -upstream.kl * inverse * (-row["ref_log_total"]).exp()
-        optional["ref_maximum"] = row["ref_maximum"]
     elif upstream.kl is not None and term is not None:
         grad_gap = upstream.kl if term == "gap" else upstream.kl * (1 - request.jsd_beta)
         constant = constant - grad_gap * row["mean_gap"]
@@ -153,7 +154,6 @@ def gradient_coefficients(request: Request, *, saved: Tensor, upstream: Upstream
             optional["by_gap"] = grad_gap * scale * inverse
         else:
             optional["by_mixture"] = grad_gap * scale
-            optional["ref_maximum"] = row["ref_maximum"]
             optional["log_ratio"] = row["ref_log_total"] - row["log_total"]
 
     return Coefficients(maximum=row["maximum"], constant=constant * scale, at_label=at_label * inverse, **optional)

@@ -66,13 +66,14 @@ def _blocks(logits: Tensor, live: Tensor) -> Iterator[_Block]:
             begin = end
 
 
-def _to_exponents(x: Tensor, *, maximum: Tensor, inverse: Tensor) -> None:
-    x.sub_(maximum[:, None]).mul_(inverse[:, None]).clamp_(min=_FLOOR)  # subtracting first keeps large logits exact
+def _to_exponents(x: Tensor, *, inverse: Tensor) -> None:
+    """`x` are logits less their row's maximum: subtracting first keeps large logits exact."""
+    x.mul_(inverse[:, None]).clamp_(min=_FLOOR)
 
 
-def _exponentiate(x: Tensor, *, maximum: Tensor, inverse: Tensor, out: Tensor) -> None:
+def _exponentiate(x: Tensor, *, inverse: Tensor, out: Tensor) -> None:
     """Turn `x` into the exponents z, and write e^z to `out`, which may be `x`. At the floor that is exactly 0."""
-    _to_exponents(x, maximum=maximum, inverse=inverse)
+    _to_exponents(x, inverse=inverse)
     torch.exp(x, out=out)  # not exp2, whose bits depend on where in a tensor an element lies
     torch.threshold_(out, math.exp(_FLOOR + 1), 0)
 
@@ -98,17 +99,19 @@ def _block_stats(
     others = {"target": labels.replace(x, -math.inf)}
     if request.omitted is not None:
         _omit(x, request.omitted)
+    others["maximum"] = x.amax(1).clamp_(min=LOWEST)
+    x.sub_(others["maximum"][:, None])
     if ref_logits is not None:
         r = _load(terms["ref_total"], ref_logits, softcap=request.ref_softcap)
         others["ref_target"] = labels.replace(r, -math.inf)
+        others["ref_maximum"] = r.amax(1).clamp_(min=LOWEST)
+        r.sub_(others["ref_maximum"][:, None])
         if "gap" in terms:
             torch.sub(x, r, out=terms["gap"])
         if "ref_gap" in terms:
             torch.sub(r, x, out=terms["ref_gap"])
-        others["ref_maximum"] = r.amax(1).clamp_(min=LOWEST)
-        _exponentiate(r, maximum=others["ref_maximum"], inverse=inverse, out=r)
-    others["maximum"] = x.amax(1).clamp_(min=LOWEST)
-    _exponentiate(x, maximum=others["maximum"], inverse=inverse, out=weights)
+        _exponentiate(r, inverse=inverse, out=r)
+    _exponentiate(x, inverse=inverse, out=weights)
     if "moment" in terms:
         x.mul_(weights)
     for gap, total in (("gap", "total"), ("ref_gap", "ref_total")):
@@ -165,8 +168,8 @@ def shard_mixture(request: Request, *, logits: Tensor, ref_logits: Tensor, saved
         _load(r, ref_logits[block.where][:, :columns], softcap=request.ref_softcap)
         records.take(labels, rows).replace(x, -math.inf)
         records.take(labels, rows).replace(r, -math.inf)
-        _exponentiate(x, maximum=row["maximum"][rows], inverse=inverse[rows], out=weights)
-        _exponentiate(r, maximum=row["ref_maximum"][rows], inverse=inverse[rows], out=ref_weights)
+        _exponentiate(x.sub_(row["maximum"][rows, None]), inverse=inverse[rows], out=weights)
+        _exponentiate(r.sub_(row["ref_maximum"][rows, None]), inverse=inverse[rows], out=ref_weights)
         log_ratio = x.sub_(r).add_((row["ref_log_total"] - row["log_total"])[rows, None])
         gap = log_over_mixture(log_ratio, beta=request.jsd_beta)
         weights.mul_(gap)
@@ -187,27 +190,26 @@ def block_gradient(
 ) -> Tensor:
     """Return the fp32 gradient of a block of logits [rows, columns], in one of the three blocks of `scratch`."""
     x, weights, r = scratch
-    _load(x, logits, softcap=request.softcap)
-    if ref_logits is not None:
-        _load(r, ref_logits, softcap=request.ref_softcap)
+    _load(x, logits, softcap=request.softcap).sub_(coefficients.maximum[:, None])
+    if ref_logits is not None and coefficients.ref_maximum is not None:
+        _load(r, ref_logits, softcap=request.ref_softcap).sub_(coefficients.ref_maximum[:, None])
     if coefficients.by_gap is not None:
         torch.sub(x, r, out=r)
-    _exponentiate(x, maximum=coefficients.maximum, inverse=inverse, out=weights)
+    _exponentiate(x, inverse=inverse, out=weights)
 
     factor = coefficients.constant[:, None]
     if coefficients.by_gap is not None:
         factor = r.masked_fill_(weights == 0, 0).mul_(coefficients.by_gap[:, None]).add_(factor)
     if coefficients.by_mixture is not None:
-        assert coefficients.ref_maximum is not None and coefficients.log_ratio is not None
-        _to_exponents(r, maximum=coefficients.ref_maximum, inverse=inverse)
+        assert coefficients.log_ratio is not None
+        _to_exponents(r, inverse=inverse)
         log_ratio = torch.sub(x, r, out=r).add_(coefficients.log_ratio[:, None])
         factor = log_over_mixture(log_ratio, beta=request.jsd_beta).mul_(coefficients.by_mixture[:, None]).add_(factor)
     if coefficients.by_exponent is not None:
         factor = x.mul_(coefficients.by_exponent[:, None]).add_(factor)
     grad = weights.mul_(factor)
     if coefficients.by_reference is not None:
-        assert coefficients.ref_maximum is not None
-        _exponentiate(r, maximum=coefficients.ref_maximum, inverse=inverse, out=r)
+        _exponentiate(r, inverse=inverse, out=r)
         grad.add_(r.mul_(coefficients.by_reference[:, None]))
 
     labels.replace(grad, coefficients.at_label[:, None])

@@ -122,6 +122,7 @@ def _stats_step(
 ):  # fmt: skip
     """Take in one block. `label` is the column to leave out, or None where the block can't hold it."""
     m, s, u, ref_m, ref_s, w = state
+    old_m, old_s, _old_u, old_ref_m, old_ref_s, _old_w = state
     x = _load(x_row, columns, softcap, X_STRIDE, WIDTH, VALID, WHOLE)
     if label is not None:
         x = tl.where(columns == label, float("-inf"), x)
@@ -132,9 +133,11 @@ def _stats_step(
             r = tl.where(columns == label, float("-inf"), r)
         ref_m, ref_s, ref_shift, _, ref_e = _absorb(r, ref_m, ref_s, scale)
         if TERM == "gap":
-            w = _rescale(w, tl.exp2(shift)) + _lane_sum(_rescale(x - r, e))
+            w = _moved_gap(w, old_s, old_m - m, old_ref_m - ref_m, shift)
+            w += _lane_sum(_rescale((x - m[None, :, None]) - (r - ref_m[None, :, None]), e))
         if TERM == "reference":
-            w = _rescale(w, tl.exp2(ref_shift)) + _lane_sum(_rescale(r - x, ref_e))
+            w = _moved_gap(w, old_ref_s, old_ref_m - ref_m, old_m - m, ref_shift)
+            w += _lane_sum(_rescale((r - ref_m[None, :, None]) - (x - m[None, :, None]), ref_e))
     return m, s, u, ref_m, ref_s, w
 
 
@@ -170,6 +173,12 @@ def _omitting_step(
 def _rescale(x, probability):
     """Return x * probability, where no probability means no contribution, even from an infinite x."""
     return tl.where(probability == 0, 0.0, x * probability)
+
+
+@triton.jit
+def _moved_gap(gap, total, drop, other_drop, shift):
+    """Move a sum of gaps to both models' new maxima. A drop is the old maximum less the new one."""
+    return _rescale(gap + _rescale(drop - other_drop, total), tl.exp2(shift))
 
 
 @triton.jit
@@ -272,9 +281,11 @@ def stats_kernel(
         tl.store(out + _index(NAMES, "ref_total") * rows, ref_total)
         tl.store(out + _index(NAMES, "ref_target") * rows, _capped(ref_target.to(tl.float32), ref_softcap))
     if TERM == "gap":
-        tl.store(out + _index(NAMES, "gap") * rows, tl.sum(_rescale(w, tl.exp2(shift)), 0))
+        gaps = _moved_gap(w, s, m - maximum, ref_m - ref_maximum, shift)
+        tl.store(out + _index(NAMES, "gap") * rows, tl.sum(gaps, 0))
     if TERM == "reference":
-        tl.store(out + _index(NAMES, "ref_gap") * rows, tl.sum(_rescale(w, tl.exp2(ref_shift)), 0))
+        gaps = _moved_gap(w, ref_s, ref_m - ref_maximum, m - maximum, ref_shift)
+        tl.store(out + _index(NAMES, "ref_gap") * rows, tl.sum(gaps, 0))
 
 
 @triton.jit
@@ -321,26 +332,29 @@ def _log1p(x):
 
 @triton.jit
 def _softmax(maxima, totals, label_logits, inverse):
-    """As `softmax.combine`, return M, the label's logit and exponent, the base-2 shifts, `off_label` and log S."""
+    """As `softmax.combine`, return M, the label's logit and exponent, drops, base-2 shifts, `off_label` and log S."""
     target = tl.sum(label_logits, 0)
     maximum = tl.maximum(tl.max(maxima, 0), target)
     label_exponent = (target - maximum) * inverse
     shift, off_label = _shift_to(maximum, maxima, totals, inverse * LOG2_E)
     log_total = tl.where(label_exponent == 0, _log1p(off_label), tl.log(off_label + tl.exp(label_exponent)))
-    return maximum, target, label_exponent, shift, off_label, log_total
+    return maximum, target, label_exponent, maxima - maximum, shift, off_label, log_total
 
 
 @triton.jit
-def _kl(first, second, gaps, inverse):
-    """As `dense._kl`, return the KL between two results of `_softmax`, and the gap off the label."""
-    maximum, _, label_exponent, shift, off_label, log_total = first
-    other_maximum, _, other_label_exponent, _, _, other_log_total = second
+def _kl(first, second, gaps, totals, inverse):
+    """As `dense._kl`, return the KL between two results of `_softmax`, and the gaps off the label and at it."""
+    maximum, target, label_exponent, drops, shift, off_label, _ = first
+    other_maximum, other_target, other_label_exponent, other_drops, _, other_off_label, _ = second
     label_weight = tl.exp(label_exponent)
-    gap_off_label = tl.sum(_rescale(gaps, tl.exp2(shift)), 0) * inverse
-    centred_off_label = gap_off_label - _rescale((maximum - other_maximum) * inverse, off_label)
-    centred_label = _rescale(label_exponent - other_label_exponent, label_weight)
-    kl = (centred_off_label + centred_label) / (off_label + label_weight) - (log_total - other_log_total)
-    return _at_least(kl, 0.0), gap_off_label
+    other_label_weight = tl.exp(other_label_exponent)
+    total = off_label + label_weight
+    gap_off_label = tl.sum(_moved_gap(gaps, totals, drops, other_drops, shift), 0) * inverse
+    gap_at_label = ((target - maximum) - (other_target - other_maximum)) * inverse
+    excess = (off_label - other_off_label) + (label_weight - other_label_weight)
+    log_ratio = _log1p(tl.abs(excess) / tl.minimum(total, other_off_label + other_label_weight))
+    kl = (gap_off_label + _rescale(gap_at_label, label_weight)) / total - tl.where(excess < 0, -log_ratio, log_ratio)
+    return _at_least(kl, 0.0), gap_off_label, gap_at_label
 
 
 @triton.jit
@@ -377,7 +391,7 @@ def merge_kernel(
         tl.load(first + _index(NAMES, "target") * rows, mask=there, other=0.0),
         inverse,
     )
-    maximum, target, label_exponent, shift, off_label, log_total = policy
+    maximum, _target, label_exponent, _drops, shift, off_label, log_total = policy
     label_weight = tl.exp(label_exponent)
     total = off_label + label_weight
     logprobs = label_exponent - log_total
@@ -395,29 +409,26 @@ def merge_kernel(
     label_gap = zero
     saved = saved_out + row
     if TERM != "":
+        ref_totals = tl.load(first + _index(NAMES, "ref_total") * rows, mask=there, other=0.0)
         reference = _softmax(
             tl.load(first + _index(NAMES, "ref_maximum") * rows, mask=there, other=LOWEST),
-            tl.load(first + _index(NAMES, "ref_total") * rows, mask=there, other=0.0),
+            ref_totals,
             tl.load(first + _index(NAMES, "ref_target") * rows, mask=there, other=0.0),
             inverse,
         )
-        ref_maximum, ref_target, ref_label_exponent, _, ref_off_label, ref_log_total = reference
+        ref_maximum, _ref_target, ref_label_exponent, _ref_drops, _ref_shift, ref_off_label, ref_log_total = reference
+        _save(saved, rows, live, "ref_maximum", ref_maximum)
+        _save(saved, rows, live, "ref_log_total", ref_log_total)
+        _save(saved, rows, live, "ref_logprob", ref_label_exponent - ref_log_total)
+        _save(saved, rows, live, "ref_off_label_share", ref_off_label / (ref_off_label + tl.exp(ref_label_exponent)))
         if TERM == "gap":
             gaps = tl.load(first + _index(NAMES, "gap") * rows, mask=there, other=0.0)
-            kl, gap_off_label = _kl(policy, reference, gaps, inverse)
-            gap_at_label = (target - ref_target) * inverse
+            kl, gap_off_label, gap_at_label = _kl(policy, reference, gaps, totals, inverse)
             mean_gap = (gap_off_label + _rescale(gap_at_label, label_weight)) / total
             label_gap = (off_label * gap_at_label - gap_off_label) / total
-        else:
-            _save(saved, rows, live, "ref_maximum", ref_maximum)
-            _save(saved, rows, live, "ref_log_total", ref_log_total)
-            _save(saved, rows, live, "ref_logprob", ref_label_exponent - ref_log_total)
-            _save(
-                saved, rows, live, "ref_off_label_share", ref_off_label / (ref_off_label + tl.exp(ref_label_exponent))
-            )
         if TERM == "reference":
             gaps = tl.load(first + _index(NAMES, "ref_gap") * rows, mask=there, other=0.0)
-            kl, _gap_off_label = _kl(reference, policy, gaps, inverse)
+            kl, _gap_off_label, _gap_at_label = _kl(reference, policy, gaps, ref_totals, inverse)
     elif ref_logprobs is not None:
         log_ratio = zero
         if old_logprobs is not None:
@@ -563,11 +574,12 @@ def _block_grad(
     if grad_kl is not None and TERM != "":
         k = tl.load(grad_kl + row * kl_stride)
         ref = _load(r_row, columns, ref_softcap, R_STRIDE, R_WIDTH, VALID, WHOLE)
+        ref_maximum = _saved(mine, saved_stride, "ref_maximum")
         if TERM == "gap":
-            grad += k * _rescale((logits - ref) * inverse - _saved(mine, saved_stride, "mean_gap"), p)
+            gap = ((logits - maximum) - (ref - ref_maximum)) * inverse
+            grad += k * _rescale(gap - _saved(mine, saved_stride, "mean_gap"), p)
             at_label += k * _rescale(_saved(mine, saved_stride, "label_gap"), tl.exp(logprob))
         else:
-            ref_maximum = _saved(mine, saved_stride, "ref_maximum")
             log2_q = _log2_probability(ref, ref_maximum, _saved(mine, saved_stride, "ref_log_total"), inverse)
         if TERM == "reference":
             grad += k * (p - tl.exp2(log2_q))
