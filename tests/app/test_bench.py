@@ -12,8 +12,8 @@ import torch
 
 from megatron_kl._support import patched
 from megatron_kl.app import bench, cli, job
-from megatron_kl.app.bench import accuracy, formulas, id_sets, logits_peers, machine, meters, plots
-from megatron_kl.app.bench.problem import Problem, cases
+from megatron_kl.app.bench import formulas, id_sets, logits_peers, machine, meters, plots
+from megatron_kl.app.bench.problem import cases
 from megatron_kl.app.options import BenchOptions
 from tests.support.commands import arguments
 from tests.support.ranks import OLD_MEGATRON, ROOT, on_ranks, run, torchrun_command
@@ -42,6 +42,7 @@ def results(tmp_path, monkeypatch):
 
 
 def assert_accurate(row, *, backward=True):
+    assert row["correct"], row
     assert (row["entropy_error"] is not None) == row["entropy"], row
     assert (row["grad_error"] is not None) == backward, row
     assert (row["top_error"] is not None) == ("with its top" in row["name"]), row
@@ -213,24 +214,6 @@ def test_the_formulas_give_known_values():
         outputs = formula(logits, torch.tensor([2]), ref_logits, entropy=True)
         assert torch.cat(outputs.differentiable).tolist() == pytest.approx([-1.203973, 1.279854, 0.725529], abs=2e-6)
     assert formulas.sampled_kl("low_var_kl", torch.tensor(-9.0), torch.tensor(-1.0)) == 10
-
-
-@pytest.mark.usefixtures("results")
-def test_each_error_is_that_of_its_own_output():
-    options = BenchOptions(**TINY, estimator="full")
-    problem = Problem(options, cases(options, ranks=1)[0])
-    right = formulas.by_definition(problem.operands[0], problem.labels, problem.ref_logits, entropy=True)
-    wrong = formulas.Outputs(logprobs=right.logprobs + 1, entropy=right.entropy - 2, kl=right.kl + 3)
-    errors = accuracy.errors(problem, wrong, grad=torch.zeros_like(problem.operands[0]))
-    assert errors == pytest.approx({"logprob_error": 1, "entropy_error": 2, "kl_error": 3, "grad_error": 1}, rel=1e-5)
-    at_the_end = torch.arange(len(right.logprobs)) == problem.live_rows - 1
-    errors = accuracy.errors(problem, formulas.Outputs(logprobs=right.logprobs + at_the_end), grad=None)
-    assert errors == pytest.approx({"logprob_error": 1}, rel=1e-5)
-
-    best, ids = problem.operands[0].log_softmax(1).topk(3)
-    for top_ids, top_logprobs, is_right in [(ids, best, True), (ids, best + 1, False), (ids.flip(1), best, False)]:
-        top = formulas.Outputs(top_ids=top_ids, top_logprobs=top_logprobs)
-        assert (accuracy.errors(problem, top, grad=None)["top_error"] < ROUNDING) == is_right
 
 
 @pytest.mark.parametrize(

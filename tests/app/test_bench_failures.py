@@ -55,8 +55,8 @@ def _fault():
 def _peers_fail(stem):
     turns = []
     watch = measure.PeerSupervision(barred={"barred": "it crashed"}, announce=turns.append)
-    # The first three calls are for the errors, the memory and the counts.
-    bench._PEERS["logits"] = [peer("late", 5, _run_out_of_memory), peer("barred"), peer("sound")]
+    # The first five calls are for the errors, the memory and the counts.
+    bench._PEERS["logits"] = [peer("late", 7, _run_out_of_memory), peer("barred"), peer("sound")]
     (table,) = _tables(watch, only=None, entropy=False, rounds=3)
     assert table["skipped"]["barred"] == "it crashed"
     assert table["skipped"]["late"].startswith("it failed: OutOfMemoryError('no room') at test_bench_failures.py:")
@@ -64,7 +64,7 @@ def _peers_fail(stem):
     assert table["rows"][-1]["name"] == "sound"
     assert turns == ["late", None, "sound", None] * 3 + ["sound", None]
 
-    bench._PEERS["logits"] = [peer("faulty", 5, _fault), peer("sound")]
+    bench._PEERS["logits"] = [peer("faulty", 7, _fault), peer("sound")]
     with pytest.raises(RuntimeError, match="faulty left the GPU unusable"):
         _tables(watch, only=None, entropy=False, tokens=(4, 8), output=str(stem))
     assert turns[-1] == "faulty"

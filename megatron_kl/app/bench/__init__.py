@@ -1,4 +1,4 @@
-"""Time the ops beside the installed peers, or a whole step with and without the KL, in one run."""
+"""Time the ops beside the installed peers and a user's own, or a whole step with and without the KL, in one run."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -17,6 +17,8 @@ from megatron_kl.app.bench import (
     ours,
     output,
     plots,
+    trial,
+    users,
     verl_modules,
 )
 from megatron_kl.app.bench.contenders import Contender
@@ -28,17 +30,27 @@ _PEERS = {"logits": logits_peers.PEERS, "hidden": hidden_peers.PEERS}
 
 
 def _contenders(options: BenchOptions, case: Case) -> list[Contender]:
-    """Return the contenders with entropy and then those without, each led by ours."""
+    """Return ours and the peers."""
     peers = distillation_peers.peers(case) if case.distils else _PEERS[case.op]
     wanted = [peer for peer in peers if options.entropy or not peer.entropy]
-    contenders = [*ours.contenders(options, case), *wanted]
-    return sorted(contenders, key=lambda contender: not contender.entropy)
+    return [*ours.contenders(options, case), *wanted]
+
+
+def _table(
+    problem: Problem, functions: dict[str, users.UsersFunction], supervision: measure.PeerSupervision
+) -> display.Table:
+    entered = {spec: users.contender(spec, function, problem) for spec, function in functions.items()}
+    failures = {contender.name: why for spec, contender in entered.items() if (why := trial.failure(spec, problem))}
+    supervision = dataclasses.replace(supervision, barred={**supervision.barred, **failures})
+    return measure.compare(problem, [*_contenders(problem.options, problem.case), *entered.values()], supervision)
 
 
 def _tables_of_ops(options: BenchOptions, supervision: measure.PeerSupervision | None) -> Iterator[display.Table]:
+    with groups.failing_together(dist.group.WORLD):
+        functions = users.load(options.functions)
     with verl_modules.alone():
         for case in cases(options, ranks=dist.get_world_size()):
-            yield measure.compare(Problem(options, case), _contenders(options, case), supervision)
+            yield _table(Problem(options, case), functions, supervision or measure.PeerSupervision())
 
 
 def _tables_of_steps(options: BenchOptions) -> Iterator[display.Table]:
@@ -54,7 +66,7 @@ def _versions(options: BenchOptions) -> dict[str, str | None]:
         packages |= {"megatron.core", "transformer_engine"}
     else:
         case = cases(options, ranks=dist.get_world_size())[0]  # the cases differ only in sizes, dtype and passes
-        packages |= {contender.package for contender in _contenders(options, case)}
+        packages |= {contender.package for contender in _contenders(options, case) if contender.package}
     return {package: machine.version(package) for package in sorted(packages)}
 
 

@@ -3,12 +3,33 @@
 import dataclasses
 import os
 from collections.abc import Callable
-from typing import Literal
+from typing import Any, Literal, NamedTuple
+
+from torch import Tensor
 
 from megatron_kl.app.bench.formulas import Outputs
 from megatron_kl.app.bench.problem import Problem
 
 Function = Callable[..., Outputs]
+
+
+class Inputs(NamedTuple):
+    """These are one run's own inputs. The gradients are taken by the `leaves`."""
+
+    leaves: list[Tensor]
+    arguments: list[Tensor]
+    keywords: dict[str, Any]
+
+
+class Results(NamedTuple):
+    outputs: Outputs
+    grads: tuple[Tensor | None, ...]  # by each operand
+
+
+def _operands(problem: Problem) -> Inputs:
+    """Copy them, because many contenders overwrite theirs."""
+    leaves = [operand.clone().requires_grad_(problem.case.backward) for operand in problem.operands]
+    return Inputs(leaves=leaves, arguments=leaves, keywords={})
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -18,8 +39,9 @@ class Contender:
     Attributes:
         build: Imports the real package, and returns a function of the problem's operands. Where that gives no KL,
             the sampled estimator is added in plain torch, and timed with it.
-        package: The module whose version is recorded.
-        entropy: Whether it computes the entropy too.
+        inputs: Makes that function's arguments for one run.
+        package: The module whose version is recorded. A user's contender has none.
+        entropy: Whether it computes the entropy too. Of a user's contender, only its results tell.
         kl: The KL that it can give: "k3" alone, any "sampled" estimator, the "exact" KL alone, or "any".
         plain: Whether it is the yardstick, which gives the logprob over the whole vocabulary and no KL.
         needs: "triton" is a GPU, or Triton's interpreter for a rehearsal.
@@ -30,7 +52,8 @@ class Contender:
 
     name: str
     build: Callable[[Problem], Function]
-    package: str
+    inputs: Callable[[Problem], Inputs] = _operands
+    package: str | None
     entropy: bool
     kl: Literal["k3", "sampled", "exact", "any"] = "sampled"
     plain: bool = False

@@ -36,7 +36,8 @@ def _step_cells(row: Row) -> dict[str, str]:
 
 def _cells(table: Table, row: Row) -> dict[str, str]:
     cells = {
-        "Contender": row["name"],
+        "Contender": row["name"].replace("|", r"\|"),
+        "Correct": {True: "yes", False: "WRONG", None: "-"}[row["correct"]],
         "Entropy": "yes" if row["entropy"] else "no",
         "Median ms (10%-90%)": _times(row),
         "Time / ours": _cell(row["time_ratio"], ".2f"),
@@ -73,9 +74,10 @@ def as_text(table: Table, caption: str) -> str:
     copy = f"copy bandwidth {table['copy_bandwidth'] / 1e9:.0f} GB/s"
     in_place = f"in place {table['inplace_bandwidth'] / 1e9:.0f} GB/s"
     skipped = [f"Skipped {name}: {why}" for name, why in table["skipped"].items()]
+    wrong = [f"WRONG {row['name']}: {'; '.join(row['faults'])}" for row in table["rows"] if row["faults"]]
     heading = [table["title"], f"{caption}, {copy}, {in_place}"]
     grid = _grid([_cells(table, row) for row in table["rows"]])
-    return "\n".join([*heading, "", *grid, "", *table["notes"], *skipped, ""])
+    return "\n".join([*heading, "", *grid, "", *wrong, *table["notes"], *skipped, ""])
 
 
 def step_as_text(table: Table, caption: str) -> str:

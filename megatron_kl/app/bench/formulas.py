@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+OUTPUT_NAMES = ("logprobs", "entropy", "kl")  # in the order of `Outputs.differentiable`
 _LOW_VAR_CAP = 10
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import re
 import traceback
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -14,12 +13,10 @@ import torch
 from torch import Tensor
 
 from megatron_kl.app.bench import accuracy, machine, meters
-from megatron_kl.app.bench.contenders import Contender, Function
-from megatron_kl.app.bench.formulas import Outputs, with_kl
+from megatron_kl.app.bench.contenders import Contender, Function, Inputs, Results
+from megatron_kl.app.bench.formulas import with_kl
 from megatron_kl.app.bench.problem import Problem
-
-# The outputs, and the first input's gradient.
-Results = tuple[Outputs, Tensor | None]
+from megatron_kl.distributed import groups
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -45,36 +42,43 @@ class _Entry:
     samples: list[float] = dataclasses.field(default_factory=list)
 
 
-def _call(problem: Problem, contender: Contender, function: Function, inputs: list[Tensor]) -> Results:
+def _call(problem: Problem, contender: Contender, function: Function, inputs: Inputs, upstream: Tensor) -> Results:
     """Every output gets a per-token upstream gradient, unless the contender has taken its loss itself."""
     with torch.set_grad_enabled(problem.case.backward):
-        outputs = function(*inputs)
-        if not contender.plain:
+        outputs = function(*inputs.arguments, **inputs.keywords)
+        is_well_formed = outputs.logprobs is not None and outputs.logprobs.shape == problem.labels.shape
+        if is_well_formed and problem.case.beta is None and not contender.plain:
             outputs = with_kl(outputs, problem.case.estimator, problem.ref_logprobs)
     if outputs.loss is not None and problem.case.backward:
-        return outputs, torch.autograd.grad(outputs.loss, inputs)[0]
+        return Results(outputs, torch.autograd.grad(outputs.loss, inputs.leaves))
     roots = []
     root_grads = []
-    for output, upstream in zip(outputs.differentiable, problem.upstream, strict=True):
-        if output is not None and output.requires_grad:
+    for output, weights in zip(outputs.differentiable, upstream, strict=True):
+        if output is not None and output.requires_grad and problem.case.backward:
             roots.append(output)
-            root_grads.append(upstream.to(output.dtype))
+            # One of another shape is marked as wrong, and still timed.
+            root_grads.append(weights.to(output.dtype) if output.shape == weights.shape else torch.ones_like(output))
     if not roots:
-        return outputs, None
-    return outputs, torch.autograd.grad(roots, inputs, grad_outputs=root_grads)[0]
+        return Results(outputs, (None,) * len(inputs.leaves))
+    return Results(outputs, torch.autograd.grad(roots, inputs.leaves, grad_outputs=root_grads, allow_unused=True))
 
 
-def _work(problem: Problem, contender: Contender, function: Function) -> Callable[[], Results]:
+def prepared(problem: Problem, contender: Contender, function: Function) -> Callable[[], Results]:
     """Prepare one run on fresh copies of the inputs, which are made now and so aren't measured."""
-    inputs = problem.inputs()
+
+    def on_copies() -> Callable[[], Results]:
+        upstream = problem.upstream.clone()  # a backward pass may overwrite that too
+        return functools.partial(_call, problem, contender, function, contender.inputs(problem), upstream)
+
+    work = on_copies()
     if not contender.graph:
-        return functools.partial(_call, problem, contender, function, inputs)
-    _call(problem, contender, function, problem.inputs())  # compiles the kernels
+        return work
+    on_copies()()  # compiles the kernels
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        results = _call(problem, contender, function, inputs)
+        results = work()
 
-    def replay(_: object = inputs) -> Results:  # the graph reads `inputs`, so they must live on
+    def replay(_: object = work) -> Results:  # the graph reads its inputs, so they must live on
         graph.replay()
         return results
 
@@ -84,18 +88,26 @@ def _work(problem: Problem, contender: Contender, function: Function) -> Callabl
 def _first_run(problem: Problem, contender: Contender) -> _Entry:
     """Warm up, check against float64, and take all that isn't a time."""
     function = contender.build(problem)
-    outputs, grad = _work(problem, contender, function)()
-    measurements: dict[str, Any] = dict.fromkeys(accuracy.ERRORS)
-    if contender.checked:
-        measurements.update(accuracy.errors(problem, outputs, grad, plain=contender.plain))
-    del outputs, grad
-    peak = meters.peak_bytes(_work(problem, contender, function))
+
+    def run() -> Results:
+        with groups.failing_together(problem.group):
+            return prepared(problem, contender, function)()
+
+    outputs = run().outputs
+    if contender.package is None:
+        contender = dataclasses.replace(contender, entropy=outputs.entropy is not None)
+    measurements = accuracy.check(problem, contender, form=outputs, run=run)
+    del outputs
+    with groups.failing_together(problem.group):
+        peak = meters.peak_bytes(prepared(problem, contender, function))
+        counts = meters.count_operations(prepared(problem, contender, function))
     measurements["peak_bytes"] = None if contender.graph else peak  # a graph's memory is taken when it is captured
-    measurements["collectives"], measurements["launches"] = meters.count_operations(_work(problem, contender, function))
+    measurements["collectives"], measurements["launches"] = counts
     return _Entry(contender=contender, function=function, measurements=measurements)
 
 
-def _reason(error: Exception) -> str:
+def reason(error: Exception) -> str:
+    """Say in one line why a contender has failed."""
     if isinstance(error, ModuleNotFoundError) and error.name:
         return f"{error.name} is not installed"
     origin = traceback.extract_tb(error.__traceback__)[-1]  # a bare assertion says nothing else
@@ -123,7 +135,7 @@ def _guarded(
     try:
         yield
     except Exception as error:
-        skipped[contender.name] = _reason(error)
+        skipped[contender.name] = reason(error)
     _check_device(problem.device, contender)
     supervision.announce(None)
 
@@ -135,7 +147,7 @@ def _warm_up(
     entries = []
     skipped = {}
     for contender in contenders:
-        if not contender.ours and not re.search(problem.options.only or "", contender.name):
+        if contender.package is not None and not (contender.ours or problem.options.wants_peer(contender.name)):
             continue
         if reason_to_skip := supervision.barred.get(contender.name) or contender.reason_to_skip(problem):
             skipped[contender.name] = reason_to_skip
@@ -158,20 +170,21 @@ def _take_samples(
             with _guarded(problem, entry.contender, supervision=supervision, skipped=skipped):
                 if problem.device.type == "cpu":
                     # A virtual machine hands idle memory back to its host, and the first to need it again would pay.
-                    _work(problem, entry.contender, entry.function)()
-                entry.samples.append(meters.milliseconds(_work(problem, entry.contender, entry.function)))
+                    with groups.failing_together(problem.group):
+                        prepared(problem, entry.contender, entry.function)()
+                entry.samples.append(meters.milliseconds(prepared(problem, entry.contender, entry.function)))
         entries = [entry for entry in entries if len(entry.samples) > number]
     return entries
 
 
 def _rows(problem: Problem, entries: list[_Entry], copy_bandwidth: float) -> list[dict[str, Any]]:
     rows = []
-    baselines: dict[bool, float] = {}  # the first median with entropy, and the first without
-    for entry in entries:
+    ours = [entry for entry in entries if entry.contender.ours]
+    for entry in sorted(entries, key=lambda entry: not entry.contender.entropy):
         contender = entry.contender
         times = meters.summary(entry.samples)
         median = times["median_ms"]
-        baseline = baselines.setdefault(contender.entropy, median)
+        baseline = next((other for other in ours if other.contender.entropy == contender.entropy), ours[0])
         share = None
         # The yardstick and keep sets move less than the passes that are counted.
         if problem.case.op == "logits" and not contender.plain and problem.keep is None:
@@ -181,9 +194,9 @@ def _rows(problem: Problem, entries: list[_Entry], copy_bandwidth: float) -> lis
             "entropy": contender.entropy,
             "backend": contender.backend,
             "package": contender.package,
-            "version": machine.version(contender.package),
+            "version": contender.package and machine.version(contender.package),
             **times,
-            "time_ratio": median / baseline,
+            "time_ratio": median / meters.summary(baseline.samples)["median_ms"],
             "bandwidth_share": share,
             **entry.measurements,
         }
@@ -191,13 +204,10 @@ def _rows(problem: Problem, entries: list[_Entry], copy_bandwidth: float) -> lis
     return rows
 
 
-def compare(
-    problem: Problem, contenders: list[Contender], supervision: PeerSupervision | None = None
-) -> dict[str, Any]:
+def compare(problem: Problem, contenders: list[Contender], supervision: PeerSupervision) -> dict[str, Any]:
     """Return the problem's table, as it goes into the JSON."""
     # A function that was compiled for another case would turn to dynamic shapes, and after a few to eager mode.
     torch.compiler.reset()
-    supervision = supervision or PeerSupervision()
     entries, skipped = _warm_up(problem, contenders, supervision)
     entries = _take_samples(problem, entries, supervision=supervision, skipped=skipped)
     bandwidths = machine.bandwidths(problem.device)

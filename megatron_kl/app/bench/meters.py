@@ -20,22 +20,28 @@ def milliseconds(work: Callable[[], object]) -> float:
     """Return the slowest rank's time."""
     device = groups.device_for(dist.group.WORLD)
     groups.all_reduce(torch.zeros((), device=device), dist.group.WORLD)  # the ranks start together
-    if device.type == "cuda":
-        begin = torch.cuda.Event(enable_timing=True)
-        end = torch.cuda.Event(enable_timing=True)
-        torch.cuda.synchronize()
-        torch.cuda._sleep(2_000_000)  # as in training, the host queues work while the device is still busy
-        begin.record()
-        work()
-        end.record()
-        end.synchronize()
-        elapsed = begin.elapsed_time(end)
-    else:
-        start = time.perf_counter()
-        work()
-        elapsed = 1000 * (time.perf_counter() - start)
+    with groups.failing_together(dist.group.WORLD):
+        elapsed = _on_gpu(work) if device.type == "cuda" else _on_cpu(work)
     slowest = groups.all_reduce(torch.tensor(elapsed, device=device), dist.group.WORLD, op=dist.ReduceOp.MAX)
     return slowest.item()
+
+
+def _on_gpu(work: Callable[[], object]) -> float:
+    begin = torch.cuda.Event(enable_timing=True)
+    end = torch.cuda.Event(enable_timing=True)
+    torch.cuda.synchronize()
+    torch.cuda._sleep(2_000_000)  # as in training, the host queues work while the device is still busy
+    begin.record()
+    work()
+    end.record()
+    end.synchronize()
+    return begin.elapsed_time(end)
+
+
+def _on_cpu(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return 1000 * (time.perf_counter() - start)
 
 
 def summary(samples: list[float]) -> dict[str, Any]:

@@ -40,18 +40,18 @@ def _reference(problem: Problem) -> dict[str, Any]:
     return {"ref_hidden": ref_hidden, "ref_weight": ref_weight}
 
 
-def _request(problem: Problem) -> dict[str, Any]:
+def request(problem: Problem) -> dict[str, Any]:
     """Return the keywords that ask for more than the plain logprob."""
-    request = {"estimator": problem.case.estimator, **_reference(problem)}
+    keywords = {"estimator": problem.case.estimator, **_reference(problem)}
     if problem.case.jsd_beta is not None:
-        request["jsd_beta"] = problem.case.jsd_beta
+        keywords["jsd_beta"] = problem.case.jsd_beta
     if problem.keep is not None:
-        request["keep_ids"] = problem.keep.ids
-        request["keep_offsets"] = problem.keep.offsets
-    return request
+        keywords["keep_ids"] = problem.keep.ids
+        keywords["keep_offsets"] = problem.keep.offsets
+    return keywords
 
 
-def _outputs(scores: Scores) -> Outputs:
+def outputs_of(scores: Scores) -> Outputs:
     return Outputs(
         logprobs=scores.logprobs,
         entropy=scores.entropy,
@@ -65,25 +65,25 @@ def _build(problem: Problem, *, plain: bool = False, **settings: Any) -> Functio
     op: Any = score_hidden if problem.case.op == "hidden" else score_logits
 
     def run(*operands: Tensor) -> Outputs:
-        request = {} if plain else _request(problem)
-        scores = op(*operands, problem.labels, mask=problem.mask, tp_group=problem.group, **request, **settings)
-        return _outputs(scores)
+        asked = {} if plain else request(problem)
+        scores = op(*operands, problem.labels, mask=problem.mask, tp_group=problem.group, **asked, **settings)
+        return outputs_of(scores)
 
     return run
 
 
 def _weighted_sum(scores: Scores, *upstream: Tensor) -> Tensor:
     """This loss gives each score the upstream gradient that the other contenders' scores get."""
-    pairs = zip(_outputs(scores).differentiable, upstream, strict=True)
+    pairs = zip(outputs_of(scores).differentiable, upstream, strict=True)
     return functools.reduce(torch.add, [values * weights for values, weights in pairs if values is not None])
 
 
 def _build_with_loss(problem: Problem, **settings: Any) -> Function:
     def run(hidden: Tensor, weight: Tensor) -> Outputs:
-        keywords = {"mask": problem.mask, "tp_group": problem.group, **_request(problem), **settings}
+        keywords = {"mask": problem.mask, "tp_group": problem.group, **request(problem), **settings}
         upstream = problem.upstream.unbind()
         loss, scores = loss_from_hidden(hidden, weight, problem.labels, _weighted_sum, upstream, **keywords)
-        return _outputs(scores)._replace(loss=loss)
+        return outputs_of(scores)._replace(loss=loss)
 
     return run
 

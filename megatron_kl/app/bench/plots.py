@@ -13,8 +13,9 @@ from megatron_kl.app.options import BENCH_SIZES
 
 _MIB = 2**20
 _OUR_COLOURS = ("tab:blue", "navy", "tab:cyan", "slateblue", "teal", "lightsteelblue")
-_PEER_COLOURS = ("tab:orange", "tab:green", "tab:red", "tab:purple", "tab:brown", "tab:pink", "tab:gray", "tab:olive")
+_PEER_COLOURS = ("tab:orange", "tab:green", "gold", "tab:purple", "tab:brown", "tab:pink", "tab:gray", "tab:olive")
 _PEER_MARKERS = "s^vD<>P"
+_WRONG_COLOUR = "red"
 
 
 def draw(tables: list[Table], caption: str) -> Any:
@@ -40,19 +41,29 @@ def _is_ours(row: Row) -> bool:
     return row["backend"] is not None
 
 
+def _is_wrong(row: Row) -> bool:
+    return row.get("correct") is False
+
+
+def _marked(label: str, *, is_wrong: bool) -> str:
+    return f"WRONG: {label}" if is_wrong else label
+
+
 def _draw_bars(figure: Any, tables: list[Table]) -> None:
     figure.set_size_inches(11, 4 * len(tables))
     panels = figure.subplots(nrows=len(tables), ncols=2, sharey="row", squeeze=False)
     for table, (times, memory) in zip(tables, panels, strict=True):
         rows = table["rows"][::-1]
-        labels = [_label(row) for row in rows]
-        colours = ["tab:blue" if _is_ours(row) else "0.65" for row in rows]
+        places = range(len(rows))
+        colours = [_WRONG_COLOUR if _is_wrong(row) else "tab:blue" if _is_ours(row) else "0.65" for row in rows]
         below = [row["median_ms"] - row["p10_ms"] for row in rows]
         above = [row["p90_ms"] - row["median_ms"] for row in rows]
-        times.barh(labels, [row["median_ms"] for row in rows], xerr=[below, above], color=colours)
+        times.barh(places, [row["median_ms"] for row in rows], xerr=[below, above], color=colours)
+        labels = [_marked(_label(row), is_wrong=_is_wrong(row)) for row in rows]
+        times.set_yticks(places, labels=labels, parse_math=False)
         times.set_title(table["title"], loc="left", fontsize=9)
         times.set_xlabel("ms")
-        memory.barh(labels, [(row["peak_bytes"] or 0) / _MIB for row in rows], color=colours)
+        memory.barh(places, [(row["peak_bytes"] or 0) / _MIB for row in rows], color=colours)
         memory.set_xlabel("extra MiB")
 
 
@@ -104,15 +115,22 @@ def _draw_sweep(strip: Any, tables: list[Table], swept: str, styles: dict[str, d
     panels = [_TIME, _SHARE, _MEMORY] if tables[0]["op"] == "logits" else [_TIME, _MEMORY]
     sizes = [table[swept] for table in tables]
     all_axes = strip.subplots(ncols=len(panels))
+    wrong = {(_label(row), table[swept]) for table in tables for row in table["rows"] if _is_wrong(row)}
+    handles = {}
     for panel, axes in zip(panels, all_axes, strict=True):
         for label, points in _lines(tables, swept, panel).items():
-            axes.plot(list(points), list(points.values()), label=label, markersize=4, **styles[label])
+            (handles[label],) = axes.plot(list(points), list(points.values()), markersize=4, **styles[label])
+            if crossed := {size: value for size, value in points.items() if (label, size) in wrong}:
+                axes.scatter(list(crossed), list(crossed.values()), s=80, marker="x", color=_WRONG_COLOUR, zorder=3)
         axes.set_xscale("log", base=2)
         axes.set_xticks(sizes, labels=[str(size) for size in sizes])
         axes.set(xlabel=swept, ylabel=panel.label, yscale=panel.scale)
         axes.grid(alpha=0.3)
-    handles, labels = all_axes[0].get_legend_handles_labels()
-    all_axes[-1].legend(handles, labels, loc="upper left", bbox_to_anchor=(1.02, 1), fontsize=8, handlelength=3.5)
+    # The labels come afterwards, because a legend may leave out those that begin with an underscore.
+    placing = {"loc": "upper left", "bbox_to_anchor": (1.02, 1)}
+    legend = all_axes[-1].legend(handles.values(), ["?"] * len(handles), fontsize=8, handlelength=3.5, **placing)
+    for text, label in zip(legend.get_texts(), handles, strict=True):
+        text.set(text=_marked(label, is_wrong=any((label, size) in wrong for size in sizes)), parse_math=False)
 
 
 def _lines(tables: list[Table], swept: str, panel: _Panel) -> dict[str, dict[int, float]]:

@@ -189,10 +189,6 @@ class Problem:
         expected_log_sum_exp = math.log(case.vocab) + _LOGIT_SPREAD**2 / 2
         self.ref_logprobs = self._label_logits() - expected_log_sum_exp + noise
 
-    def inputs(self) -> list[Tensor]:
-        """Return copies of the operands, because many contenders overwrite theirs."""
-        return [operand.clone().requires_grad_(self.case.backward) for operand in self.operands]
-
     def _draw_id_sets(self) -> None:
         case = self.case
         self.ref_top: id_sets.TopK | None = None

@@ -13,6 +13,7 @@ BENCH_SIZES = ("tokens", "vocab", "hidden")
 _OP_DEFAULTS = {"tokens": 1024, "vocab": 151936, "hidden": 4096, "dtypes": "bf16", "estimator": "k3"}
 _STEP_DEFAULTS = {"tokens": 128, "vocab": 4096, "hidden": 256, "layers": 2, "estimator": "k3+"}
 _ONLY_FOR_OPS = ("passes", "only", "cuda_graph", "jsd_beta", "ref_top_k", "rest", "keep_size", "top_k", "entropy")
+_NAMES_A_FUNCTION = re.compile(r"\.py(:|$)|/|:\w+$")
 STEP_HEAD_SIZE = 64
 
 
@@ -43,7 +44,9 @@ class BenchOptions:
     )
     passes: Literal["train", "forward", "both"] = option("train", "train is forward and backward")
     masked: float = option(0.0, "the share of rows that are masked")
-    only: str | None = option(None, "a regular expression for the peers to run")
+    only: list[str] | None = option(
+        None, "a regular expression for the peers to run, or your own contender as file.py:function; one flag for each"
+    )
     rounds: int = option(5, "timed rounds, after one to warm up")
     cuda_graph: bool = option(False, "also replay score_logits as a CUDA graph")
     output: str | None = option(None, "write OUTPUT.json and OUTPUT.png")
@@ -57,6 +60,8 @@ class BenchOptions:
     entropy: bool = option(True, "run the rows that compute the entropy too")
 
     def __post_init__(self) -> None:
+        if isinstance(self.only, str):
+            object.__setattr__(self, "only", [self.only])
         for name, default in (_STEP_DEFAULTS if self.op == "step" else _OP_DEFAULTS).items():
             if getattr(self, name) is None:
                 object.__setattr__(self, name, default)
@@ -73,6 +78,18 @@ class BenchOptions:
     @property
     def backends(self) -> list[str]:
         return [name.strip() for name in self.backend.split(",")]
+
+    @property
+    def functions(self) -> list[str]:
+        """Return the user's own contenders."""
+        return [entry for entry in self.only or [] if _NAMES_A_FUNCTION.search(entry)]
+
+    @property
+    def _patterns(self) -> list[str]:
+        return [entry for entry in self.only or [""] if entry not in self.functions]
+
+    def wants_peer(self, name: str) -> bool:
+        return any(re.search(pattern, name) for pattern in self._patterns)
 
     def check(self) -> None:
         """The names of the estimator and the back ends are left to the ops, which need torch."""
@@ -103,8 +120,10 @@ class BenchOptions:
         _check_distinct("backend", self.backends)
         if not 0 <= self.masked < 1:
             raise ValueError(f"--masked must be at least 0 and below 1, got {self.masked}")
+        _check_distinct("only", self.functions)
         try:
-            re.compile(self.only or "")
+            for pattern in self._patterns:
+                re.compile(pattern)
         except re.error as error:
             raise ValueError(f"--only is no regular expression: {error}") from None
 
