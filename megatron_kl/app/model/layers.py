@@ -83,10 +83,13 @@ class CausalAttention(torch.nn.Module):
         return self._sdpa(query.flip(0), key, value, mask=diagonals.unfold(0, len(key), 1)).flip(0)
 
     def _sdpa(self, query: Tensor, key: Tensor, value: Tensor, *, mask: Tensor | None) -> Tensor:
+        query, key, value = (x.permute(1, 2, 0, 3) for x in (query, key, value))
         dropout = self.config.attention_dropout if self.training else 0.0
         with tensor_parallel.get_cuda_rng_tracker().fork() if dropout else contextlib.nullcontext():
             context = F.scaled_dot_product_attention(
-                *(x.permute(1, 2, 0, 3) for x in (query, key, value)),
+                query,
+                key,
+                value,
                 attn_mask=mask,
                 dropout_p=dropout,
                 is_causal=mask is None,
