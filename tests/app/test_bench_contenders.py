@@ -55,6 +55,10 @@ def test_honest_rounding_is_not_wrong(op):
     assert not faults("in_bf16", op=op, dtypes="fp32")
 
 
+def test_nor_is_it_with_a_real_vocabulary_where_bf16_rounds_logprobs_most():
+    assert not faults("by_own_logsumexp", dtypes="bf16", tokens=10, vocab=151936, masked=0)
+
+
 @pytest.mark.parametrize(
     ("op", "name", "fault"),
     [

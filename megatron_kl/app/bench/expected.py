@@ -64,9 +64,11 @@ def _divergence(problem: Problem, log_p: Tensor, rows: list[int], *, beta: float
 def term_sizes(problem: Problem, log_p: Tensor, rows: list[int], *, index: int) -> Tensor:
     """Return the size of the terms that may cancel in each entry of a gradient: p, or 1 at an id that is picked out."""
     sizes = log_p.exp()
-    if index == 0 or (index == 2 and problem.case.beta is None):
+    if index == 1:
+        sizes *= 1 - (sizes * log_p).sum(1, keepdim=True) / 4  # p log p cancels against p times the entropy
+    elif index == 0 or problem.case.beta is None:
         sizes.scatter_(1, problem.labels[rows, None], 1.0)
-    elif index == 2 and problem.ref_top is not None:
+    elif problem.ref_top is not None:
         sizes.scatter_(1, problem.ref_top.ids[rows], 1.0)
     return sizes
 
