@@ -40,6 +40,7 @@ class Rollout:
     ref_top: TopLogprobs | None = None
     ref_top_temperature: float = 1.0
     ref_top_tokenizer: str | None = None  # its fingerprint
+    ref_end_ids: tuple[int, ...] = ()  # the reference's end-of-sequence tokens
     truncated: bool | None = None  # whether the response hit the length limit, if the file says
     fields: dict[str, Any] = dataclasses.field(default_factory=dict, compare=False)
 
@@ -127,6 +128,7 @@ def _rollout(record: Record, vocab_size: int | None, options: ReadOptions, measu
         ref_top=ref_top,
         ref_top_temperature=stated[0] if stated else 1.0,
         ref_top_tokenizer=record.get("ref_top_tokenizer"),
+        ref_end_ids=tuple(record.token_ids("ref_end_ids")) if "ref_end_ids" in record else (),
         truncated=None if truncated is None else bool(truncated),
         fields=record.raw,
     )

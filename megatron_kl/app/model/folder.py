@@ -3,6 +3,7 @@
 import functools
 import re
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -118,9 +119,9 @@ class ModelFiles:
             tokens.update(entry if isinstance(entry, list) else [entry])
         return tokens - {None}
 
-    def learn_stop_tokens(self, teacher: "ModelFiles", *, vocab_size: int) -> None:
+    def learn_stop_tokens(self, teachers: Iterable[int], *, vocab_size: int) -> None:
         """A student learns to end where its teacher does, so it stops at the tokens of both."""
         own = self.stop_tokens()
-        taught = {token for token in teacher.stop_tokens() if token < vocab_size}
+        taught = {token for token in teachers if token < vocab_size}
         if not taught <= own:
             self.learnt_stop_tokens = own | taught

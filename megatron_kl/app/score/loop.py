@@ -98,7 +98,7 @@ def _score_batch(batch: list[Rollout], pair: MegatronPair | TransformersPair, op
 
 def _about_scores(options: ScoreOptions, model: ModelFiles, other: ModelFiles) -> dict[str, Any]:
     """Return what `train` needs to know before it takes a line's logprobs for its reference."""
-    about: dict[str, Any] = {"temperature": options.temperature}
+    about: dict[str, Any] = {"temperature": options.temperature, "ref_end_ids": sorted(other.stop_tokens())}
     if options.ref_top_k and (tokenizer := tokenizer_fingerprint(model) or tokenizer_fingerprint(other)):
         about["ref_top_tokenizer"] = tokenizer
     return about

@@ -55,6 +55,9 @@ class FileSource:
                 "that probability. `score --ref-top-k` stores more of the teacher."
             )
             self._rollouts = list(map(with_own_tokens_as_top, self._rollouts))
+        if reference and options.kl_coef != 0:
+            ends = {token for rollout in self._rollouts for token in rollout.ref_end_ids}
+            model.learn_stop_tokens(ends, vocab_size=vocab_size)
         self.fields = ["loss_mask"]
         if self._has_logprobs():
             self.fields.append("sampler_logprobs")

@@ -119,7 +119,7 @@ def train(options: TrainOptions) -> None:
             model, reference = _models(options)
             vocab_size = shared_vocab_size(model, reference)
             if reference is not None and options.kl_coef != 0:
-                model.learn_stop_tokens(reference, vocab_size=vocab_size)
+                model.learn_stop_tokens(reference.stop_tokens(), vocab_size=vocab_size)
             source, options = _data(options, model, vocab_size)
             check_same_meaning(model, reference, source.texts())
             precomputed = is_precomputed(source.fields)

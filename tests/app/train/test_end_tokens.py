@@ -13,8 +13,8 @@ TEACHERS = list(range(50, 70))
 
 
 def _runs(runs):
-    for options in runs:
-        execute("train", **options)
+    for command, options in runs:
+        execute(command, **options)
 
 
 def test_a_student_stops_at_its_teachers_end_tokens_too_and_is_exported_with_both(tiny, tmp_path):
@@ -30,7 +30,16 @@ def test_a_student_stops_at_its_teachers_end_tokens_too_and_is_exported_with_bot
     taught = {**given, "output": tmp_path / "taught"}
     watched = {**given, "output": tmp_path / "watched", "reward": f"{tmp_path}/reward.py:score", "group_size": 4}
     watched.update(steps=1, kl_coef=0, kl_log_always=True, save_interval=0)
-    on_ranks(1, _runs, [{**taught, "steps": 1}, {**taught, "steps": 2, "resume": True}, watched])
+    scoring = {"model": given["model"], "ref_model": given["ref_model"], "output": tmp_path / "scores.jsonl"}
+    from_file = {"model": given["model"], "rollouts": scoring["output"], "output": tmp_path / "from_file"}
+    runs = [
+        ("train", {**taught, "steps": 1}),
+        ("train", {**taught, "steps": 2, "resume": True}),
+        ("train", watched),
+        ("score", {**scoring, "rollouts": tmp_path / "taught" / "rollouts.jsonl", "ref_top_k": 4}),
+        ("train", {**from_file, "steps": 1, "batch_size": 16, "save_interval": 0}),
+    ]
+    on_ranks(1, _runs, runs)
 
     rows = read_jsonl(tmp_path / "taught" / "rollouts.jsonl")
     for step in (rows[:16], rows[16:]):
@@ -39,7 +48,8 @@ def test_a_student_stops_at_its_teachers_end_tokens_too_and_is_exported_with_bot
         assert last.intersection(STUDENTS)
         assert last.intersection(TEACHERS)
     for kind in (transformers.AutoConfig, transformers.GenerationConfig):
-        assert kind.from_pretrained(tmp_path / "taught" / "hf").eos_token_id == STUDENTS + TEACHERS
+        for run in ("taught", "from_file"):
+            assert kind.from_pretrained(tmp_path / run / "hf").eos_token_id == STUDENTS + TEACHERS
 
     # A reference that is only logged teaches nothing.
     rows = read_jsonl(tmp_path / "watched" / "rollouts.jsonl")
