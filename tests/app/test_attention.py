@@ -20,7 +20,8 @@ def _attend(group, boundaries, operands):
     size, rank = (1, 0) if group is None else (group.size(), group.rank())
     offsets = torch.tensor(boundaries)
     _, mine = zigzag_positions(offsets, len(operands[0]) // size, size, rank)
-    attention = CausalAttention(None, pg_collection=types.SimpleNamespace(cp=group)).eval()
+    config = types.SimpleNamespace(window_size=None)
+    attention = CausalAttention(config, pg_collection=types.SimpleNamespace(cp=group)).eval()
     pack = PackedSeqParams(qkv_format="thd", cu_seqlens_q=offsets, cu_seqlens_kv=offsets)
     return mine, attention(*(x[mine] for x in operands), None, packed_seq_params=pack)[:, 0]
 
