@@ -96,6 +96,25 @@ def test_what_cannot_act_is_refused_at_start_up(tiny, tmp_path):
     on_ranks(1, _refusals, oracle.Models.of(tiny), domains)
 
 
+def test_the_conversion_adds_each_source_and_keeps_the_jobs_own_rewards_and_batch_size(monkeypatch):
+    host = types.SimpleNamespace(load_function=str.upper, convert_samples_to_train_data=lambda *_, **passed: passed)
+    for name in ("miles.utils.misc", "miles.ray.rollout.train_data_conversion"):
+        monkeypatch.setitem(sys.modules, name, host)
+    args = argparse.Namespace(
+        multi_lora=False, custom_reward_post_process_path="own", use_dynamic_global_batch_size=True
+    )
+    samples = [types.SimpleNamespace(metadata=each) for each in ({"source_name": "math"}, {}, None)]
+    assert miles.with_sources(args, samples) == {
+        "prompt": ["math", "unknown", "unknown"],
+        "metadata": {"dynamic_global_batch_size": 3},
+        "custom_convert_samples_to_train_data_func": None,
+        "custom_reward_post_process_func": "OWN",
+    }
+    args.multi_lora = True
+    with pytest.raises(ValueError, match="can't serve multi-LoRA"):
+        miles.with_sources(args, samples)
+
+
 def test_rows_follow_the_hosts_slices_also_past_an_empty_response():
     def get_responses(logits, *, unconcat_tokens):
         first, empty, last = unconcat_tokens

@@ -10,6 +10,8 @@ _CONVERSION = "megatron_kl.hosts.miles.with_sources"
 
 def with_sources(args: Any, samples: Sequence[Any]) -> dict[str, Any]:
     """Add the sources to miles's own conversion. Name this in --custom-convert-samples-to-train-data-path."""
+    if args.multi_lora:
+        raise ValueError(f"{_CONVERSION} can't serve multi-LoRA: miles doesn't tell it which adapters are to step")
     path = args.custom_reward_post_process_path
     post_process = importlib.import_module("miles.utils.misc").load_function(path) if path else None
     # miles has already trimmed the samples to such a batch.
