@@ -4,6 +4,7 @@ import itertools
 import json
 
 import pytest
+import tokenizers
 
 from megatron_kl.app.conversations import Encoder
 from megatron_kl.data.records import Record
@@ -83,8 +84,32 @@ def test_each_turn_follows_its_own_prompt_where_the_template_drops_earlier_think
     for chat in (row, TURNS, CALLS):
         ours = [token for each in encode(qwen, chat) for token in itertools.compress(each.ids, each.scored)]
         assert ours == list(itertools.compress(*trls("qwen3", IM_END, chat)))
-    quiet = {"messages": [user("a"), assistant("1")], "chat_template_kwargs": {"enable_thinking": False}}
-    assert marked(qwen, quiet) == [f"{start}<think>\n\n</think>\n\n«1{IM_END}»"]
+    for off in ({"chat_template_kwargs": {"enable_thinking": False}}, {"enable_thinking": False}):
+        quiet = {"messages": [user("a"), assistant("1")], **off}
+        assert marked(qwen, quiet) == [f"{start}<think>\n\n</think>\n\n«1{IM_END}»"]
+
+
+def test_only_the_thinking_that_is_learnt_has_to_be_written():
+    qwen = byte_tokenizer(trl_template("qwen3"), end=IM_END)
+    last = assistant("2", reasoning_content="y")
+    expected = marked(qwen, {"prompt": [user("a"), assistant("1"), user("c")], "completion": [last]})
+    for earlier in (assistant("<think>x</think>1"), assistant("1", reasoning_content="x")):
+        twice = {**last, "reasoning": "y"}  # as vLLM answers
+        assert marked(qwen, {"prompt": [user("a"), earlier, user("c")], "completion": [twice]}) == expected
+
+
+def test_a_row_that_passed_does_not_vouch_for_thinking_in_another_field(smol):
+    encoder = Encoder(smol)
+    encoder.encode(Record("f", {"messages": [user("a"), assistant("<think>x</think>1")]}))
+    with pytest.raises(ValueError, match="leaves out the thinking"):
+        encoder.encode(Record("f", {"messages": [user("a"), assistant("1", thinking="x")]}))
+
+
+def test_a_header_that_swallows_the_answers_first_spaces_is_not_scored():
+    phi = byte_tokenizer(trl_template("phi4_mini"), end="<|end|>")
+    phi.add_tokens([tokenizers.AddedToken("<|assistant|>", rstrip=True, special=True)], special_tokens=True)
+    phi.backend_tokenizer.post_processor = tokenizers.processors.ByteLevel(trim_offsets=False)  # as Phi's own
+    assert marked(phi, {"messages": [user("a"), assistant("\n c")]}) == ["<|user|>a<|end|><|assistant|>«c<|end|>»"]
 
 
 def test_every_way_to_score_only_the_last_turn(smol):
@@ -122,6 +147,8 @@ def test_text_has_one_opening_and_one_end(around):
     for prompt, completion in itertools.product(("a", "<s>a"), (" c ", " c </s>")):
         assert marked(tokenizer, {"prompt": prompt, "completion": completion}) == ["<s>a« c </s>»"]
     assert marked(tokenizer, {"prompt": "a ", "completion": "b"}) == ["<s>a« b</s>»"]  # one token spans both
+    for data in ('[{"value": 3}]', '[{"from": "Oslo", "to": "Rome"}]'):  # which start as a serialized chat does
+        assert marked(tokenizer, {"prompt": "a", "completion": data}) == [f"<s>a«{data}</s>»"]
     assert marked(tokenizer, {"prompt": "a ", "completion": "c"}) == ["<s>a «c</s>»"]
 
 
@@ -139,9 +166,18 @@ def test_other_columns_can_be_named(smol):
     row = {"question": "2+2", "answer": "4"}
     named = marked(smol, row, prompt_column="question", completion_column="answer", as_chat=True)
     assert named == marked(smol, {"prompt": "2+2", "messages": [user("2+2"), assistant("4")]})
+    assert named == marked(smol, {"prompt": "2+2", "completion": 4}, as_chat=True)
+    both = {"prompt": "x", "completion": "y", "messages": [user("2+2"), assistant("4")]}
+    assert named == marked(smol, both, prompt_column="messages")
+    preferred = {"conversations": [user("2+2")], "chosen": {"from": "gpt", "value": "4"}}
+    assert named == marked(smol, preferred, completion_column="chosen")
     alpaca = {"instruction": "Add", "input": "2+2", "output": "4"}
     columns = {"prompt_column": "instruction+input", "completion_column": "output"}
     assert marked(smol, alpaca, **columns) == [f"<s>Add\n\n2+2«4{IM_END}»"]
+    for name, value in {"history": [["Hi", "Hello"]], "system": "Be brief."}.items():
+        with pytest.raises(ValueError, match=f"{name} would be left out"):
+            encode(smol, alpaca | {name: value}, **columns)
+    assert marked(smol, alpaca | {"history": "[]", "system": ""}, **columns) == marked(smol, alpaca, **columns)
     with pytest.raises(ValueError, match="the field inputs is missing"):
         encode(smol, alpaca, **columns | {"prompt_column": "instruction+inputs"})
 
@@ -165,6 +201,8 @@ PAIR = [user("a"), assistant("b")]
         ("smollm2", {"prompt": "a", "completion": ""}, "completion is missing or empty"),
         ("smollm2", {"prompt": "a", "completion": "\ud83d"}, "surrogate"),
         ("smollm2", {"prompt": PAIR, "completion": "c"}, "prompt ends with the assistant's turn"),
+        ("smollm2", {"prompt": "a", "completion": PAIR}, "completion doesn't start with the assistant's turn"),
+        ("smollm2", {"messages": [*PAIR, user("c")], "chosen": "d", "rejected": "e"}, "--answer-column chosen"),
         ("smollm2", {"text": "a"}, "found neither messages nor a prompt"),
         ("smollm2", CALLS, "tools out"),
         ("smollm2", {"messages": CALLS["messages"]}, "leaves out tool call 1 of message 2"),

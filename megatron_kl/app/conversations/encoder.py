@@ -67,6 +67,7 @@ class Encoder:
         self.end_tokens: set[int] = set()
         self._tokenizer = tokenizer
         self._stops = [token for token in (tokenizer.eos_token_id, *sorted(stop_tokens)) if token is not None]
+        self._swallows_spaces = {index for index, token in tokenizer.added_tokens_decoder.items() if token.rstrip}
         self._has_template_arguments = bool(template_arguments)
         self._template = Template(tokenizer, self._stops, template_arguments or {})
         self._prompt_column = prompt_column
@@ -120,7 +121,9 @@ class Encoder:
             opening = []
         starts = [start for start, _ in passage.spans]
         scored = [0] * len(opening)
-        for start, end in (encoded["offset_mapping"][index] for index in places):
+        for token, (start, end) in zip(own, (encoded["offset_mapping"][index] for index in places), strict=True):
+            if token in self._swallows_spaces:  # as Phi's header does, which those don't make the assistant's
+                end = start + len(passage.text[start:end].rstrip())
             span = bisect.bisect_left(starts, end) - 1  # the last that starts before the token ends
             # A tokenizer may trim a token of spaces to no width, at its end.
             scored.append(int(span >= 0 and min(start, end - 1) < passage.spans[span][1]))

@@ -6,10 +6,11 @@ from megatron_kl.data import chats
 from megatron_kl.data.chats import Messages
 from megatron_kl.data.columns import check_whole, is_blank
 from megatron_kl.data.prompts import joined
-from megatron_kl.data.records import Record, as_bit, as_number, normal_key
+from megatron_kl.data.records import Record, as_bit, as_number, normal_key, texts
 
 _CHAT_COLUMNS = ("messages", "conversations", "conversation")
 COLUMNS = (*_CHAT_COLUMNS, "prompt", "completion")
+_ANSWER_COLUMNS = ("chosen", "response", "output", "answer", "target")
 # With these, OpenAI, Axolotl, ms-swift, LLaMA-Factory and slime say whether a turn is scored.
 _TURN_FLAGS = ("weight", "train", "training", "loss", "loss_scale", "loss_weight", "step_loss_mask")
 _ROW_WEIGHTS = ("weight", "sample_weight", "loss_scale")
@@ -47,15 +48,21 @@ def read_row(
     if not named and "prompt" not in record.fields:
         raise record.error(
             f"found neither messages nor a prompt and a completion among {', '.join(map(str, record.raw))}. Name the "
-            "columns with --prompt-column and --answer-column."
+            "columns, as in Alpaca's --prompt-column instruction+input --answer-column output. --chat puts them "
+            "through the chat template."
         )
     name = named[0] if named else "prompt"
     prompt = _cell(record, name)
     row: Chat | Completion
-    if named and isinstance(prompt, list) and not has_completion:
-        row = _chat(record, prompt)
+    chat = _chat(record, prompt) if named and isinstance(prompt, list) and not completion_column else None
+    is_answered = chat is not None and chat.messages[-1]["role"] == "assistant"
+    if chat is not None and (not has_completion or (prompt_column and is_answered)):
+        row = chat
+        if not is_answered and (answers := [each for each in _ANSWER_COLUMNS if not is_blank(record.get(each))]):
+            raise record.error(f"{name} ends unanswered: pass --answer-column {answers[0]}, or remove that column")
     else:
         row = _pair(record, prompt, _cell(record, completion_name), as_chat=as_chat)
+    _check_has_context(record, row.messages if isinstance(row, Chat) else row.prompt)
     if not prompt_column:
         used = [normal_key(completion_name), "tools", "functions"]
         check_whole(record, row.messages if isinstance(row, Chat) else list(row), chosen=[name], used=used)
@@ -75,7 +82,14 @@ def _cell(record: Record, name: str) -> str | list[Any]:
             "--answer-column name other columns."
         )
     if chats.is_serialized(value):
-        return Record(record.where, {name: value}).items(name)
+        items = Record(record.where, {name: value}).items(name)
+        first = Record(record.where, items[0])
+        if "role" in first or ("from" in first and "value" in first):  # other JSON is text to be learnt
+            return items
+    if isinstance(value, dict):  # one message
+        return [value]
+    if type(value) is int:
+        return str(value)
     if not isinstance(value, str | list):
         raise record.error(f"{name} must be text or a list of messages, got {value!r:.60}")
     return value
@@ -90,6 +104,11 @@ def _pair(record: Record, prompt: str | list[Any], completion: str | list[Any], 
     if before[-1]["role"] == "assistant":
         raise record.error("the prompt ends with the assistant's turn: move that text into the completion")
     messages, scored = _chat(record, [*asked, *answered])
+    if messages[len(before)]["role"] in ("user", "system"):
+        raise record.error(
+            "the completion doesn't start with the assistant's turn. If it is the whole chat, name it with "
+            "--prompt-column alone."
+        )
     return Chat(messages, [False] * len(before) + scored[len(before) :])
 
 
@@ -109,6 +128,16 @@ def _is_scored(turn: Record) -> bool:
         if bit and role != "assistant":
             raise turn.error(f"a {role}'s turn has {name} 1, but only the assistant's turns are scored")
     return role == "assistant" and all(bits.values())
+
+
+def _check_has_context(record: Record, prompt: Messages | str) -> None:
+    """Alpaca's rows have these beside the columns that a user names, and their answers depend on them."""
+    whole = " ".join(texts(prompt))
+    if any(first not in whole for first in texts(record.decoded("history"))[:1]):
+        raise record.error("the row's history would be left out: put its turns into messages, or remove the column")
+    for name in chats.SYSTEM_COLUMNS:
+        if isinstance(prompt, str) and any(text not in whole for text in texts(record.get(name))):
+            raise record.error(f"the row's {name} would be left out: pass --chat, or join it with + in --prompt-column")
 
 
 def _check_is_example(record: Record) -> None:

@@ -16,11 +16,11 @@ from megatron_kl._support import warn_once
 from megatron_kl.app.conversations.rows import Chat
 from megatron_kl.data import chats
 from megatron_kl.data.chats import Messages
-from megatron_kl.data.records import Fields, Record
+from megatron_kl.data.records import Fields, Record, as_bit
 
 # The other parameters of apply_chat_template steer the call itself, so a file or a flag may not set them.
 _TEMPLATE_PARAMETERS = ("tools", "documents")
-_TEXT_FIELDS = ("content", "reasoning_content", "reasoning", "thinking")
+_THINKING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 _MARKS = re.compile(r"\{%-?\s*generation\s*-?%\}")
 _ANOTHER = "Put a template that is made for training into the model's folder, as chat_template.jinja."
 
@@ -34,7 +34,12 @@ class Passage(NamedTuple):
 
 def template_arguments(row: Record, tokenizer: Any, defaults: Fields) -> Fields:
     """Return the template's variables for this row, and refuse those that it would pass over."""
-    arguments = {**defaults, **chats.template_arguments(row)}
+    thinks = as_bit(row.get("enable_thinking"))  # verl's column
+    arguments = {
+        **defaults,
+        **({} if thinks is None else {"enable_thinking": bool(thinks)}),
+        **chats.template_arguments(row),
+    }
     if not arguments:
         return arguments
     parameters = inspect.signature(tokenizer.apply_chat_template).parameters
@@ -70,7 +75,7 @@ class Template:
         That is one text, unless the template rewrites a turn when others follow, as Qwen3's drops the thinking.
         """
         if not self._tokenizer.chat_template:
-            raise row.error("chat messages need a chat template, and the model has none")
+            raise row.error(f"chat messages need a chat template, and the model has none. {_ANOTHER}")
         if chat.scored[0]:
             raise row.error("the chat starts with the assistant's turn, which nothing asks for: give that weight 0")
         arguments = template_arguments(row, self._tokenizer, self._defaults)
@@ -113,8 +118,8 @@ class Template:
             **arguments,
         )
         marked = itertools.compress(encoded["offset_mapping"], encoded["assistant_masks"])
-        # A token's last character, since a token of spaces may be trimmed to no width.
-        return next((last - 1 for _, last in marked if start < last <= end), start)
+        # A token of spaces may be trimmed to no width, at its end.
+        return next((max(start, min(first, last - 1)) for first, last in marked if start < last <= end), start)
 
     def _turn_length(self, row: Record, prompt: str, turn: str, message: Fields) -> int:
         """Return the characters up to the end of the first stop token that isn't the message's own text."""
@@ -135,27 +140,35 @@ class Template:
     def _check_is_complete(self, row: Record, messages: Messages, arguments: Fields, *, start: int) -> None:
         """Templates pass over roles and fields that they don't know. So mark those from `start` on, and look."""
         fresh = copy.deepcopy(messages[start:])
-        marks = dict(mark for index, message in enumerate(fresh, start) for mark in _mark(message, index))
-        shape = (repr({**arguments, "tools": bool(arguments.get("tools"))}), *marks.values())
+        marks = [mark for index, message in enumerate(fresh, start) for mark in _mark(message, index)]
+        marks += _mark_thinking(fresh[-1], len(messages) - 1)  # a template may drop that of earlier turns
+        shape = (repr({**arguments, "tools": bool(arguments.get("tools"))}), *itertools.chain(*marks))
         if shape in self._complete:
             return
         text = self._render(row, [*messages[:start], *fresh], arguments)
-        for mark, name in marks.items():
+        for mark, name in marks:
             if mark not in text:
                 raise row.error(f"the chat template leaves out {name}. Remove that, or use a template that writes it.")
         self._complete.add(shape)
 
 
 def _mark(message: Fields, index: int) -> Iterator[tuple[str, str]]:
-    """Add a mark to each part of `message`, and yield it with that part's name."""
+    """Add a mark to the text and the calls of `message`, and yield each with that part's name."""
     whose = f"of message {index + 1}, whose role is {message['role']!r:.40}"
-    for name in _TEXT_FIELDS:
-        if isinstance(message.get(name), str) and message[name].strip():
-            message[name] += f"mark_{index}_{name}_end"
-            yield f"mark_{index}_{name}_end", f"the {name} {whose}"
-    if message["role"] == "assistant" and re.search(r"(?<!<think>)(?<=\S)\s*</think>", message.get("content") or ""):
-        message["content"] = message["content"].replace("</think>", f"mark_{index}_think_end</think>", 1)
-        yield f"mark_{index}_think_end", f"the thinking {whose}"
+    if message["content"].strip():
+        message["content"] += f"mark_{index}_content_end"
+        yield f"mark_{index}_content_end", f"the content {whose}"
     for number, call in enumerate(message.get("tool_calls") or []):
         call["function"]["name"] = f"mark_{index}_call_{number}_end"
         yield f"mark_{index}_call_{number}_end", f"tool call {number + 1} {whose}"
+
+
+def _mark_thinking(message: Fields, index: int) -> Iterator[tuple[str, str]]:
+    """The fields share a mark, since engines give the same thinking under several names."""
+    for name in _THINKING_FIELDS:
+        if isinstance(message.get(name), str) and message[name].strip():
+            message[name] += "mark_field_end"
+            yield "mark_field_end", f"the {name} of message {index + 1}"
+    if re.search(r"(?<!<think>)(?<=\S)\s*</think>", message["content"]):
+        message["content"] = message["content"].replace("</think>", "mark_think_end</think>", 1)
+        yield "mark_think_end", f"the thinking of message {index + 1}"

@@ -26,6 +26,7 @@ from megatron_kl.distributed import groups
 from megatron_kl.mcore.hf.export import export, side_files
 from megatron_kl.mcore.model.chunks import Chunks
 from megatron_kl.mcore.step.checks import check_settings
+from megatron_kl.ops.divergences import is_dense
 from megatron_kl.ops.kernels.registry import choose_backend
 
 
@@ -62,6 +63,11 @@ def _data(options: TrainOptions, model: ModelFiles, vocab_size: int) -> tuple[So
         source = FileSource(options, model, vocab_size)
         options = source.resolved_options()
     check_settings(options)
+    if options.sft is not None and not is_dense(options.kl_estimator):
+        raise ValueError(
+            f"--kl-estimator {options.kl_estimator} is a KL only on tokens that the policy sampled, and those of --sft "
+            "weren't: use full, forward or jsd"
+        )
     for message in options.ineffective_options(distils=source.distils):
         warn_once(message)
     return source, options

@@ -176,6 +176,7 @@ def _long_and_bad_rows(job, folder):
         ({"sft": path, "max_prompt_tokens": 5}, "long.jsonl, line 2: the row has 8 tokens"),
         ({"sft": path, "packed": True, "max_tokens": 6}, "long.jsonl, line 2: "),
         ({"sft": bad}, "bad.jsonl, line 6: the row has no assistant's turn"),
+        ({"kl_estimator": "k1"}, "only on tokens that the policy sampled"),
         ({"eval_prompts": bad}, "bad.jsonl, line 6: "),
         ({"sft": write_jsonl(folder / "empty.jsonl", [])}, "holds no rows"),
     ]:
