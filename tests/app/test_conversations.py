@@ -203,6 +203,7 @@ PAIR = [user("a"), assistant("b")]
         ("smollm2", {"prompt": PAIR, "completion": "c"}, "prompt ends with the assistant's turn"),
         ("smollm2", {"prompt": "a", "completion": PAIR}, "completion doesn't start with the assistant's turn"),
         ("smollm2", {"messages": [*PAIR, user("c")], "chosen": "d", "rejected": "e"}, "--answer-column chosen"),
+        ("smollm2", {"messages": [user("a"), {"role": "asistant", "content": "b"}, *PAIR]}, "'asistant'"),
         ("smollm2", {"text": "a"}, "found neither messages nor a prompt"),
         ("smollm2", CALLS, "tools out"),
         ("smollm2", {"messages": CALLS["messages"]}, "leaves out tool call 1 of message 2"),

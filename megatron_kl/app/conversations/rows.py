@@ -11,6 +11,7 @@ from megatron_kl.data.records import Record, as_bit, as_number, normal_key, text
 _CHAT_COLUMNS = ("messages", "conversations", "conversation")
 COLUMNS = (*_CHAT_COLUMNS, "prompt", "completion")
 _ANSWER_COLUMNS = ("chosen", "response", "output", "answer", "target")
+_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython", "environment")
 # With these, OpenAI, Axolotl, ms-swift, LLaMA-Factory and slime say whether a turn is scored.
 _TURN_FLAGS = ("weight", "train", "training", "loss", "loss_scale", "loss_weight", "step_loss_mask")
 _ROW_WEIGHTS = ("weight", "sample_weight", "loss_scale")
@@ -83,8 +84,8 @@ def _cell(record: Record, name: str) -> str | list[Any]:
         )
     if chats.is_serialized(value):
         items = Record(record.where, {name: value}).items(name)
-        first = Record(record.where, items[0])
-        if "role" in first or ("from" in first and "value" in first):  # other JSON is text to be learnt
+        turn = Record(record.where, items[0])
+        if "role" in turn or ("from" in turn and "value" in turn):  # other JSON is text to be learnt
             return items
     if isinstance(value, dict):  # one message
         return [value]
@@ -127,6 +128,8 @@ def _is_scored(turn: Record) -> bool:
             raise turn.error(f"a turn's {name} must be 0 or 1, got {turn.get(name)!r:.60}")
         if bit and role != "assistant":
             raise turn.error(f"a {role}'s turn has {name} 1, but only the assistant's turns are scored")
+    if role not in _ROLES and not bits:  # many templates write any role, and a misspelt assistant wouldn't be scored
+        raise turn.error(f"the role {role!r:.40} isn't one of {', '.join(_ROLES)}: rename it, or give it weight 0")
     return role == "assistant" and all(bits.values())
 
 
