@@ -2,18 +2,17 @@
 
 import functools
 import importlib
-import itertools
 import os
 import sys
 import tempfile
 import types
+import uuid
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from megatron_kl._support import suggestion
 
-_copies = itertools.count()
 _STUB = """\
 __file__, __package__, __spec__ = {path!r}, {package!r}, None
 exec(compile(__import__("pathlib").Path(__file__).read_bytes(), __file__, "exec"))
@@ -31,7 +30,7 @@ def _run_as_module(path: Path, *, package: str) -> types.ModuleType:
     Its real name won't do: a second copy needs another, and verl's math_verify.py would hide the package it imports.
     """
     folder = _stub_folder().name
-    name = f"megatron_kl_user_{next(_copies)}"
+    name = f"megatron_kl_user_{uuid.uuid4().hex}"  # not a count: a spawned process also sees its parent's stubs
     Path(folder, f"{name}.py").write_text(_STUB.format(path=str(path), package=package), encoding="utf-8")
     if folder not in sys.path:
         sys.path.append(folder)

@@ -6,14 +6,14 @@ import shutil
 
 import pytest
 
-from megatron_kl.app import bench, cli
+from megatron_kl.app import bench, cli, user_code
 from megatron_kl.app.bench import accuracy, formulas, measure, plots, trial, users
 from megatron_kl.app.bench.contenders import Contender
 from megatron_kl.app.bench.problem import Problem, cases
 from megatron_kl.app.options import BenchOptions
 from tests.app.test_bench import ON_TWO_RANKS, ROUNDING, TINY, results  # noqa: F401
 from tests.support.commands import arguments
-from tests.support.ranks import ROOT, run, torchrun_command
+from tests.support.ranks import ROOT, on_ranks, run, torchrun_command
 
 pytestmark = pytest.mark.usefixtures("results")
 FOLDER = ROOT / "tests" / "app" / "contenders"
@@ -138,6 +138,15 @@ def test_a_contender_that_misbehaves_spoils_no_other(run_bench):
     with_entropy, _, honest, without, overwriting = table["rows"]
     assert honest["time_ratio"] == honest["median_ms"] / with_entropy["median_ms"]
     assert overwriting["time_ratio"] == overwriting["median_ms"] / without["median_ms"]
+
+
+def _loaded_name(spec):
+    return user_code.load_function(spec, kind="contender").__name__
+
+
+def test_a_process_gets_its_own_file_after_its_parent_has_loaded_others():
+    user_code.load_function(f"{EXAMPLE}:logprobs", kind="contender")
+    assert on_ranks(1, _loaded_name, f"{FOLDER}/plain.py:detached_weight") == ["detached_weight"]
 
 
 def test_the_example_from_hidden_states_is_right(run_bench):
