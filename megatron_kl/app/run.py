@@ -2,11 +2,16 @@
 
 import argparse
 import importlib.util
+import itertools
+import os
 import runpy
 import sys
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from megatron_kl import cpu
+from megatron_kl._support import in_place_of, patched
 from megatron_kl.data.text import check_file
 from megatron_kl.mcore import core
 
@@ -29,4 +34,16 @@ def main(arguments: argparse.Namespace) -> None:
 
     megatron_lm.install()
     megatron_bridge.install()
-    runpy.run_path(str(script), run_name="__main__")
+    # Every os.exec* ends in one of these two.
+    with patched(os, execv=in_place_of(os.execv, _exec), execve=in_place_of(os.execve, _exec)):
+        runpy.run_path(str(script.absolute()), run_name="__main__")  # its __file__ has to outlast a chdir
+
+
+def _exec(execute: Callable[..., Any], path: Any, argv: Sequence[Any], *rest: Any, **keywords: Any) -> Any:
+    """Bridge's scripts replace their process to set its environment. The new one would train without the KL."""
+    words = [os.fsdecode(word) for word in argv]
+    python = [*words[:1], *itertools.takewhile(lambda word: word.startswith("-"), words[1:])]
+    command = words[len(python) :]
+    if command and command[0].endswith(".py") and Path(python[0]).name.startswith("python"):
+        argv = [*python, "-m", "megatron_kl", "run", *command]
+    return execute(path, argv, *rest, **keywords)

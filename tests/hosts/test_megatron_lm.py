@@ -344,3 +344,24 @@ def _measure(words):
 @support.measuring
 def test_measure():
     assert on_ranks(4, _measure, [*ON_A_CPU, *TINY_GPT, *TP2_CP2, "--train-iters", "1", "--kl-coef", "1"])[-1]
+
+
+def _restart(folder):
+    """Return the command that a script's new process would get."""
+    script = folder / "scripts" / "recipe.py"
+    script.parent.mkdir()
+    script.write_text(
+        "import os, sys\n"
+        "os.chdir('scripts')\n"
+        "os.execvpe(sys.executable, [sys.executable, '-u', os.path.abspath(__file__), *sys.argv[1:]], os.environ)\n"
+    )
+    os.chdir(folder)
+    with patched(os, execve=lambda path, argv, variables: sys.exit(argv)), pytest.raises(SystemExit) as replaced:
+        cli.main(["run", "scripts/recipe.py", "--recipe", "x"])
+    return replaced.value.code
+
+
+@wheel
+def test_a_script_that_replaces_its_process_keeps_the_adapter(tmp_path):
+    command = [sys.executable, "-u", "-m", "megatron_kl", "run", f"{tmp_path}/scripts/recipe.py", "--recipe", "x"]
+    assert on_ranks(1, _restart, tmp_path) == [command]
