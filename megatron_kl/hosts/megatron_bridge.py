@@ -1,6 +1,7 @@
 """Megatron Bridge's `pretrain` and `finetune` get the fused head, a KL anchor, and our state in their checkpoints."""
 
 import contextlib
+import logging
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -27,6 +28,7 @@ class _Hooks(Hooks[KLRegularizer]):
     def __init__(self) -> None:
         super().__init__(HostSettings())
         self._regularizer: KLRegularizer | None = None
+        self._head: supervised.FusedCrossEntropy | None = None  # in a job that needs no regularizer
         self._last_loaded: str | None = None
 
     def setup(self, original: Original, *, state: Any) -> Any:
@@ -35,12 +37,16 @@ class _Hooks(Hooks[KLRegularizer]):
         if flag := next((word for word in sys.argv[1:] if word.startswith("--kl-")), None):
             raise ValueError(f"{self.host} has no command line for {flag}: put megatron-kl's settings in MEGATRON_KL")
         self.settings = HostSettings(**read_variable())
-        self.state = self._regularizer = self._last_loaded = None
+        self._last_loaded = None
         check_divergence_settings(self.settings, self.host)
         refuse_domains(self.settings, self.host)
         if supervised.asks_for_kl(self.settings):
             _check_job_can_have_kl(state.cfg, self.settings)
         return original()
+
+    def warning_filter(self, original: Original, *, record: logging.LogRecord) -> Any:
+        """By default Bridge drops every warning that is logged, and ours say what is active and what was restored."""
+        return record.name.startswith("megatron_kl") or original()
 
     def load_global_checkpoint(self, original: Original, *, rank0: bool) -> Any:
         """With PEFT, Bridge loads the base model first and the run's own checkpoint last."""
@@ -50,16 +56,24 @@ class _Hooks(Hooks[KLRegularizer]):
         return result
 
     def train(self, original: Original, *, model: Any, global_state: Any) -> Any:
-        config = global_state.cfg
+        try:
+            self._start(model, global_state.cfg, step=global_state.train_state.step)
+            return original()
+        finally:  # the script may go on to convert, save or train another model
+            self.state = self._regularizer = self._head = None
+
+    def _start(self, model: Any, config: Any, *, step: int) -> None:
         if supervised.asks_for_kl(self.settings):
             # Weights that are only loaded to start from come back as step 0.
-            self.resumed_from = self._last_loaded if global_state.train_state.step > 0 else None
+            self.resumed_from = self._last_loaded if step > 0 else None
             self._regularizer = self.register_state(supervised.make_regularizer(model, self.settings))
             if config.checkpoint.save:
                 saving.entries(self._regularizer)  # so that a weight which can't be saved is refused now
         elif self.can_fuse(_need_own_head(config) | _model_needs_own_head(model)):
-            self._regularizer = supervised.make_regularizer(model, self.settings)
-        return original()
+            if self.settings.kl_plain_loss:
+                self._regularizer = supervised.make_regularizer(model, self.settings)
+            else:
+                self._head = supervised.FusedCrossEntropy(model, self.settings, can_fuse=self.can_fuse)
 
     def train_step(
         self,
@@ -70,7 +84,8 @@ class _Hooks(Hooks[KLRegularizer]):
         global_state: Any,
     ) -> Any:
         if self._regularizer is None:
-            return original()
+            with contextlib.nullcontext() if self._head is None else self._head.active():
+                return original()
 
         def uncounted() -> contextlib.AbstractContextManager[None]:
             counts = {name: value for name, value in vars(global_state).items() if name.startswith("_flops_")}
@@ -115,13 +130,10 @@ def _need_own_head(config: Any) -> dict[str, object]:
 
 def _model_needs_own_head(model: Any) -> dict[str, object]:
     try:
-        chunks = Chunks(model)
-        check_model(chunks)
+        check_model(Chunks(model))
     except ValueError as error:
         return {f"this model ({error})": True}
-    # Most of Bridge's multimodal models cut the labels for context parallelism themselves.
-    is_multimodal = chunks.policies[0] is not chunks.models[0]
-    return {"a multimodal model with context parallelism": is_multimodal and chunks.config.context_parallel_size > 1}
+    return {}
 
 
 def _check_job_can_have_kl(config: Any, settings: HostSettings) -> None:
@@ -134,7 +146,11 @@ def _check_job_can_have_kl(config: Any, settings: HostSettings) -> None:
             "kl_ref_checkpoint is swapped into the policy's weights, which PEFT's adapters would then change. "
             "Without it, the reference is the model that the job starts from."
         )
-    saved = config.checkpoint
+    if config.checkpoint.save or config.checkpoint.load:
+        _check_checkpoints_hold_our_state(config.checkpoint)
+
+
+def _check_checkpoints_hold_our_state(saved: Any) -> None:
     strictness = getattr(saved.dist_ckpt_strictness, "value", saved.dist_ckpt_strictness)
     lose_our_state = {
         f"checkpoint.ckpt_format {saved.ckpt_format}": saved.ckpt_format != "torch_dist",
@@ -154,6 +170,7 @@ ADAPTER: Adapter[_Hooks] = Adapter(
     tested=("0.8.0",),
     patch_points=[
         PatchPoint(f"{_PACKAGE}.training.setup", "setup", _Hooks.setup),
+        PatchPoint(f"{_PACKAGE}.training.utils.log_utils", "warning_filter", _Hooks.warning_filter),
         PatchPoint(_TRAIN, "train", _Hooks.train),
         PatchPoint(_TRAIN, "train_step", _Hooks.train_step),
         PatchPoint(_CHECKPOINTING, "generate_state_dict", _Hooks.generate_state_dict),

@@ -1,5 +1,6 @@
 """A trainer with Megatron Bridge's patch points, around a real Megatron model and real checkpoints."""
 
+import logging
 import sys
 import types
 from pathlib import Path
@@ -11,6 +12,7 @@ from tests.support.loops import Loop, lm_loss
 
 _MODULES = {
     "setup": ["setup"],
+    "utils/log_utils": ["warning_filter"],
     "train": ["train", "train_step"],
     "checkpointing": ["generate_state_dict", "_load_global_dist_base_checkpoint"],
     "pretrain_megatron_mimo": ["pretrain_megatron_mimo"],
@@ -20,7 +22,7 @@ _MODULES = {
 def register(folder):
     """Make `megatron.bridge` importable. Its modules stay unloaded, as they are when a script starts."""
     package = Path(folder) / "training"
-    package.mkdir(parents=True, exist_ok=True)
+    (package / "utils").mkdir(parents=True, exist_ok=True)
     for module, names in _MODULES.items():
         (package / f"{module}.py").write_text(f"from {__name__} import {', '.join(names)}\n")
     sys.modules["megatron.bridge"] = bridge = types.ModuleType("megatron.bridge")
@@ -45,8 +47,13 @@ def config(**changes):
     return made
 
 
+def warning_filter(record):
+    return record.levelno != logging.WARNING
+
+
 def setup(state):
-    state.loop = Loop(state.folder, state.rows)
+    logging.getLogger("megatron_kl").filters = [warning_filter]
+    state.loop = Loop(state.folder, state.rows, edit=state.edit)
     if state.cfg.checkpoint.load:
         wanted = generate_state_dict(state.cfg.checkpoint, state.loop.model)
         loaded, _ = _load_global_dist_base_checkpoint(state.cfg.checkpoint.load, False, wanted)
@@ -99,12 +106,13 @@ def pretrain_megatron_mimo():
     return "trained"
 
 
-def pretrain(cfg, folder, rows):
+def pretrain(cfg, folder, rows, *, edit=None):
     import megatron.bridge.training.checkpointing
     import megatron.bridge.training.setup
-    import megatron.bridge.training.train  # noqa: F401
+    import megatron.bridge.training.train
+    import megatron.bridge.training.utils.log_utils  # noqa: F401
 
-    state = SimpleNamespace(cfg=cfg, folder=folder, rows=rows)
+    state = SimpleNamespace(cfg=cfg, folder=folder, rows=rows, edit=edit)
     state.train_state = SimpleNamespace(step=0)
     setup(state)
     return train(state.loop.model, state)

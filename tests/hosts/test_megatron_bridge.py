@@ -119,7 +119,7 @@ def test_the_layout_changes_nothing(job, layout):
 def test_a_checkpoint_that_would_lose_our_state_is_refused(job):
     message = "with checkpoint.dist_ckpt_strictness raise_all, a resume couldn't restore"
     with pytest.raises(AssertionError, match=re.escape(message)):
-        job(1, "pretrain", ROLLING, {"checkpoint.dist_ckpt_strictness": "raise_all"})
+        job(1, "pretrain", ROLLING, {"checkpoint.dist_ckpt_strictness": "raise_all", "checkpoint.save": "saved"})
 
 
 def _doctor():

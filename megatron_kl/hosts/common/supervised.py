@@ -8,12 +8,16 @@ from typing import Any
 import torch
 
 from megatron_kl._support import announce, warn_once
+from megatron_kl.distributed import groups
 from megatron_kl.hosts.common.patch_points import Original
 from megatron_kl.hosts.common.settings import check_weights_can_be_swapped
 from megatron_kl.mcore import core
+from megatron_kl.mcore.head.head import Head, Task
 from megatron_kl.mcore.model.chunks import Chunks, Model
+from megatron_kl.mcore.model.intercept import Call, intercepted
 from megatron_kl.mcore.step.regularizer import KLRegularizer
 from megatron_kl.ops.divergences import REVERSE_KL, is_dense
+from megatron_kl.ops.request import Request
 from megatron_kl.settings import HostSettings, KLSettings, values_of
 
 _OF_THE_HEAD = (
@@ -25,6 +29,44 @@ def asks_for_kl(settings: HostSettings) -> bool:
     """Any setting does, but for those of the head and a coefficient of 0."""
     others = {name: value for name, value in values_of(settings, HostSettings).items() if name not in _OF_THE_HEAD}
     return HostSettings(**others) not in (HostSettings(), HostSettings(kl_coef=0))
+
+
+class FusedCrossEntropy:
+    """The head alone stands in for a language model's cross-entropy. Making one is a collective.
+
+    It asks nothing of the forward step, or of a multimodal model around the language model, which may change labels.
+    `can_fuse` is that of the host's hooks.
+    """
+
+    def __init__(
+        self, model: Model, settings: HostSettings, *, can_fuse: Callable[[Mapping[str, object]], bool]
+    ) -> None:
+        chunks = Chunks(model)
+        self._can_fuse = can_fuse
+        self._language_models = Chunks(chunks.models)
+        with groups.failing_together(chunks.world):
+            self._head = Head.of(chunks, settings, vocab_size=settings.kl_vocab_size)
+        if self._head is not None:
+            self._head.announce_path()
+
+    def active(self) -> contextlib.AbstractContextManager[None]:
+        return intercepted(self._language_models, self._run)
+
+    def _run(self, call: Call) -> Any:
+        if self._head is None or not call.has_head:
+            return call.run()
+        arguments = call.arguments()
+        labels, loss_mask = arguments.get("labels"), arguments.get("loss_mask")
+        need_own_head = {
+            "a language model that gets no labels": labels is None,
+            "an output_processor": arguments.get("output_processor") is not None,
+        }
+        if not self._can_fuse(need_own_head):
+            return call.run()
+        assert labels is not None
+        mask = None if loss_mask is None or loss_mask.shape != labels.shape else loss_mask != 0
+        output, _ = self._head.run_with_loss(call, Task(Request(labels=labels, mask=mask)))
+        return output
 
 
 def make_regularizer(model: Model, settings: HostSettings, **keywords: Any) -> KLRegularizer:
