@@ -135,6 +135,7 @@ def _from_model(model: Any) -> Settings:
     return _from_fields(
         {
             **vars(model.config),
+            "rope_scaling": None,  # a model's RoPE is compared by its frequencies, and ms-swift's has a dictionary here
             "activation_func": getattr(activation, "__name__", type(activation).__name__).lower(),
             "position_embedding_type": model.position_embedding_type,
             "share_embeddings_and_output_weights": model.share_embeddings_and_output_weights,

@@ -16,3 +16,4 @@ def fork_instead():
         from megatron.core.dist_checkpointing.strategies import filesystem_async
 
         filesystem_async._get_write_results_queue = forked_queue
+        filesystem_async.get_write_results_queue = lambda *_: forked_queue()  # its name in 0.19

@@ -11,6 +11,11 @@ from megatron_kl.mcore.head.output_layer import defer_gemms, projections
 from megatron_kl.mcore.model.streams import global_streams
 
 
+def _mtp_depth(config: Any) -> int:
+    """ms-swift's models count their depths in `mtp_unroll_steps`, because those may share one layer."""
+    return getattr(config, "mtp_unroll_steps", config.mtp_num_layers) or 0
+
+
 class Takeover:
     """`model` is the language model.
 
@@ -36,7 +41,7 @@ class Takeover:
         self._has_mtp_block = getattr(model, "mtp", None) is not None
         # Megatron calls the output layer once for each depth, and then for the main head. A block on an earlier
         # stage has always run. One on this stage says when it has.
-        self._mtp_calls = 0 if self._has_mtp_block else model.config.mtp_num_layers or 0
+        self._mtp_calls = 0 if self._has_mtp_block else _mtp_depth(model.config)
         self._patches = contextlib.ExitStack()
         self._skips_mtp = self._has_mtp_block and not self.mode.with_grad
         self._streams_at_start = self._stream_states()
@@ -69,10 +74,10 @@ class Takeover:
             if (has_noise or has_drawn) and self._model.mtp.training:
                 forward(*args, **kwargs)  # for its random draws, after which the next micro-batch's come
             # Its only result is a gradient. Without the setting, the model goes straight on to its main head.
-            self._patches.enter_context(patched(config, mtp_num_layers=None))
+            self._patches.enter_context(patched(config, mtp_num_layers=None, mtp_unroll_steps=0))
             self._wait_for_tied_weight()
             return kwargs["hidden_states"]
-        self._mtp_calls = config.mtp_num_layers or 0
+        self._mtp_calls = _mtp_depth(config)
         return forward(*args, **kwargs)
 
     def _wait_for_tied_weight(self) -> None:
