@@ -1,27 +1,36 @@
 """Import the function that a user names as `file.py:function` or `module:function`."""
 
-import functools
 import importlib
 import os
 import sys
-import tempfile
 import types
 import uuid
 from collections.abc import Callable
+from importlib.machinery import ModuleSpec
 from pathlib import Path
 from typing import Any
 
 from megatron_kl._support import suggestion
 
-_STUB = """\
-__file__, __package__, __spec__ = {path!r}, {package!r}, None
-exec(compile(__import__("pathlib").Path(__file__).read_bytes(), __file__, "exec"))
-"""
+__path__: list[str] = []  # which makes this module a package, of the users' files
 
 
-@functools.cache
-def _stub_folder() -> tempfile.TemporaryDirectory[str]:
-    return tempfile.TemporaryDirectory(prefix="megatron-kl-modules-")
+class _Importer:
+    """A module's name spells its file's path, so a pool's worker imports it from the name alone."""
+
+    def find_spec(self, name: str, *_: Any, **__: Any) -> ModuleSpec | None:
+        return ModuleSpec(name, self) if name.rpartition(".")[0] == __name__ else None  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: types.ModuleType) -> None:
+        path, package = (os.fsdecode(bytes.fromhex(part)) for part in module.__name__.split("_")[-2:])
+        vars(module).update(__file__=path, __package__=package, __spec__=None)
+        exec(compile(Path(path).read_bytes(), path, "exec"), vars(module))
+
+
+sys.meta_path.append(_Importer())
 
 
 def _run_as_module(path: Path, *, package: str) -> types.ModuleType:
@@ -29,13 +38,8 @@ def _run_as_module(path: Path, *, package: str) -> types.ModuleType:
 
     Its real name won't do: a second copy needs another, and verl's math_verify.py would hide the package it imports.
     """
-    folder = _stub_folder().name
-    name = f"megatron_kl_user_{uuid.uuid4().hex}"  # not a count: a spawned process also sees its parent's stubs
-    Path(folder, f"{name}.py").write_text(_STUB.format(path=str(path), package=package), encoding="utf-8")
-    if folder not in sys.path:
-        sys.path.append(folder)
-    importlib.invalidate_caches()
-    return importlib.import_module(name)
+    spelled = "_".join(os.fsencode(part).hex() for part in (str(path), package))
+    return importlib.import_module(f"{__name__}.copy_{uuid.uuid4().hex}_{spelled}")
 
 
 def _import(source: str, *, own_globals: bool) -> object:
