@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from megatron_kl._support import warn_once
 from megatron_kl.app.conversations.rows import Chat
+from megatron_kl.app.conversations.tool_calls import for_template
 from megatron_kl.data import chats
 from megatron_kl.data.chats import Messages
 from megatron_kl.data.records import Fields, Record, as_bit
@@ -79,10 +80,11 @@ class Template:
         if chat.scored[0]:
             raise row.error("the chat starts with the assistant's turn, which nothing asks for: give that weight 0")
         arguments = template_arguments(row, self._tokenizer, self._defaults)
+        spelled = for_template(chat.messages, self._tokenizer, arguments)
         passages: list[Passage] = []
         seen = 0
         for index in (index for index, scored in enumerate(chat.scored) if scored):
-            messages = chat.messages[: index + 1]
+            messages = spelled[: index + 1]
             prompt = self._render(row, messages[:-1], arguments, asks=True)
             text = self._render(row, messages, arguments)
             self._check_is_complete(row, messages, arguments, start=seen)

@@ -7,6 +7,7 @@ from typing import Any
 
 from megatron_kl._support import warn_once
 from megatron_kl.app.conversations.template import template_arguments
+from megatron_kl.app.conversations.tool_calls import for_template
 from megatron_kl.app.model import builtin
 from megatron_kl.app.model.folder import ModelFiles
 from megatron_kl.app.options import TrainOptions
@@ -61,7 +62,7 @@ def _chat_ids(prompt: Prompt, model: ModelFiles, defaults: dict[str, Any]) -> li
     def encode(messages: chats.Messages) -> list[int]:
         try:
             return tokenizer.apply_chat_template(
-                messages,
+                for_template(messages, tokenizer, arguments),
                 add_generation_prompt=not prompt.ends_with_assistant,
                 continue_final_message=prompt.ends_with_assistant,
                 return_dict=False,

@@ -12,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from megatron_kl.app import cli
+from megatron_kl.app.conversations import Encoder
 from megatron_kl.app.model.folder import ModelFiles
 from megatron_kl.app.options import TrainOptions
 from megatron_kl.app.train.prompt_tokens import tokenized_prompts
@@ -94,6 +95,18 @@ def test_arguments_that_are_json_text_are_written_once(tmp_path, template):
     as_text = called("weather", city="Oslo")
     as_text[1]["tool_calls"][0]["function"]["arguments"] = '{"city": "Oslo"}'
     assert tokens(model, save(tmp_path, [{"messages": as_text}])) == [templated(model, called("weather", city="Oslo"))]
+
+
+def test_a_template_that_wants_arguments_as_text_gets_text(tmp_path):
+    model = model_with("deepseekv3_v2")
+    model.tokenizer.add_special_tokens({"eos_token": "<\uff5cend\u2581of\u2581sentence\uff5c>"})
+    as_text = called("weather", city="Oslo")
+    as_text[1]["tool_calls"][0]["function"]["arguments"] = '{"city": "Oslo"}'
+    path = save(tmp_path, [{"messages": as_text}, {"messages": called("weather", city="Oslo")}])
+    options = TrainOptions(prompts=str(path), max_prompt_tokens=10_000)
+    assert [ids for _, ids in tokenized_prompts(options, model, 260)] == [templated(model, as_text)] * 2
+    scored = [row[0].ids for row in Encoder(model.tokenizer).read(path)]
+    assert scored == [templated(model, as_text[:2], add_generation_prompt=False)] * 2
 
 
 def test_a_call_that_the_template_passes_over_is_refused(tmp_path):
