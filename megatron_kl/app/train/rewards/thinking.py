@@ -8,13 +8,17 @@ from typing import Any
 
 from megatron_kl.app.train.rewards.signatures import Sample
 
-_OPENING = re.compile(r"<(?:think|thinking|reasoning)>|\[THINK\]")
-_CLOSING = re.compile(r"</(?:think|thinking|reasoning)>|\[/THINK\]")
+_TAG = "(?:think|thinking|thought|reasoning|seed:think)"
+_OPENING = re.compile(rf"<{_TAG}>|\[THINK\]|◁think▷|<\|begin_of_thought\|>", re.IGNORECASE)
+_CLOSING = re.compile(rf"</{_TAG}>|\[/THINK\]|◁/think▷|<\|end_of_thought\|>", re.IGNORECASE)
+_ANSWER = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.IGNORECASE | re.DOTALL)
 
 
 def after_thinking(text: str) -> str:
-    """Return what follows the last thought. One that never ends holds no answer."""
-    return _OPENING.split(_CLOSING.split(text)[-1])[0]
+    """Return what follows the last thought, or what its one <answer> tag holds. Unended thinking holds no answer."""
+    rest = _OPENING.split(_CLOSING.split(text)[-1])[0]
+    answers = _ANSWER.findall(rest)
+    return answers[0] if len(answers) == 1 else rest
 
 
 def marked(sample: Sample) -> Sample:
