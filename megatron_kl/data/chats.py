@@ -116,12 +116,8 @@ def template_arguments(record: Record) -> Fields:
     if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
         raise record.error(f"tools must be a list of objects, or that list as JSON, got {tools!r:.60}")
     # ShareGPT's tools lack the wrapper that a served model sees.
-    return {
-        **arguments,
-        "tools": [
-            tool if {"type", "function"} & set(tool) else {"type": "function", "function": tool} for tool in tools
-        ],
-    }
+    wrapped = [tool if {"type", "function"} & set(tool) else {"type": "function", "function": tool} for tool in tools]
+    return {**arguments, "tools": wrapped}
 
 
 def _structure(record: Record, name: str) -> Any:

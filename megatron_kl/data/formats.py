@@ -4,12 +4,13 @@ import dataclasses
 import hashlib
 import re
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 from megatron_kl._support import warn_once
 from megatron_kl.data import masks
 from megatron_kl.data.engines import sglang, teacher, vllm
-from megatron_kl.data.records import Fields, Record, as_bit, as_number, normal_key, read_mask, texts, with_fields
+from megatron_kl.data.records import Fields, Record, as_number, normal_key, read_mask, texts, with_fields
 from megatron_kl.data.token_sets import split
 
 # Where named rewards lie: slime's, those of `train --save-rollouts`, and what `score` moved aside.
@@ -18,6 +19,8 @@ _NAMED_REWARDS = ("reward", "rewards", "reward_metrics", "input_reward")
 _TRL = {"response_ids": ["completion_ids"], "logprobs": ["sampling_per_token_logps", "old_per_token_logps"]}
 # With one of these, the ids alone aren't the text that was sampled. They are slime's, TRL's and transformers'.
 _NOT_TEXT = ("multimodal_inputs", "multimodal_train_inputs", "pixel_values", "images", "image", "videos", "audios")
+_ENDINGS = ("stop", "length", "tool_calls", "function_call", "repetition")
+_STATUSES = ("completed", "truncated", "failed", "pending")  # slime trains on all of these
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,9 +58,7 @@ def shape_of(record: Record) -> Shape:
 def translate(record: Record, shape: Shape, options: ReadOptions) -> Iterator[Record]:
     """Return the row's rollouts in our format, with the rest of the row."""
     if not shape.fits(record):
-        raise record.error(
-            f"this row holds {shape_of(record).name}, but the file's first holds {shape.name}. Give each a file."
-        )
+        raise record.error(f"this row holds {shape_of(record).name}, but the file's first holds {shape.name}")
     if name := next((name for name in _NOT_TEXT if texts(record.decoded(name))), None):
         raise record.error(f"this rollout has {name}, and only text is read")
     for fields in shape.read(record, options):
@@ -85,15 +86,12 @@ def _reward(record: Record, value: Any, options: ReadOptions) -> Any:
 
 
 def _wants_teacher(record: Record, options: ReadOptions, *, reward: Any) -> bool:
-    if options.teacher == "auto":
-        return reward is None and "ref_top_ids" not in record
-    return options.teacher is not None
+    return (reward is None and "ref_top_ids" not in record) if options.teacher == "auto" else bool(options.teacher)
 
 
 def _is_ours(record: Record) -> bool:
-    return (
-        "response_ids" in record or "completion_ids" in record or ("prompt_ids" in record and not _is_engines(record))
-    )
+    has_response = "response_ids" in record or "completion_ids" in record
+    return has_response or ("prompt_ids" in record and not _is_engines(record))
 
 
 def _ours(record: Record, options: ReadOptions) -> list[Fields]:
@@ -160,8 +158,8 @@ def _is_truncated(generation: Record) -> bool | None:
     ending = holder.find("finish_reason.type") or holder.get("finish_reason") or generation.get("finish_reason")
     if "delta" in generation or (ending is None and "finish_reason" in holder.fields):
         raise generation.error("this is a piece of a streamed response: ask for whole ones, without stream")
-    if normal_key(str(ending)) in ("abort", "error"):
-        raise generation.error(f"this response wasn't finished, since its finish_reason is {ending}. Remove it.")
+    if ending is not None and normal_key(str(ending)) not in _ENDINGS:
+        raise generation.error(f"finish_reason is {ending!s:.60}, not one of {', '.join(_ENDINGS)}. Remove this row.")
     return None if ending is None else normal_key(str(ending)) == "length"
 
 
@@ -169,11 +167,8 @@ def _generation(record: Record, options: ReadOptions) -> Fields:
     """Read one generation of vLLM's or SGLang's."""
     truncated = _is_truncated(record)
     mode = options.vllm_logprobs
-    fields = (
-        sglang.fields(record)
-        if sglang.fits(record)
-        else vllm.fields(record, temperature=options.temperature, mode=mode)
-    )
+    read = sglang.fields if sglang.fits(record) else partial(vllm.fields, temperature=options.temperature, mode=mode)
+    fields = read(record)
     fields.update(reward=_reward(record, record.get("reward"), options), group=record.get("group"))
     fields.update(masks.choice_masks(record), **({} if truncated is None else {"truncated": truncated}))
     wants_teacher = _wants_teacher(record, options, reward=fields["reward"])
@@ -204,10 +199,10 @@ def _slime(record: Record, options: ReadOptions) -> list[Fields]:
     length = int(record.number("response_lengths" if "response_lengths" in record else "response_length"))
     if not 0 <= length <= len(tokens):
         raise record.error(f"the response's length {length} doesn't fit {len(tokens)} tokens")
-    is_removed = as_bit(record.get("remove_sample"))
-    status = normal_key(str(record.get("status")))
-    if status == "aborted" and not is_removed:
-        raise record.error("this sample wasn't finished, since its status is aborted. Set its remove_sample.")
+    is_removed = record.flag("remove_sample")
+    status = normal_key(str(record.get("status"))).removeprefix("status.")
+    if "status" in record and status not in _STATUSES and not is_removed:
+        raise record.error(f"its status is {status:.60}, not one of {', '.join(_STATUSES)}. Set its remove_sample.")
     reward = record.decoded("reward" if "reward" in record else "rewards")
     is_answer = isinstance(reward, dict) and "meta_info" in reward  # slime's distillation keeps the teacher's here
     answer = Record(record.where, reward if is_answer else {})
@@ -250,9 +245,7 @@ def _nemo_rl(record: Record, options: ReadOptions) -> list[Fields]:
     if not 0 < length <= len(tokens):
         raise record.error(f"input_lengths is {length}, which doesn't fit the {len(tokens)} token_ids")
     start = next((index for index in range(length) if mask[index]), length)
-    counts = as_bit(row.get("sample_loss_mask")) if "sample_loss_mask" in row else 1
-    if counts is None:
-        raise record.error(f"sample_loss_mask is {row.get('sample_loss_mask')!r:.60}, where it needs 0 or 1")
+    counts = row.flag("sample_loss_mask") is not False
     fields = {
         "prompt_ids": tokens[:start],
         "response_ids": tokens[start:length],
@@ -269,9 +262,7 @@ def _text_shape(name: str, *, prompt: str, response: str) -> Shape:
 
     def read(record: Record, options: ReadOptions) -> list[Fields]:
         if options.tokenize is None:
-            raise record.error(
-                "this row holds text, not token ids. `score --retokenize` can take it, with ids that may differ."
-            )
+            raise record.error("this row holds text, not token ids. Only `score --retokenize` can take it.")
         uid = record.get("uid")
         if re.fullmatch(r"pad[0-9a-f]{32}_\d+_0", str(uid)):
             warn_once("The rows with which verl filled up its batch are left out. Their uid starts with pad.")

@@ -35,15 +35,13 @@ def applied(record: Record) -> Record:
     kept = _product(record, _PROMPT_MASKS, len(prompt), of="the prompt")
     scored = _product(record, _LOSS_MASKS, len(response), of="the response")
     attended = _product(record, (_ATTENTION_MASK,), len(prompt) + len(response), of="the prompt with its response")
-    kept = _both(kept, attended[: len(prompt)])
+    kept = list(map(min, kept, attended))
     if prompt and not any(kept):
         raise record.error("the prompt's mask hides all of it. If that only says that it has no loss, remove it.")
     attended = attended[len(prompt) :]
     if attended != sorted(attended, reverse=True):
-        raise record.error(
-            f"{_ATTENTION_MASK} hides a token inside the response, and only padding at its end can be hidden"
-        )
-    scored = _both(scored, attended)
+        raise record.error(f"{_ATTENTION_MASK} hides a token inside the response, not only padding at its end")
+    scored = list(map(min, scored, attended))
 
     fields: Fields = {"prompt_ids": list(itertools.compress(prompt, kept))}
     fields.update({name: [1] * sum(kept) for name in _PROMPT_MASKS if name in record})
@@ -51,7 +49,7 @@ def applied(record: Record) -> Record:
         fields[_ATTENTION_MASK] = [1] * sum(kept) + attended
     labels = record.decoded("labels")
     if isinstance(labels, list) and _IGNORED_LABEL in map(as_number, labels):
-        scored = _both(scored, _labelled(record, len(prompt), response))
+        scored = list(map(min, scored, _labelled(record, len(prompt), response)))
         fields["labels"] = labels[len(labels) - len(response) :]
     return Record(record.where, with_fields(record.raw, {**fields, "loss_mask": scored}))
 
@@ -65,16 +63,9 @@ def _mask_names(record: Record) -> list[str]:
     return [name for name in record.fields if name.rpartition("_")[2] in ("mask", "masks") and name in record]
 
 
-def _both(first: list[int], second: list[int]) -> list[int]:
-    return [a * b for a, b in zip(first, second, strict=True)]
-
-
 def _product(record: Record, names: tuple[str, ...], length: int, *, of: str) -> list[int]:
-    mask = [1] * length
-    for name in names:
-        if name in record:
-            mask = _both(mask, read_mask(record, name, length, of=of))
-    return mask
+    masks = [read_mask(record, name, length, of=of) for name in names if name in record]
+    return list(map(min, zip([1] * length, *masks, strict=True)))
 
 
 def _labelled(record: Record, prompt_length: int, response: list[int]) -> list[int]:
@@ -94,6 +85,4 @@ def _refuse_others(record: Record, known: tuple[str, ...]) -> None:
         if original in known and original in record.fields:
             continue
         if name not in _TRANSLATED or _TRANSLATED[name] not in record:
-            raise record.error(
-                f"{name} looks like a mask, but it isn't one of {', '.join(known)}. Rename it, or remove it."
-            )
+            raise record.error(f"{name} looks like a mask, but isn't one of {', '.join(known)}: rename or remove it")

@@ -10,7 +10,7 @@ from typing import Any
 from megatron_kl._support import announce
 from megatron_kl.data import chats, columns, masks, tables
 from megatron_kl.data.chats import Messages
-from megatron_kl.data.records import Record, as_bit, normal_key
+from megatron_kl.data.records import Record, as_number, is_blank, normal_key
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,6 +54,9 @@ def read_prompts(
             records[0].need(name)
     sources = named or columns.prompt_columns(records)
     answer = answer_column or columns.answer_column(records, needed=needs_answer)
+    # If all rows have one prompt, the questions lie in a column that differs.
+    varying = {name for record in records for name, value in record.fields.items() if value != records[0].get(name)}
+    telling = varying if varying.isdisjoint(sources) else ()
 
     prompts = []
     dropped = 0
@@ -62,8 +65,8 @@ def read_prompts(
         if not named:
             templated = ["tools", "functions"] if chat or isinstance(prompt.content, list) else []
             used = [*map(normal_key, [answer, *reward_columns]), *templated]
-            columns.check_whole(record, prompt.content or prompt.ids, chosen=sources, used=used)
-        continues = continue_assistant or as_bit(record.get("continue_final_message"))
+            columns.check_whole(record, prompt.content or prompt.ids, chosen=sources, used=used, telling=telling)
+        continues = continue_assistant or record.flag("continue_final_message")
         if isinstance(prompt.content, list) and prompt.ends_with_assistant and not continues:
             prompt = dataclasses.replace(prompt, content=chats.without_last_answer(record, prompt.content))
             dropped += 1
@@ -91,9 +94,10 @@ def _prompt(record: Record, sources: Sequence[str], answer: str | None, *, chat:
     if answer is not None:
         others.pop("answer", None)
         given = record.find(answer)
-        if isinstance(given, str) or not columns.is_blank(given):  # verl's rewards may take an empty text
+        if isinstance(given, str) or not is_blank(given):  # verl's rewards may take an empty text
             others["answer"] = given
-    if (value := record.find(column) if len(sources) == 1 else joined(record, sources)) is None:
+    is_index = as_number(others.get("answer")) is not None
+    if (value := columns.joined(record, sources, numbered=is_index) if sources[1:] else record.find(column)) is None:
         record.need(column)
     cell = Record(record.where, {column: value})
     if normal_key(column).endswith("_ids") or (isinstance(value, list) and value and isinstance(value[0], int)):
@@ -102,17 +106,10 @@ def _prompt(record: Record, sources: Sequence[str], answer: str | None, *, chat:
         raise record.error(f"{column} looks like chat messages, but is neither JSON nor a Python list")
     if not isinstance(value, str | list):
         raise record.error(f"{column} must be text or a list of messages, got {value!r:.60}")
-    if not value or columns.is_blank(value):
+    if not value or is_blank(value):
         raise record.error(f"{column} is empty")
     if re.search("[\ud800-\udfff]", json.dumps(value, ensure_ascii=False, default=str)):
         raise record.error(f"{column} holds half of a surrogate pair, which no tokenizer takes")
-    if isinstance(value, str) and chat and any(record.get(name) for name in chats.SYSTEM_COLUMNS):
+    if isinstance(value, str) and chat and any(record.get(name) for name in {*chats.SYSTEM_COLUMNS} - {*sources}):
         value = [{"role": "user", "content": value}]
     return Prompt(record.where, value if isinstance(value, str) else chats.read_messages(record, value), None, others)
-
-
-def joined(record: Record, names: Sequence[str]) -> str:
-    parts = [record.find(name) for name in names]
-    if any(isinstance(part, list | dict) or chats.is_serialized(part) for part in parts):
-        raise record.error(f"{' and '.join(names)} must be text to be joined. Choose one with --prompt-column.")
-    return "\n\n".join(str(part) for part in parts if not columns.is_blank(part))

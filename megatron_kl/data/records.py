@@ -28,6 +28,11 @@ def as_number(value: object) -> float | None:
     return float(value) if isinstance(value, int | float) and math.isfinite(value) else None
 
 
+def is_blank(value: Any) -> bool:
+    """Containers spell a missing value as null, as blank text, or as the NaN of pandas."""
+    return not value.strip() if isinstance(value, str) else value is None or value != value
+
+
 def texts(value: Any) -> list[str]:
     """Return the pieces of text in a value, evenly spaced. Those of a chat are what is said to the assistant."""
     if isinstance(value, dict) and (speaker := value.get("role") or value.get("from")):
@@ -36,8 +41,7 @@ def texts(value: Any) -> list[str]:
         return texts([item for key, item in value.items() if key != "type"])
     if isinstance(value, list | tuple):
         return [text for item in value for text in texts(item)]
-    text = "" if value is None or value != value else " ".join(str(value).split())  # pandas' NaN is a missing value
-    return [text] if text else []
+    return [] if is_blank(value) else [" ".join(str(value).split())]
 
 
 class Record:
@@ -87,6 +91,11 @@ class Record:
         if (number := as_number(self.need(name))) is None:
             raise self.error(f"{name} must be a finite number such as 0.5, got {self.get(name)!r:.60}")
         return number
+
+    def flag(self, name: str) -> bool | None:
+        if (bit := as_bit(self.get(name))) is None and not is_blank(self.get(name)):
+            raise self.error(f"{name} is {self.get(name)!r:.60}, where it needs 0 or 1")
+        return None if bit is None else bool(bit)
 
     def items(self, name: str) -> list[Any]:
         """Return a list, also one that a table's cell holds as text."""

@@ -15,7 +15,7 @@ from megatron_kl._limits import MISSING_LOGPROB
 from megatron_kl._support import announce, warn_once
 from megatron_kl.data import formats, tables
 from megatron_kl.data.formats import ReadOptions
-from megatron_kl.data.records import Record, as_bit, as_number, loss_mask, per_token
+from megatron_kl.data.records import Record, as_number, loss_mask, per_token
 from megatron_kl.data.token_sets import ROUNDING, KeepSets, TopLogprobs, read_keep_sets, read_top_logprobs
 
 COLUMNS = ("prompt_ids", "response_ids", "completion", "output", "tokens", "custom_id")
@@ -73,7 +73,7 @@ def _sampler_logprobs(
     logprobs, fault = _logprobs(record, "logprobs", mask)
     if logprobs is None:
         return None, fault or record.get("logprobs_fault")
-    if not (any(logprobs) or as_bit(record.get("logprobs_measured"))):
+    if not (any(logprobs) or record.flag("logprobs_measured")):
         sizes = [0] * len(mask) if keep_sets is None else keep_sets.sizes  # a token with no alternative has a true 0
         zeros = sum(1 for scored, size in zip(mask, sizes, strict=True) if scored and size != 1)
         if zeros and not measured():
@@ -110,7 +110,6 @@ def _rollout(record: Record, vocab_size: int | None, options: ReadOptions, measu
         if ref_fault:
             raise record.error(ref_fault)
     reward, temperature = (record.number(name) if name in record else None for name in ("reward", "temperature"))
-    truncated = as_bit(record.get("truncated"))
     stated = [record.number(name) for name in ("ref_top_temperature", "temperature") if name in record]
     return Rollout(
         where=record.where,
@@ -129,7 +128,7 @@ def _rollout(record: Record, vocab_size: int | None, options: ReadOptions, measu
         ref_top_temperature=stated[0] if stated else 1.0,
         ref_top_tokenizer=record.get("ref_top_tokenizer"),
         ref_end_ids=tuple(record.token_ids("ref_end_ids")) if "ref_end_ids" in record else (),
-        truncated=None if truncated is None else bool(truncated),
+        truncated=record.flag("truncated"),
         fields=record.raw,
     )
 

@@ -12,7 +12,6 @@ from megatron_kl.data.records import normal_key
 
 Rows = Iterator[tuple[str, Any]]
 _MOST_TITLE_LINES = 20
-_COLUMN_NAME = re.compile(r"([\w.()#%-]+( [\w.()#%-]+){0,2})?")
 
 
 class Table(NamedTuple):
@@ -52,14 +51,14 @@ def _open_text(path: Path, columns: Collection[str], *, named_table: bool) -> Ta
     if named_table and start:
         raise ValueError(
             f"{path}, line {start[0][0]}: found no header with one of the columns {', '.join(columns)}. "
-            "If it holds prompts under another name, pass --prompt-column."
+            "If it holds prompts under another name, pass --prompt-column. Remove any title that has several cells."
         )
     rows = ((f"{path}, line {number}", line.removesuffix("\n")) for number, line in text.lines(path) if line.strip())
     return Table("plain text, a row on each line", rows)
 
 
-def _cells(line: str, delimiter: str) -> list[str]:
-    return next(csv.reader([line.rstrip(f"{delimiter} \n")], delimiter=delimiter, skipinitialspace=True))
+def _are_names(cells: list[str]) -> bool:
+    return len(cells) > 1 and all(re.fullmatch(r"([\w.()#%-]+( [\w.()#%-]+){0,2})?", cell.strip()) for cell in cells)
 
 
 def _find_header(
@@ -68,13 +67,15 @@ def _find_header(
     """The header's line and delimiter. Unless the file's name says that it is a table, a line may be prose."""
     for index, (number, line) in enumerate(start):
         for delimiter in sorted(",;\t|", key=line.count, reverse=True):
-            *above, cells = (_cells(each, delimiter) for _, each in start[: index + 1])
-            # A title is narrower than its table. A line as wide is a header, and this one a row under it.
-            if not columns & set(map(normal_key, cells)) or any(len(title) >= len(cells) for title in above):
+            lines = (each.rstrip(f"{delimiter} \n") for _, each in start[: index + 1])
+            *above, cells = (next(csv.reader([each], delimiter=delimiter, skipinitialspace=True)) for each in lines)
+            # A line above that is as wide, or a row of names, is no title but a header, and this one a row under it.
+            is_row = any(len(title) >= len(cells) or _are_names(title) for title in above)
+            if is_row or not columns & set(map(normal_key, cells)):
                 continue
             if named_table:
                 return number, delimiter
-            if len(cells) > 1 and all(_COLUMN_NAME.fullmatch(cell.strip()) for cell in cells):
+            if _are_names(cells):
                 if f"{delimiter} " in line:
                     raise ValueError(
                         f"{path}, line {number}: this could be a table's header or a line of text. Name the file "
@@ -109,10 +110,8 @@ def _row(names: list[str], cells: list[str], where: str, delimiter: str) -> dict
     # Only the first column may lack a name: that is how pandas writes its index.
     unnamed = [cell for name, cell in itertools.zip_longest(names[1:], cells[1:], fillvalue="") if not name]
     if any(cell.strip() for cell in unnamed) or any(names[len(cells) :]):
-        raise ValueError(
-            f"{where}: {len(cells)} cell(s) under {sum(map(bool, names))} named column(s). "
-            f"Quote text that has a {delimiter!r}."
-        )
+        named = sum(map(bool, names))
+        raise ValueError(f"{where}: {len(cells)} cell(s) under {named} named column(s). Quote any {delimiter!r}.")
     if [cell.strip().lstrip("\ufeff").strip('"') for cell in cells] == names:  # as in files that were joined
         raise ValueError(f"{where}: the header appears again. Remove that line.")
     return {name: cell or None for name, cell in zip(names, cells, strict=False) if name}

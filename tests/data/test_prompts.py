@@ -1,6 +1,7 @@
 """Columns and conversations, in rows that are shaped like those of public data sets."""
 
 import math
+import re
 
 import pytest
 from hypothesis import given
@@ -24,6 +25,9 @@ DATA_SETS = {
     "olympiadbench": ({"question": "q", "solution": ["Try 5 first"], "final_answer": ["7"]}, "q", ["7"]),
     "dapo": ({"prompt": [USER], "reward_model": RULE, "extra_info": {"index": "a"}}, [USER], "4"),
     "verl": ({"prompt": [USER], "answer": "2 + 2\n#### 4", "reward_model": RULE}, [USER], "4"),
+    "verl-commas": ({"prompt": "q", "answer": "#### 1,048", "reward_model": {"ground_truth": "1048"}}, "q", "1048"),
+    "deepmath": ({"question": "q", "final_answer": "4", "topic": "Mathematics -> Algebra -> Rings"}, "q", "4"),
+    "openhermes": ({"conversations": TURNS, "custom_instruction": False}, [USER], None),
     "equal-columns": ({"question": "q", "problem": "q", "answer": "7", "label": 7.0}, "q", "7"),
     "alpaca": ({"instruction": "Sort these.", "input": "3 1 2", "output": "1 2 3"}, "Sort these.\n\n3 1 2", None),
     "alpaca-text": ({"instruction": "Sort.", "input": "3 1", "text": "Do: Sort.\nOn: 3 1\n1 3"}, "Sort.\n\n3 1", None),
@@ -86,7 +90,11 @@ LEFT_OUT = {
     "option_a": {"question": "Which?", "Option A": 3},
     "system": {"question": "q", "system": "Be brief."},
     "history": {"instruction": "q", "input": "r", "history": [["Hi", "Ho"]]},
-    "question": {"instruction": "q", "question": "r"},
+    "instruction": {"instruction": "q", "question": "r"},
+    "chat": {"prompt": "Be brief.", "chat": [SYSTEM, {"role": "user", "content": "Hi"}]},
+    "question_text": {"prompt": "Be brief.", "question_text": "2+2"},
+    "source": {"instruction": "Translate.", "source": "Good morning."},
+    "data": {"question": "How many?", "data": {"story": STORY}},
     "images": {"messages": [USER], "images": ["a.png"]},
     "tools": {"prompt": "q", "tools": [{"name": "add"}]},
     "scenario": {"question": "How many?", "scenario": STORY},
@@ -98,6 +106,33 @@ def test_no_part_of_a_prompt_is_left_out_in_silence(tmp_path, name, row):
     for container in CONTAINERS:
         with pytest.raises(ValueError, match=f" and {name} could be the prompt, or a part of it.*--prompt-column"):
             read(tmp_path, row, container=container)
+
+
+def test_one_prompt_for_all_rows_is_asked_about(tmp_path):
+    rows = [{"id": index, "prompt": "Translate.", "word": word} for index, word in enumerate(["cat", "dog"])]
+    with pytest.raises(ValueError, match=r"both prompt and word could be .* --prompt-column prompt\+word"):
+        read(tmp_path, *rows)
+
+
+@pytest.mark.parametrize(
+    ("row", "prompt"),
+    [
+        ({"question": "q", "choices": ["x", "y"], "answer": 1}, "q\n\n0. x\n1. y"),
+        ({"question": "q", "options": ["x", "y"], "answer": "B"}, "q\n\nA. x\nB. y"),
+        ({"question": "q", "choices": {"text": ["x", "y"], "label": ["1", "2"]}, "answerKey": "2"}, "q\n\n1. x\n2. y"),
+        ({"question": "q", "A": "x", "B": "y", "answer": "B"}, "q\n\nA. x\n\nB. y"),
+        ({"article": "a", "question": "q", "options": ["x"], "answer": "A"}, "a\n\nq\n\nA. x"),
+        ({"Body": "b", "Question": "q", "Equation": "( 7.0 - 2.0 )", "Answer": 5}, "b\n\nq"),
+    ],
+    ids=["mmlu", "mmlu-pro", "arc", "c-eval", "race", "svamp"],
+)
+def test_the_flag_that_the_question_names_gives_the_whole_prompt(tmp_path, row, prompt):
+    for container in CONTAINERS:
+        with pytest.raises(ValueError, match="could be the prompt") as asked:
+            read(tmp_path, row, container=container)
+        named = re.search(r"--prompt-column ([\w+]+)", str(asked.value))[1]
+        ((found, answer),) = read(tmp_path, row, container=container, prompt_column=named)
+        assert (found, str(answer)) == (prompt, str([*row.values()][-1]))
 
 
 def test_the_ways_to_say_what_a_column_is(tmp_path):
@@ -115,6 +150,9 @@ def test_the_ways_to_say_what_a_column_is(tmp_path):
         {"label": "algebra", "solution": "4"},
         {"label": "algebra", "solution": "Add them."},
         {"label": "algebra", "target": "4"},
+        {"label": "algebra", "gold_answer": "4"},
+        {"answer": "5", "correct_answer": "4"},
+        {"answer": "B", "solution": "Paris"},
         {"answer": "B", "solution": 4},
         {"reward_model": RULE, "answer": "14"},
     ],
@@ -130,6 +168,8 @@ def test_columns_are_chosen_for_the_whole_file(tmp_path):
     assert read(tmp_path, *alpaca) == [("a", None), ("b\n\nc", None), ("d", None)]
     proof = {"question": "prove it", "solution": "Long.", "final_answer": None}
     assert read(tmp_path, proof, {**proof, "final_answer": "7"}) == [("prove it", None), ("prove it", "7")]
+    worked = [{"problem": "a", "solution": "So 4.", "answer": "4"}, {"problem": "b", "solution": "5", "answer": "5 km"}]
+    assert read(tmp_path, *worked) == [("a", "4"), ("b", "5 km")]
     with pytest.raises(ValueError, match="line 2: the field prompt is missing"):
         read(tmp_path, {"prompt": "a b", "question": "b"}, {"question": "c"})
 

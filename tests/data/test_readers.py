@@ -266,6 +266,7 @@ def test_a_bad_rollout_names_its_line(tmp_path, change, message):
         ("a.csv", '"prompt"\na\n'.encode("utf-8-sig") * 2, "line 3: the header appears again"),
         ("a.csv", "text,answer\na,b\n", "no header"),
         ("a.csv", "text,type,answer\nWhy?,question,4\nGo.,order,5\n", "line 1: found no header.*--prompt-column"),
+        ("a.csv", "text,type,\nWhy?,question,4\nGo.,order,5\n", "line 1: found no header"),
         ("a.csv", "text\nproblem\nGo.\n", "line 1: found no header"),
         ("a.jsonl", 'data: {"choices": []}\n', "line 1: this is a streamed response"),
         ("a.csv", "prompt\ncaf\xe9\n".encode("cp1252"), "a.csv is damaged, or isn't Unicode text .*0xe9"),

@@ -161,7 +161,12 @@ def test_what_a_slime_sample_says_about_itself(tmp_path):
     removed = {**sample, "status": "aborted", "remove_sample": True}
     found = [(r.truncated, r.part_of, r.ref_logprobs, r.loss_mask) for r in read_twice(tmp_path, told, removed)]
     assert found == [(True, "0", [-2], [1]), (False, None, None, [0])]
-    for change, cause in [({"status": "aborted"}, "aborted"), ({"multimodal_inputs": {"images": ["a"]}}, "only text")]:
+    for change, cause in [
+        ({"status": "aborted"}, "aborted"),
+        ({"status": "truncatd"}, "status is truncatd"),
+        ({"remove_sample": "yes"}, "remove_sample is 'yes'"),
+        ({"multimodal_inputs": {"images": ["a"]}}, "only text"),
+    ]:
         with pytest.raises(ValueError, match=cause):
             read(tmp_path, {**sample, **change})
 

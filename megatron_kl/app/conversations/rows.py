@@ -4,9 +4,8 @@ from typing import Any, NamedTuple
 
 from megatron_kl.data import chats
 from megatron_kl.data.chats import Messages
-from megatron_kl.data.columns import check_whole, is_blank
-from megatron_kl.data.prompts import joined
-from megatron_kl.data.records import Record, as_bit, as_number, normal_key, texts
+from megatron_kl.data.columns import check_whole, joined
+from megatron_kl.data.records import Record, as_bit, as_number, is_blank, normal_key, texts
 
 _CHAT_COLUMNS = ("messages", "conversations", "conversation")
 COLUMNS = (*_CHAT_COLUMNS, "prompt", "completion")

@@ -15,9 +15,7 @@ def choose(record: Record, wanted: str, *, among: tuple[str, ...] = ("prompt", "
     if wanted != "auto" and wanted not in kinds:
         raise record.error(f"--teacher-logprobs is {wanted}, but this row has no top logprobs of its {wanted} tokens")
     if wanted == "auto" and len(kinds) > 1:
-        raise record.error(
-            "this row has top logprobs of both its prompt and its generated tokens: choose with --teacher-logprobs"
-        )
+        raise record.error("both the prompt and the response have top logprobs: choose with --teacher-logprobs")
     return next(iter(kinds), None) if wanted == "auto" else wanted
 
 

@@ -24,9 +24,7 @@ def fields(choice: Record, *, temperature: float, mode: str | None) -> Fields:
         raise choice.error("these logprobs are the prompt's too: ask vLLM for them without echo")
     # vLLM returns keep sets only beside processed logprobs.
     if temperature != 1 and mode is None and not truncated:
-        raise choice.error(
-            "vLLM's logprobs may be from before or after the temperature: say which with --vllm-logprobs"
-        )
+        raise choice.error("vLLM's logprobs may be from before or after the temperature: pass --vllm-logprobs")
     if mode == "raw" and (temperature != 1 or truncated):
         before = "top-p and top-k" if truncated else "the temperature"
         return {**rollout, "logprobs_fault": f"vLLM's raw logprobs are from before {before}"}
@@ -102,7 +100,6 @@ def _position(record: Record, top: Any) -> Position:
 def _id(record: Record, token: object) -> int:
     if not (match := re.fullmatch(r"token_id:(\d{1,18})", str(token))):
         raise record.error(
-            f"the top logprobs name a token by its text, {token!r:.40}: ask vLLM for ids with "
-            "return_tokens_as_token_ids"
+            f"a top logprob names a token by its text, {token!r:.40}: ask vLLM for ids with return_tokens_as_token_ids"
         )
     return int(match[1])

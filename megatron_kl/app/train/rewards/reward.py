@@ -16,7 +16,7 @@ from megatron_kl.app.train.rewards import maths, thinking
 from megatron_kl.app.train.rewards.answers import alternatives
 from megatron_kl.app.train.rewards.loading import BUILT_IN, load_function
 from megatron_kl.app.train.rewards.results import RewardResult, fill_unscored, numbers_among, read_result
-from megatron_kl.app.train.rewards.signatures import Sample, Signature
+from megatron_kl.app.train.rewards.signatures import ANSWER_NAMES, Sample, Signature
 from megatron_kl.data.prompts import Prompt
 from megatron_kl.distributed import groups
 
@@ -101,8 +101,10 @@ class Reward:
 
     def _check_names(self, prompt: Prompt, names: Iterable[str]) -> None:
         if missing := sorted(self._signature.required.difference(names)):
+            is_answer = missing[0] in ANSWER_NAMES
             raise ValueError(
                 f"{prompt.where}: the reward {self._spec} needs {missing[0]!r}, but there is only {', '.join(names)}"
+                + (". Name its column with --answer-column." if is_answer else "")
             )
 
     def _answer_fault(self, prompt: Prompt) -> str | None:

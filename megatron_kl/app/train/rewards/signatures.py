@@ -10,7 +10,7 @@ from megatron_kl.data.prompts import Prompt
 from megatron_kl.data.records import normal_key
 
 _TEXT_NAMES = {"prompt", "response", "solution_str", "solution_strs", "prompts", "completions"}
-_ANSWER_NAMES = {"answer", "ground_truth", "ground_truths"}
+ANSWER_NAMES = {"answer", "ground_truth", "ground_truths"}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -72,7 +72,7 @@ class Signature:
         self.is_verl = bool(other_names & {"solution_str", "solution_strs"})
         self.batched = self.is_trl or "solution_strs" in other_names
         self.needs_text = bool(self.required & _TEXT_NAMES)
-        answer_names = _ANSWER_NAMES if self.is_verl else {"answer"}
+        answer_names = ANSWER_NAMES if self.is_verl else {"answer"}
         self.needs_answer = bool(self.required & answer_names)
         self.takes_answer = bool(self.names & answer_names)
 
