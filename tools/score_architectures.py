@@ -31,7 +31,7 @@ LAYERS = 4
 LAYER_COUNTS = ("num_hidden_layers", "num_layers", "n_layer", "n_layers", "decoder_layers", "encoder_layers", "depth")
 TOLERANCE = 2e-4
 SIZES = {
-    VOCAB: "vocab_size vocab_size_per_layer_input",
+    VOCAB: "vocab_size vocab_size_per_layer_input decoder_vocab_size unpadded_vocab_size",
     64: "hidden_size n_embd d_model emb_dim embed_dim word_embed_proj_dim embedding_size attention_hidden_size "
     "lru_width out_hidden_size embedding_dim mamba_d_ssm projection_dim",
     48: "intermediate_size ffn_dim n_inner decoder_ffn_dim encoder_ffn_dim ffn_hidden_size dff intermediate_size_mlp "
@@ -52,6 +52,10 @@ SIZE_OF = {name: size for size, names in SIZES.items() for name in names.split()
 UNSET = ("head_dim", "num_key_value_heads", "num_experts_per_tok", "n_routed_experts", "n_shared_experts")  # by default
 # Sizes that have to fit each other in ways of a model's own.
 SPECIAL = {
+    "dory": {"n_input_layers": 1, "n_recurrent_layers": 2, "n_output_layers": 1},
+    "dbrx": {"attn_config": {"rope_theta": 1e4, "kv_n_heads": 2, "clip_qkv": 8.0}},
+    "xlm": {"causal": True},
+    "zaya": {"num_experts_per_tok": 1},
     "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "gemma3n_text": {"laurel_rank": 8},
@@ -74,6 +78,8 @@ def shrunk(config):
             value = 1
         elif name == "mrope_section":
             value = [2, 3, 3]
+        elif name == "per_layer_config" and value:  # the layers that differ are of the second kind
+            value = dict.fromkeys(range(1, LAYERS, 2), shrunk(next(iter(value.values()))))
         elif isinstance(value, dict):
             value = shrunk(value)
         elif isinstance(value, list) and len(value) == layers:  # one entry a layer: keep every kind
@@ -87,11 +93,13 @@ def shrunk(config):
 
 def write_pair(kind, folder):
     """Write a random model and a disturbed copy, and return both as transformers loads them."""
-    causal = kind in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    causal = kind in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and kind not in ("mllama", "emu3")
     loader = transformers.AutoModelForCausalLM if causal else transformers.AutoModelForImageTextToText
     default = transformers.AutoConfig.for_model(kind).to_dict()
     changes = {"is_decoder": True, "is_encoder_decoder": False} if causal and "is_decoder" in default else {}
     config = transformers.CONFIG_MAPPING[kind].from_dict(shrunk(default) | changes | SPECIAL.get(kind, {}))
+    if kind in ("qwen2_vl", "qwen2_5_vl"):
+        config.text_config.rope_parameters["mrope_section"] = [2, 3, 3]
     with torch.device("meta"):
         if loader.from_config(config).num_parameters() > 2e7:
             raise ValueError("it stays large")
