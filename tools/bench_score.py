@@ -2,9 +2,10 @@
 
 python tools/bench_score.py [--sequences 4] [--length 256] [--rounds 3]
 
-Every token is scored, in one batch and in fp32 on a CPU. The models are loaded beforehand, and memory is the peak above
-them. `score`'s time includes reading and checking its file, and writing its lines and summary. The plain passes only
-compute the KL and the logprobs, in place where they can. One round warms up, and the others are interleaved.
+Every token is scored, in one batch and in fp32 on a CPU. The models are loaded and their tokenizers compared
+beforehand, and memory is the peak above that. `score`'s time includes reading and checking its file, and writing its
+lines and summary. The plain passes only compute the KL and the logprobs, in place where they can. One round warms up,
+and the others are interleaved.
 """
 
 import argparse

@@ -52,7 +52,8 @@ SIZE_OF = {name: size for size, names in SIZES.items() for name in names.split()
 UNSET = ("head_dim", "num_key_value_heads", "num_experts_per_tok", "n_routed_experts", "n_shared_experts")  # by default
 # Sizes that have to fit each other in ways of a model's own.
 SPECIAL = {
-    "dory": {"n_input_layers": 1, "n_recurrent_layers": 2, "n_output_layers": 1},
+    "dory": {"num_hidden_layers": 8, "n_input_layers": 2, "n_recurrent_layers": 4, "n_output_layers": 2}
+    | {"layer_types": ["sliding_attention", "mlp", "full_attention", "mlp"] * 2},
     "dbrx": {"attn_config": {"rope_theta": 1e4, "kv_n_heads": 2, "clip_qkv": 8.0}},
     "xlm": {"causal": True},
     "zaya": {"num_experts_per_tok": 1},

@@ -1,5 +1,6 @@
 """Check whether two models, or a model and a teacher's file, mean the same tokens by the same ids."""
 
+import functools
 import hashlib
 import json
 from collections.abc import Iterable, Sequence
@@ -43,6 +44,7 @@ def shared_vocab_size(model: ModelFiles, other: ModelFiles | None) -> int:
     return min(sizes)
 
 
+@functools.lru_cache(maxsize=1)
 def _differences(model: ModelFiles, other: ModelFiles) -> dict[int, str]:
     """Return, for each id that the two name otherwise, a clause that says so."""
     mine, theirs = _tokens(model), _tokens(other)

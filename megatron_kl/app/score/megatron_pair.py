@@ -33,9 +33,13 @@ class MegatronPair:
         build.start_model_parallel(options, timeout=options.timeout)
         self._policy = Chunks(build.build_model(model.folder, options))
         self._reference = Chunks(build.build_model(other.folder, build.reference_layout(other.architecture, options)))
+        for chunk in (*self._policy.wrapped, *self._reference.wrapped):
+            chunk.eval()  # or each batch would switch every module there and back
         self._options = options
         self._vocab_size = vocab_size
         self._settings = RegularizerSettings(kl_fp32_logits=True)
+        self._policy_head = Head.of(self._policy, self._settings, vocab_size=vocab_size)
+        self._reference_head = Head.of(self._reference, self._settings, vocab_size=vocab_size)
         self.dp_rank: int = parallel_state.get_data_parallel_rank()
         self.reports = self._policy.counts_sequences
 
@@ -54,8 +58,8 @@ class MegatronPair:
         (minibatch,) = survey(policy, [replay], self._settings, vocab_size=self._vocab_size).minibatches
         requests = [micro.request for micro in minibatch.microbatches]
         lined_up = Teacher(borrowed=False, resplit=Resplit.between(teacher=self._reference, policy=policy))
-        references = self._up_to_the_head(self._reference, replay, requests, keep=lined_up)
-        policies = self._up_to_the_head(policy, replay, requests, keep=Teacher(borrowed=False))
+        references = _up_to_the_head(self._reference, self._reference_head, replay, requests, keep=lined_up)
+        policies = _up_to_the_head(policy, self._policy_head, replay, requests, keep=Teacher(borrowed=False))
 
         results = []
         for index, micro in enumerate(minibatch.microbatches):
@@ -66,12 +70,6 @@ class MegatronPair:
                     row[name] = part.tolist()
             results += rows
         return results
-
-    def _up_to_the_head(self, chunks: Chunks, replay: Replay, requests: list[Request], *, keep: Teacher) -> list[Any]:
-        head = Head.of(chunks, self._settings, vocab_size=self._vocab_size)
-        tasks = [Task(request, keep=keep, with_scores=False) for request in requests]
-        with chunks.scoring():
-            return [result.kept for result in run_pass([replay], chunks, head, tasks, shares_draws=False).scored]
 
     def _columns(self, policy: Operands, reference: Operands, batch: dict[str, Any]) -> dict[str, Tensor]:
         """Return the fields as [b, s] or [b, s, K]."""
@@ -95,6 +93,15 @@ class MegatronPair:
         if kept.sequence_parallel:
             hidden = groups.all_gather(hidden, self._policy.tp)
         return dataclasses.replace(kept, hidden=hidden.transpose(0, 1), sequence_parallel=False)
+
+
+def _up_to_the_head(
+    chunks: Chunks, head: Head | None, replay: Replay, requests: list[Request], *, keep: Teacher
+) -> list[Any]:
+    """Return each micro-batch's operands on the last stage, with the hidden states on the host."""
+    tasks = [Task(request, keep=keep, with_scores=False) for request in requests]
+    with chunks.scoring():
+        return [result.kept for result in run_pass([replay], chunks, head, tasks, shares_draws=False).scored]
 
 
 def _forward_step(data: Iterator[dict[str, Any]], model: Any) -> tuple[Tensor, None]:
