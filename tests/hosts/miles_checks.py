@@ -209,6 +209,7 @@ def check_resume(tiny, folder):
     models = by_sample.Models.of(tiny, kind="qwen3")
     path, _ = by_sample.write_domains(folder, models, kl_target=0.01)
     lora = "--lora-rank 1 --target-modules linear_qkv"
+    adapters = "--lora-adapter-path {}/iter_0000002/adapter"
     for saved, settings, flags, to_resume in [
         (
             folder / "whole",
@@ -216,7 +217,8 @@ def check_resume(tiny, folder):
             "",
             "--load {}",
         ),
-        (folder / "lora", "kl_target=1e-5,kl_ref_step=0", lora, "--lora-adapter-path {}/iter_0000002/adapter"),
+        (folder / "lora", "kl_target=1e-5,kl_ref_step=0", lora, adapters),
+        (folder / "lora_with_miless_reference", "kl_target=1e-5", lora, adapters),
     ]:
         words = _words(tiny, models, tp=2, flags=f"{flags} --save {saved} --save-interval 1")
         whole = on_ranks(2, _until_the_end, words, settings, models, lora=bool(flags))

@@ -21,9 +21,9 @@ DEFAULTS = slime_stand_in.DEFAULTS | {
     "custom_convert_samples_to_train_data_path": None,
     "indep_dp": False,
     "lora_adapter_path": None,
-    "lora_rank": 0,
     "multi_lora": False,
     "qkv_format": "bshd",
+    "recompute_logprobs_via_prefill": False,
     "rollout_top_k": -1,
     "save": None,
     "ckpt_format": "torch_dist",
@@ -149,6 +149,11 @@ def save(non_persistent_ckpt=False):
     return ADAPTER.hooks.state
 
 
+def _is_adapter_param_name(name):
+    """Every weight counts as an adapter's."""
+    return True
+
+
 def save_lora_checkpoint(save_dir, iteration=None):
     pass
 
@@ -170,7 +175,7 @@ class Actor:
         ADAPTER.install(self.hooks)
         initialize_model_and_optimizer(self.args)
         self.backups = _TensorBackuperNormal(self.loop.model[0])
-        self.loop.load(models.reference)
+        self.loop.load(models.policy if self.args.lora_adapter_path else models.reference)
         self.backups.backup("ref")
 
     def rollout(self, number=0, *, rows=oracle.ROWS):

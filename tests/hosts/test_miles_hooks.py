@@ -44,8 +44,7 @@ def _state(models, folder):
     from tests.hosts import miles_stand_in as host
 
     settings = {"kl_target": 1e-6, "kl_horizon": 8, "kl_ref_step": 0}
-    lora = {"lora_rank": 1, "save": folder}
-    actor = host.Actor(models, settings, **lora)
+    actor = host.Actor(models, settings)
     actor.rollout()
     # Our pass comes late, but the reference still routes freely, and the stage is put back.
     assert host.stages == [("", "record"), ("ref_", "fallthrough")]
@@ -59,9 +58,21 @@ def _state(models, folder):
     host.save_lora_checkpoint(folder)
     assert not any(folder.iterdir())
     host.save_lora_checkpoint(folder, iteration=2)
-    resumed = host.Actor(models._replace(policy=models.sampler), settings, **lora, lora_adapter_path=folder)
+    resumed = host.Actor(models._replace(policy=models.sampler), settings, lora_adapter_path=folder)
     assert resumed.args.kl_loss_coef == actor.args.kl_loss_coef
     assert_close(resumed.rollout(), oracle.scored(models.policy))
+
+    # Until a schedule replaces it, miles's own reference keeps its adapters too. With no setting it is stock's.
+    for settings, changes, reference in [
+        ({"kl_coef": 0.1}, {}, models.reference),
+        ({"kl_coef": 0.1}, {"ref_update_interval": 4}, models.reference),
+        ({}, {}, models.policy),
+    ]:
+        host.Actor(models, settings, **changes)
+        for _ in range(2):  # a resumed job passes them on
+            host.save_lora_checkpoint(folder, iteration=0)
+            resumed = host.Actor(models, settings, **changes, lora_adapter_path=folder)
+        assert_close(resumed.rollout(), oracle.scored(reference))
 
 
 def test_the_controller_and_the_reference_follow_skipped_steps_and_saves_of_adapters(tiny, tmp_path):
@@ -77,9 +88,9 @@ def _refusals(models, domains):
         (target, {"rollout_top_p": 0.9}, "can't show with --rollout-top-p 0.9"),
         (target, {"rollout_top_k": 20}, "can't show with --rollout-top-k 20"),
         (target, {"rollout_temperature": 0}, "can't show with --rollout-temperature 0"),
+        (target, {"recompute_logprobs_via_prefill": True}, "prefill, which ignores --rollout-temperature"),
         (target, {"multi_lora": True}, "kl_target can't act, because multi-LoRA"),
         ({"kl_coef": 0}, {"indep_dp": True}, "kl_coef can't act, because --indep-dp"),
-        (target, {"lora_rank": 8, "save": "saved"}, "Set kl_ref_step=0"),
         ({"kl_estimator": "full"}, {"true_on_policy_mode": True}, "--true-on-policy-mode needs miles's own"),
         ({"kl_domains": domains}, {}, "pass --custom-convert-samples-to-train-data-path"),
     ]:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,16 +15,16 @@ from megatron_kl.hosts.common import saving
 from megatron_kl.hosts.common.megatron_checkpoints import CHECKPOINT_PATCH_POINTS
 from megatron_kl.hosts.common.patch_points import Original, PatchPoint
 from megatron_kl.hosts.common.rollout_batch import Phase
-from megatron_kl.hosts.common.settings import kl_settings, reference_settings
-from megatron_kl.hosts.miles import sources
+from megatron_kl.hosts.common.settings import kl_settings
+from megatron_kl.hosts.miles import reference_adapters, sources
 from megatron_kl.hosts.miles.head import ResponseRows
+from megatron_kl.hosts.miles.reference_adapters import LORA
 from megatron_kl.hosts.slime import checks, shared
 from megatron_kl.hosts.slime.head import scores_every_token
 from megatron_kl.hosts.slime.samples import Samples
 from megatron_kl.ops.request import Request
 
 _MODEL = "miles.backends.megatron_utils.model"
-_LORA = "miles.backends.megatron_utils.lora_utils"
 _CP = "miles.backends.training_utils.cp_utils"
 _LOGITS = "miles.backends.training_utils.loss_hub.logit_processors"
 _REPLAY = "miles.utils.replay_base"
@@ -56,6 +56,11 @@ class MilesHooks(shared.SharedHooks):
     source_name = f'source (from metadata["source_name"], in the column "{sources.COLUMN}")'
     keep_own_head = KEEP_OWN_HEAD
 
+    def __init__(self, args: Any) -> None:
+        super().__init__(args)
+        self._hosts_reference: Mapping[str, Tensor] = {}  # miles's own copy, which is empty once ours replaces it
+        self._resumes_adapters = False  # until the reference has its own back
+
     def _find_placement(self) -> str | None:
         return None if _why_not_one_policy(self._args) else super()._find_placement()
 
@@ -68,20 +73,13 @@ class MilesHooks(shared.SharedHooks):
             f"--rollout-top-k {args.rollout_top_k}": args.rollout_top_k > 0,
             f"--rollout-top-p {args.rollout_top_p}": args.rollout_top_p < 1,
             "--rollout-temperature 0": args.rollout_temperature == 0,
+            f"--recompute-logprobs-via-prefill, which ignores --rollout-temperature {args.rollout_temperature}": (
+                args.recompute_logprobs_via_prefill and args.rollout_temperature != 1
+            ),
         }
         checks.check_actor(args, self.settings, host=self.host, sampling_biases=biases)
         if self.settings.kl_domains is not None:
             sources.check_sources_arrive(args)
-        saves_adapters = args.save and (args.lora_rank > 0 or args.lora_adapter_path is not None)
-        if (
-            saves_adapters
-            and kl_settings(self.settings)
-            and not (reference_settings(self.settings) or self._reset_interval)
-        ):
-            raise ValueError(
-                "miles loads --lora-adapter-path into its reference too, so a resume would replace the reference with "
-                "the policy. Set kl_ref_step=0, which keeps the starting adapters in each save, or another schedule."
-            )
 
     def _replay_stage(self) -> Callable[[], contextlib.AbstractContextManager[object]]:
         stages = [(manager, manager.stage) for manager in sys.modules[_REPLAY].all_replay_managers]
@@ -178,10 +176,19 @@ class MilesHooks(shared.SharedHooks):
         with patched(self, state=None if non_persistent_ckpt else self.state):
             return original()
 
+    def backup(self, original: Original, backups: Any, *, tag: str) -> None:
+        super().backup(original, backups, tag=tag)
+        if tag == "ref":
+            self._hosts_reference = backups.get(tag)
+            if self._resumes_adapters and kl_settings(self.settings):
+                reference_adapters.restore(self._hosts_reference, Path(self._args.lora_adapter_path))
+            self._resumes_adapters = False
+
     def save_lora_checkpoint(self, original: Original, *, save_dir: str, iteration: int | None) -> Any:
         """An export for Hugging Face comes here too, with no iteration."""
         if self.state is not None and self._placement is not None and iteration is not None:
             saving.save_beside(self.state, save_dir)
+            reference_adapters.save(self._hosts_reference, Path(save_dir))
         return original()
 
     def load_lora_adapter(self, original: Original, *, adapter_path: str) -> Any:
@@ -190,6 +197,7 @@ class MilesHooks(shared.SharedHooks):
         _, iteration = result
         if iteration is not None and self._placement is not None:
             self.resumed_from = str(Path(adapter_path) / saving.OWN_FOLDER)
+            self._resumes_adapters = True
         return result
 
 
@@ -218,7 +226,8 @@ PATCH_POINTS = [
         _CP, "slice_log_prob_with_cp", parameters=("total_length", "response_length", "qkv_format", "max_token_len")
     ),
     PatchPoint(_REPLAY, "BaseReplayManager"),
-    PatchPoint(_LORA, "save_lora_checkpoint", MilesHooks.save_lora_checkpoint),
-    PatchPoint(_LORA, "load_lora_adapter", MilesHooks.load_lora_adapter),
+    PatchPoint(LORA, "_is_adapter_param_name"),
+    PatchPoint(LORA, "save_lora_checkpoint", MilesHooks.save_lora_checkpoint),
+    PatchPoint(LORA, "load_lora_adapter", MilesHooks.load_lora_adapter),
     *CHECKPOINT_PATCH_POINTS,
 ]
