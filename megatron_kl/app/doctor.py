@@ -31,6 +31,7 @@ _HOSTS = {
     "megatron_bridge": "megatron.bridge",
     "verl": "verl",
     "slime": "slime",
+    "miles": "miles",
 }
 
 
@@ -119,6 +120,8 @@ def _paths() -> dict[str, str]:
         paths["A verl job gets"] = _attempt(_verl_job)
     if _is_there("slime"):
         paths["A slime job gets"] = _attempt(lambda: _fused_unless("slime"))
+    if _is_there("miles"):
+        paths["A miles job gets"] = _attempt(lambda: f"{_fused_unless('miles')}. On FSDP it gets nothing of ours.")
     return paths
 
 
