@@ -387,7 +387,8 @@ def _write_results(path, times, notes=()):
     path.write_text(json.dumps({"tables": [{"rows": rows, "notes": list(notes)}]}))
 
 
-def test_the_gpu_targets_against_transformer_engine_and_liger(tmp_path):
+def test_the_gpu_targets_against_transformer_engine_and_liger(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "tools")
     targets_table = runpy.run_path(str(ROOT / "tools" / "gpu_run" / "targets.py"))["targets_table"]
     heads = {"megatron-kl": 40, "Liger TP head": 50, "Liger head": 60}
     heads.update({bench.ours.LOSS_INSIDE: 40, "Liger fused CE, mean loss, no KL": 36})
@@ -398,6 +399,11 @@ def test_the_gpu_targets_against_transformer_engine_and_liger(tmp_path):
     assert "| Liger's faster head / score_hidden | 1.25 | >= 1.2 | yes |" in table
     assert "| Liger's fused CE / loss_from_hidden | 0.9 | >= 1 | NO |" in table
     assert "yes" not in targets_table(tmp_path, rehearse=True)
+
+    rows = [{"backend": "triton", "correct": True}, {"backend": "triton", "correct": False}]
+    rows.append({"backend": None, "correct": False})
+    (tmp_path / "forward-kl.json").write_text(json.dumps({"tables": [{"rows": rows}]}))
+    assert "| rows of ours that are wrong | 1 | <= 0 | NO |" in targets_table(tmp_path, rehearse=False)
 
     fallback = {"megatron-kl": 40, "Liger TP head": 160}
     _write_results(tmp_path / "hidden.json", fallback, notes=[bench.hidden_peers.LIGER_FALLBACK])

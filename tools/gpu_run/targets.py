@@ -4,6 +4,8 @@ import dataclasses
 import json
 from pathlib import Path
 
+from gpu_run.plan import JOBS
+
 WITH_TP = ("Megatron", "verl logprob", "Liger vocab", "Transformer Engine")
 LOSS_INSIDE = "megatron-kl, loss inside"
 
@@ -112,8 +114,16 @@ def step_targets(folder: Path) -> list[Target]:
     ]
 
 
+def correctness_target(folder: Path) -> Target:
+    """A wrong result makes a speed worthless, whichever job it is in."""
+    paths = filter(Path.exists, (folder / f"{job.name}.json" for job in JOBS if job.bench))
+    tables = [table for path in paths for table in json.loads(path.read_text())["tables"]]
+    verdicts = [row["correct"] for table in tables for row in table["rows"] if "correct" in row and row["backend"]]
+    return Target("rows of ours that are wrong", verdicts.count(False) if verdicts else None, at_most=0)
+
+
 def all_targets(folder: Path) -> list[Target]:
-    return [*logits_targets(folder), *hidden_targets(folder), *step_targets(folder)]
+    return [correctness_target(folder), *logits_targets(folder), *hidden_targets(folder), *step_targets(folder)]
 
 
 def targets_table(folder: Path, *, rehearse: bool) -> str:
