@@ -73,6 +73,10 @@ def test_nor_is_it_with_a_real_vocabulary_where_bf16_rounds_logprobs_most():
         ("logits", "kl_too_large", "the values of kl are off by +0.002"),
         ("hidden", "logprobs_shifted", "the values of logprobs are off by +0.03"),
         ("logits", "nan_logprob", "the values of logprobs aren't finite"),
+        ("logits", "nan_where_masked", "the values of logprobs aren't finite in rows that are masked"),
+        ("logits", "one_logprob_shifted", "the values of logprobs are off by up to 0.02 in 1 of 48 rows"),
+        ("logits", "one_gradient_too_large", "logprobs by logits is too large or too small in 1 of 48 rows"),
+        ("logits", "last_label_missed", "the values of logprobs are off by up to"),
         ("logits", "column_of_logprobs", "the shape of logprobs is [64, 1]"),
         ("logits", "mean_kl", "the shape of kl is []"),
         ("logits", "no_kl", "it returns no kl"),
@@ -83,6 +87,20 @@ def test_nor_is_it_with_a_real_vocabulary_where_bf16_rounds_logprobs_most():
 )
 def test_a_fault_is_named_even_in_bf16(op, name, fault):
     assert fault in faults(name, op=op, dtypes="bf16", estimator="full")
+
+
+def test_a_normalizer_that_leaves_out_the_last_block_is_wrong_even_in_bf16():
+    fault = faults("last_block_not_summed", vocab=32768, dtypes="bf16", passes="forward", masked=0)
+    assert "the values of logprobs are off by +0.00" in fault
+
+
+def test_a_sampled_kls_steep_rows_are_not_wrong():
+    assert not faults("in_fp32", op="hidden", tokens=4096, vocab=256, dtypes="bf16", passes="forward")
+
+
+def test_a_contender_that_keeps_its_first_result_is_wrong(run_bench):
+    (table,) = run_bench(only=f"{KERNELS}:keeps_its_first_result", passes="forward", entropy=False)["tables"]
+    assert [row["correct"] for row in table["rows"]] == [True, True, False]
 
 
 def test_every_row_of_a_users_contender_is_checked(monkeypatch):
@@ -184,7 +202,10 @@ def test_a_bad_contender_is_an_error_before_anything_is_timed(run_bench, monkeyp
 def test_a_triton_kernel_is_timed_and_a_segfault_costs_only_its_own_row(request, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setenv("TRITON_INTERPRET", "1")
-    (table,) = request.getfixturevalue("results")(only=[f"{KERNELS}:segfaults", f"{KERNELS}:kernel"])["tables"]
+    tried = trial.failure
+    monkeypatch.setattr(trial, "failure", lambda spec, problem: tried(spec, problem) if "segfaults" in spec else None)
+    only = [f"{KERNELS}:segfaults", f"{KERNELS}:kernel"]
+    (table,) = request.getfixturevalue("results")(only=only, rounds=2)["tables"]
     assert table["skipped"] == {f"{KERNELS}:segfaults": "it ended its process: Segmentation fault"}
     assert [row["correct"] for row in table["rows"]] == [True] * 4
     assert table["rows"][-1]["name"] == f"{KERNELS}:kernel"

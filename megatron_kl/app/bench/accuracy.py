@@ -47,7 +47,9 @@ def check(problem: Problem, contender: Contender, *, form: Outputs, run: Callabl
             if output is not None:
                 # On its own, or the logprob's gradient would drown an error in the KL's.
                 with patched(problem, upstream=_upstream_of_one(problem, index=index, rows=rows)):
-                    checker = _Checker(problem, index=index, plain=contender.plain, precision=precision)
+                    checker = _Checker(
+                        problem, index=index, dtype=output.dtype, plain=contender.plain, precision=precision
+                    )
                     checker.compare(run(), rows, findings)
     return _fields(groups.gather_objects(dataclasses.replace(findings, errors=dict(findings.errors)), problem.group))
 
@@ -107,13 +109,21 @@ def _upstream_of_one(problem: Problem, *, index: int, rows: list[int]) -> Tensor
 class _Checker:
     """A checker compares one output and its gradients, a few rows at a time."""
 
-    def __init__(self, problem: Problem, *, index: int, plain: bool, precision: tolerance.Precision) -> None:
+    def __init__(
+        self, problem: Problem, *, index: int, dtype: torch.dtype, plain: bool, precision: tolerance.Precision
+    ) -> None:
         self._problem = problem
         self._index = index
         self._name = OUTPUT_NAMES[index]
         self._plain = plain
         self._precision = precision
-        self._values = tolerance.ValueErrors(precision, of_logprobs=index == 0)
+        # Columns that a normalizer leaves out shift all logprobs a little. Only their own dtype excuses that.
+        bias = tolerance.precision(problem, [dtype]) if index == 0 else precision
+        self._values = tolerance.ValueErrors(precision, of_logprobs=index == 0, bias_epsilon=bias.epsilon)
+        # Keep sets differ in size, a sampled KL's slope varies, and rounded logits move the sums of a peaked row most.
+        is_sampled_kl = index == 2 and problem.case.beta is None
+        is_sum_by_head = index > 0 and problem.case.op == "hidden"
+        self._rows_are_alike = not (problem.keep is not None or is_sampled_kl or is_sum_by_head)
         self._first = tolerance.GradientErrors(precision)
         self._head = expected.HeadGradient(problem) if problem.case.op == "hidden" else None
 
@@ -123,12 +133,19 @@ class _Checker:
         for begin in range(0, len(rows), step):
             self._add_rows(results, rows[begin : begin + step], findings)
         findings.errors[ERRORS[self._index]].append(self._values.largest())
-        faults = {f"the values of {self._name}": self._values.fault()}
+        got = results.outputs.differentiable[self._index]
+        assert got is not None
+        # A loss multiplies them by the mask, which doesn't remove a NaN.
+        masked_fault = None if got[problem.live_rows :].isfinite().all() else "aren't finite in rows that are masked"
+        faults = {f"the values of {self._name}": self._fault(self._values) or masked_fault}
         if problem.case.backward:
             faults |= self._gradient_faults(results.grads, rows)
             findings.errors["grad_error"] += self._first.largest_errors
             findings.largest_grad = max(findings.largest_grad, self._first.largest_entry)
         findings.faults += [f"{what} {fault}" for what, fault in faults.items() if fault]
+
+    def _fault(self, errors: tolerance.ValueErrors | tolerance.GradientErrors) -> str | None:
+        return errors.fault() or (errors.odd_rows() if self._rows_are_alike else None)
 
     def _add_rows(self, results: Results, rows: list[int], findings: _Findings) -> None:
         problem = self._problem
@@ -170,7 +187,8 @@ class _Checker:
         first, *head = (grad for grad in grads if grad is not None)
         largest = torch.linalg.vector_norm(first, ord=math.inf, dim=1)
         largest[rows] = 0
-        faults = [self._first.fault() or ("isn't 0 in rows that are masked, or unused" if largest.any() else None)]
+        stray = "isn't 0 in rows that are masked, or unused" if largest.any() else None
+        faults = [self._fault(self._first) or stray]
         if self._head is not None:
             # A token's rounding is in every row of the head's gradient, so those rows don't average it out.
             errors = tolerance.GradientErrors(self._precision, shared_noise=self._first.noise())

@@ -93,9 +93,15 @@ def _first_run(problem: Problem, contender: Contender) -> _Entry:
         with groups.failing_together(problem.group):
             return prepared(problem, contender, function)()
 
-    outputs = run().outputs
     if contender.package is None:
+        problem.refill(seed=1)  # not the inputs of the check, or one that keeps its first result would pass, and win
+        try:
+            outputs = run().outputs
+        finally:
+            problem.refill(seed=0)
         contender = dataclasses.replace(contender, entropy=outputs.entropy is not None)
+    else:
+        outputs = run().outputs
     measurements = accuracy.check(problem, contender, form=outputs, run=run)
     del outputs
     with groups.failing_together(problem.group):

@@ -173,6 +173,9 @@ class Problem:
         self.ref_operands: list[Tensor] = []
         torch.manual_seed(seed)
         self.labels = torch.randint(case.vocab, (case.tokens,), device=self.device)
+        # Chance would hardly put a label at the end of the vocabulary or of a shard, where kernels go wrong.
+        for row, edge in zip(range(case.tokens), (-1, 0, self.width - 1, self.width), strict=False):
+            self.labels[row] = edge % case.vocab
         self.masked_labels = self.labels.masked_fill(~self.mask, IGNORED_LABEL)
         # For the logprobs, the entropy and the KL.
         self.upstream = torch.randn(3, case.tokens, device=self.device) * self.mask

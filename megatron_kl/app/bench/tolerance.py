@@ -2,6 +2,7 @@
 
 Rounding a logprob to bf16 moves its probability by up to 6%, so the limit on any one number has to be wide. But
 rounding errs both ways, and a wrong formula mostly errs one way. So the mean error over the rows has a narrow limit.
+And where the rows are alike, none may be far worse than the contender's own median row.
 """
 
 import math
@@ -18,6 +19,7 @@ _TF32_EPSILON = 2**-8  # a GPU may cut off the operands of an fp32 GEMM
 _STANDARD_ERRORS = 5
 _LEAST_ROWS = 8  # fewer give no standard error to rely on
 _ROUNDINGS = 3  # of a logprob, on the way to one entry of a gradient
+_TIMES_THE_MEDIAN = 100  # rounding alone takes the worst row to about 20
 
 
 class Precision(NamedTuple):
@@ -55,32 +57,45 @@ def _noise_of_mean(errors: Tensor) -> float:
     return math.inf if len(errors) < _LEAST_ROWS else _STANDARD_ERRORS * errors.std().item() / math.sqrt(len(errors))
 
 
-class ValueErrors:
-    """It collects the errors of one per-token output."""
+def _stands_out(errors: Tensor, *, floor: Tensor | float) -> str | None:
+    """Say how many rows have an error that the other rows' rounding doesn't account for, if any."""
+    count = int((errors.abs() > floor + _TIMES_THE_MEDIAN * errors.abs().median()).sum())
+    return f"{count} of {len(errors)} rows" if count and len(errors) >= _LEAST_ROWS else None
 
-    def __init__(self, precision: Precision, *, of_logprobs: bool) -> None:
+
+class ValueErrors:
+    """It collects the errors of one per-token output. `bias_epsilon` is the relative error that all rows may share."""
+
+    def __init__(self, precision: Precision, *, of_logprobs: bool, bias_epsilon: float) -> None:
         self._epsilon = precision.epsilon
+        self._bias_epsilon = bias_epsilon
         self._of_logprobs = of_logprobs
         self._parts: list[Tensor] = []
 
     def add(self, got: Tensor, wanted: Tensor, *, depth: Tensor) -> None:
         # The entropy and the KL are sums of probabilities, so a logprob's rounding changes them in proportion.
-        limits = self._epsilon * depth * (1 if self._of_logprobs else 1 + wanted.abs() / 2)
-        self._parts.append(torch.stack([got - wanted, wanted.abs(), limits]))
+        scales = depth * (1 if self._of_logprobs else 1 + wanted.abs() / 2)
+        self._parts.append(torch.stack([got - wanted, wanted.abs(), scales]))
 
     def largest(self) -> float:
         return torch.cat(self._parts, dim=1)[0].abs().max().item()
 
+    def odd_rows(self) -> str | None:
+        errors, _, scales = torch.cat(self._parts, dim=1)
+        rows = _stands_out(errors, floor=_FP32_EPSILON * scales)
+        return rows and f"are off by up to {self.largest():.2g} in {rows}"
+
     def fault(self) -> str | None:
-        errors, sizes, limits = torch.cat(self._parts, dim=1)
+        errors, sizes, scales = torch.cat(self._parts, dim=1)
         if not errors.isfinite().all():
             return "aren't finite"
-        if (errors.abs() > limits).any():
+        if (errors.abs() > self._epsilon * scales).any():
             return f"are off by up to {self.largest():.2g}"
         if len(errors) < _LEAST_ROWS:
             return None
         # The rows are alike, and so tend to be rounded the same way. That bias stays below their scatter.
-        rounding = self._epsilon * min(sizes.mean().item(), 1) + errors.std().item() / 2
+        size, scatter = min(sizes.mean().item(), 1), errors.std().item()
+        rounding = min(self._epsilon * size + scatter / 2, self._bias_epsilon * size + scatter)
         bias = errors.mean().item()
         return f"are off by {bias:+.2g} on average" if abs(bias) > rounding + _noise_of_mean(errors) else None
 
@@ -114,6 +129,11 @@ class GradientErrors:
 
     def noise(self) -> list[float]:
         return list(map(_noise_of_mean, self._excesses()))
+
+    def odd_rows(self) -> str | None:
+        excesses, sizes = torch.cat(self._parts, dim=2)[0]
+        rows = _stands_out(excesses / sizes.clamp(min=sizes.mean()), floor=_ROUNDINGS * self._epsilon)
+        return rows and f"is too large or too small in {rows}"
 
     def fault(self) -> str | None:
         if not all(map(math.isfinite, self.largest_errors)):

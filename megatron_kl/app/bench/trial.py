@@ -19,8 +19,7 @@ from megatron_kl.app.bench import measure, users
 from megatron_kl.app.bench.problem import Problem
 from megatron_kl.distributed import groups
 
-_SECONDS = 300
-_RUNS = 2
+_SECONDS = 300  # for the start, and then for each run
 _numbers = itertools.count()
 
 
@@ -50,10 +49,9 @@ def _environment() -> dict[str, str]:
 
 def _run_process(folder: Path) -> str | None:
     command = [sys.executable, "-P", "-c", f"from {__name__} import main; main()", str(folder)]
-    try:
-        status = subprocess.run(command, env=_environment(), timeout=_SECONDS).returncode
-    except subprocess.TimeoutExpired:
-        return f"it didn't finish within {_SECONDS} s"
+    status = subprocess.run(command, env=_environment()).returncode
+    if status == -signal.SIGALRM:
+        return f"a run didn't finish within {_SECONDS} s"
     if (folder / "outcome").exists():
         return (folder / "outcome").read_text() or None
     return f"it ended its process: {signal.strsignal(-status) if status < 0 else f'exit status {status}'}"
@@ -62,6 +60,7 @@ def _run_process(folder: Path) -> str | None:
 def main() -> None:
     """Be the trial's process. Its outcome is empty if all went well."""
     faulthandler.enable()
+    signal.alarm(_SECONDS)
     folder = Path(sys.argv[1])
     spec, options, case = pickle.loads((folder / "task").read_bytes())
     outcome = ""
@@ -69,10 +68,12 @@ def main() -> None:
         with job.process_group(timeout=_SECONDS):
             problem = Problem(options, case)
             contender = users.contender(spec, users.load([spec])[spec], problem)
-            for _ in range(_RUNS):
+            for seed in range(options.rounds + 1):  # all the inputs that it will be checked and timed on
+                signal.alarm(_SECONDS)
+                problem.refill(seed=seed)
                 measure.prepared(problem, contender, contender.build(problem))()
-            if problem.device.type == "cuda":
-                torch.cuda.synchronize()
+                if problem.device.type == "cuda":
+                    torch.cuda.synchronize()
     except Exception as error:
         traceback.print_exc()
         outcome = measure.reason(error)

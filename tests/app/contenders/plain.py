@@ -65,10 +65,18 @@ kl_gradient_too_small = _with("kl", lambda kl: _scaled_gradient(kl, 0.97))
 kl_too_large = _with("kl", lambda kl: kl + 0.05 * kl.detach())
 logprobs_shifted = _with("logprobs", lambda logprobs: logprobs + 0.03)
 nan_logprob = _with("logprobs", lambda logprobs: logprobs.masked_fill(_at(5, logprobs), torch.nan))
+nan_where_masked = _with("logprobs", lambda logprobs: logprobs.masked_fill(_at(63, logprobs), torch.nan))
+one_logprob_shifted = _with("logprobs", lambda logprobs: logprobs + 0.02 * _at(5, logprobs))
+one_gradient_too_large = _with("logprobs", lambda logprobs: _scaled_gradient(logprobs, 1 + 0.2 * _at(5, logprobs)))
+last_block_not_summed = _contender(lambda x: x.float() - x[:, :-256].float().logsumexp(1, keepdim=True))
 column_of_logprobs = _with("logprobs", lambda logprobs: logprobs[:, None])
 mean_kl = _with("kl", torch.mean)
 no_kl = _with("kl", lambda kl: None)
 detached_entropy = _with("entropy", torch.detach)
+
+
+def last_label_missed(logits, labels, **keywords):
+    return in_fp32(logits, labels.clamp(max=logits.shape[1] - 2), **keywords)
 
 
 def weight_gradient_too_large(hidden, weight, labels, **keywords):

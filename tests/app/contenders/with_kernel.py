@@ -17,6 +17,8 @@ from plain import in_fp32
 from megatron_kl import score_logits
 
 _calls = itertools.count()
+_kept = {}
+_labels_seen = set()
 
 
 @dataclasses.dataclass
@@ -64,8 +66,16 @@ def overwrites(logits, labels, mask, ref_logits):
 
 
 def segfaults(logits, labels):
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    ctypes.string_at(0)
+    """It does so only on the third input that it sees."""
+    _labels_seen.add(tuple(labels.tolist()))
+    if len(_labels_seen) == 3:
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        ctypes.string_at(0)
+    return logits[:, 0]
+
+
+def keeps_its_first_result(logits, labels):
+    return _kept.setdefault(logits.shape, logits.log_softmax(1).gather(1, labels[:, None])[:, 0])
 
 
 def exits_late(logits, labels, **keywords):
