@@ -99,7 +99,7 @@ def load(folder: Path, config: Any, *, dtype: torch.dtype) -> Any:
             model, found = loader.from_pretrained(
                 folder,
                 dtype=dtype,
-                attn_implementation="eager" if caps_attention else None,  # SDPA would leave the cap out
+                attn_implementation="eager" if caps_attention else None,  # SDPA has no cap
                 experts_implementation=None,
                 use_kernels=False,
                 use_safetensors=True,
