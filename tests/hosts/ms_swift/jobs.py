@@ -74,8 +74,10 @@ class Files:
         return folder
 
 
-class _Engine:
+class Engine:
     """It stands for vLLM. An answer and its logprobs follow from the prompt and its place in the batch."""
+
+    lengths = (2, 7)
 
     def __init__(self, trainer):
         self.engine = mock.Mock()
@@ -90,7 +92,7 @@ class _Engine:
         from swift.infer_engine import protocol
 
         rng = random.Random(zlib.crc32(request.messages[-1]["content"].encode()) + place)
-        ids = [*(rng.randrange(64, 90) for _ in range(rng.randint(2, 7))), END]
+        ids = [*(rng.randrange(64, 90) for _ in range(rng.randint(*self.lengths))), END]
         choice = protocol.ChatCompletionResponseChoice(
             index=0,
             message=protocol.ChatMessage("assistant", self._trainer.template.tokenizer.decode(ids[:-1])),
@@ -122,7 +124,7 @@ def _without_vllm():
         patched(rollout_mixin, is_vllm_available=lambda: True, check_vllm_version_ge=lambda _: True),
         patched(rollout_mixin, vllm_sleep=mock.Mock(), sleep_vllm_engine=mock.Mock(), VLLMInferClient=mock.Mock()),
         patched(rollout_mixin.MegatronRolloutMixin, _infer_teacher_requests=_served_top_k),
-        patched(rollout_mixin.MegatronRolloutMixin, _prepare_vllm_engine=lambda trainer: _Engine(trainer)),
+        patched(rollout_mixin.MegatronRolloutMixin, _prepare_vllm_engine=lambda trainer: Engine(trainer)),
         patched(rollout_mixin.MegatronRolloutMixin, _move_model_to_vllm=lambda trainer: None),
     ):
         yield

@@ -19,6 +19,7 @@ CP = "--context_parallel_size 2"
 BF16 = "--torch_dtype bfloat16 --bf16 true"
 OVERLAP = "--overlap_grad_reduce true --overlap_param_gather true"
 UNROUNDED = "--cross_entropy_loss_fusion false"  # for stock, whose fused loss rounds its gradient to bf16
+DROPOUT = """--megatron_extra_kwargs '{"hidden_dropout": 0.1}'"""  # with peft 0.19 or later, LoRA's own is lost
 EVAL = "--split_dataset_ratio 0.25 --eval_steps 1 --eval_iters 1"
 
 
@@ -140,16 +141,19 @@ def test_sft_with_weighted_tokens_a_teacher_pipelines_and_replicas(launch, files
     assert_as_float64(replicated, float64.sft, model=tied, steps=steps, coefs=[5] * 2, reference=lambda past: past[0])
 
 
-def test_sft_with_lora_and_its_dropout_resumes_from_either_kind_of_checkpoint(launch, files, tmp_path):
-    anchored = f"{SFT} {LORA} {TP} {RESUMABLE} --train_iters 3 --save_steps 2"
+def test_sft_with_lora_and_dropout_resumes_from_either_kind_of_checkpoint(launch, files, tmp_path):
+    anchored = f"{SFT} {LORA} {DROPOUT} {TP} {RESUMABLE} --train_iters 3 --save_steps 2"
     settings = "kl_coef=2,kl_target=0.001"
     stock, tiny_coef, whole, resumed, from_safetensors = launch(
         2,
-        (f"{SFT} {LORA} {TP} {UNROUNDED}", None),
-        (f"{SFT} {LORA} {TP}", "kl_coef=1e-12"),
+        (f"{SFT} {LORA} {DROPOUT} {TP} {UNROUNDED}", None),
+        (f"{SFT} {LORA} {DROPOUT} {TP}", "kl_coef=1e-12"),
         (anchored, settings),
         (f"{anchored} --mcore_adapter {tmp_path}/2/checkpoint-2 --finetune false", settings),
-        (f"{SFT} {LORA} {TP} --train_iters 3 --adapters {tmp_path}/2/checkpoint-2 --finetune false", settings),
+        (
+            f"{SFT} {LORA} {DROPOUT} {TP} --train_iters 3 --adapters {tmp_path}/2/checkpoint-2 --finetune false",
+            settings,
+        ),
     )
     assert_as_stock(tiny_coef, stock, model=files.model())
     assert whole.column("kl/mean")[0] == 0 < whole.column("kl/mean")[-1]
@@ -317,7 +321,7 @@ def test_refusals_reach_every_rank_before_any_step(launch, files):
         "can't act with --task_type seq_cls": (f"{SFT} --task_type seq_cls --num_labels 2", "kl_coef=0.1"),
         "--enable_dft_loss weights it": (f"{SFT} --enable_dft_loss true", "kl_plain_loss=true"),
         "--loss_scale react weights it": (f"{SFT} --loss_scale react", "kl_plain_loss=true"),
-        "the model has dropout": (f"{GRPO} {LORA} {TP}", "kl_estimator=k3+"),
+        "the model has dropout": (f"{GRPO} {DROPOUT} {TP}", "kl_estimator=k3+"),
         "the student has 264 tokens": (f"{GKD} --teacher_model {files.model(drift=0.05)}", "kl_vocab_size=300"),
     }
     for message, by_rank in zip(cases, launch(2, *cases.values(), refused=True), strict=True):

@@ -1,13 +1,16 @@
-"""Compare a step of ms-swift's GKD with and without megatron-kl, at Qwen's vocabulary of 151936: memory and time.
+"""Compare a step of ms-swift with and without megatron-kl, at Qwen's vocabulary of 151936: memory and time.
 
-    MS_SWIFT_PATH=FOLDER python tools/bench_swift_gkd.py [--dtype bf16] [--tokens 512] [--micro-batches 4]
+    MS_SWIFT_PATH=FOLDER python tools/bench_swift.py [--trainer gkd] [--dtype bf16] [--tokens 2048] [--shrink 16]
 
-It runs the real trainer on one rank of the CPU, over the stand-ins for Transformer Engine's kernels. The layers are so
-small that the logits are nearly all of the memory. A step includes the teacher's pass. Times are the process's CPU
-time, and the two take turns.
+It runs the real trainer on one rank of the simulated device, with our C kernels in place of Triton's. The layers are so
+small that the logits are nearly all of the memory. A step includes the scoring passes, and leaves out the optimizer's.
+
+Stock's logits of real micro-batches are too large for that, so --shrink divides both the tokens and the rows of a GPU's
+chunk. Times are the process's CPU time. Most CPUs multiply bf16 slowly, so compare times in fp32.
 """
 
 import argparse
+import dataclasses
 import os
 import random
 import statistics
@@ -22,6 +25,8 @@ import torch
 
 from megatron_kl._support import patched
 from megatron_kl.app.bench import meters
+from megatron_kl.ops import chunk_head, hidden
+from megatron_kl.ops.kernels import registry
 from tests.hosts.ms_swift import jobs, server
 from tests.support.models import write_jsonl
 
@@ -38,24 +43,30 @@ def _measured(work):
     return time.process_time() - start, peak
 
 
-def _take_turns(command, output, rounds):
+def _take_turns(command, output, args):
     from swift.megatron.trainers.base import BaseMegatronTrainer
 
     from megatron_kl.hosts.ms_swift import ADAPTER
 
     torch.set_num_threads(1)
+    native = next(backend for backend in registry.BACKENDS if backend.name == "native")
+    registry.BACKENDS.insert(0, dataclasses.replace(native, device="cuda"))
+    hidden._GPU_CHUNK //= args.shrink
+    chunk_head._GPU_CHUNK //= args.shrink
+    jobs.Engine.lengths = (args.tokens // args.shrink,) * 2
     results = []
 
     def train(trainer, *datasets):
         data, _ = trainer.setup_training(*datasets)
+        trainer.optimizer.step = lambda: (True, 0.0, None)
 
         def step(hooks):
             with patched(ADAPTER, hooks=hooks), patched(torch.cuda, is_available=lambda: True):
                 trainer.train_step(data)
 
         turns = {"stock": lambda: step(None), "megatron-kl": lambda hooks=ADAPTER.hooks: step(hooks)}
-        turns["megatron-kl"]()  # the first step allocates the optimizer's state
-        results.extend({name: _measured(turn) for name, turn in turns.items()} for _ in range(rounds))
+        turns["megatron-kl"]()  # the first step loads the kernels
+        results.extend({name: _measured(turn) for name, turn in turns.items()} for _ in range(args.rounds))
 
     with patched(BaseMegatronTrainer, train=train):
         jobs.run(command, "1", output=output)
@@ -64,11 +75,13 @@ def _take_turns(command, output, rounds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--trainer", choices=("gkd", "sft", "grpo"), default="gkd")
     parser.add_argument("--dtype", choices=DTYPES, default="bf16")
-    parser.add_argument("--tokens", type=int, default=512, help="of each response, which is one micro-batch")
-    parser.add_argument("--micro-batches", type=int, default=4)
-    parser.add_argument("--beta", type=float, default=0.5)
-    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--tokens", type=int, default=2048, help="of each response, which is one micro-batch")
+    parser.add_argument("--shrink", type=int, default=16)
+    parser.add_argument("--micro-batches", type=int, default=8)
+    parser.add_argument("--beta", type=float, default=1.0, help="GKD's, where 1 needs the least of stock's memory")
+    parser.add_argument("--rounds", type=int, default=1)
     args = parser.parse_args()
     if not server.FOLDER:
         parser.error("MS_SWIFT_PATH must name the folder that has ms-swift: see docs/internals/contributing.md")
@@ -78,15 +91,17 @@ def main():
         files = jobs.Files(Path(folder))
         student, teacher = (files.model(drift=drift, vocab_size=VOCAB, num_hidden_layers=1) for drift in (0.0, 0.05))
         draw = random.Random(0)
-        lengths = {"user": PROMPT, "assistant": args.tokens}
+        lengths = {"user": PROMPT, "assistant": args.tokens // args.shrink}
         chats = [
             {"messages": [{"role": role, "content": "".join(draw.choices("abc", k=k))} for role, k in lengths.items()]}
             for _ in range(2 * args.micro_batches)
         ]
-        command = f"""{jobs.GKD} {DTYPES[args.dtype]} --model {student} --teacher_model {teacher} --beta {args.beta}
-            --dataset {write_jsonl(files.root / "long.jsonl", chats)} --lmbda 0 --max_length {args.tokens + 64}
+        gkd = f"{jobs.GKD} --teacher_model {teacher} --beta {args.beta} --lmbda 0"
+        trainer = {"gkd": gkd, "sft": jobs.SFT, "grpo": jobs.GRPO}[args.trainer]
+        command = f"""{trainer} {DTYPES[args.dtype]} --model {student}
+            --dataset {write_jsonl(files.root / "long.jsonl", chats)} --max_length {lengths["assistant"] + 64}
             --micro_batch_size 1 --global_batch_size {args.micro_batches} --lr 1e-4 --train_iters 100"""
-        (rounds,) = on_ranks(1, _take_turns, command, files.root / "run", args.rounds, timeout=3000)
+        (rounds,) = on_ranks(1, _take_turns, command, files.root / "run", args, timeout=3000)
 
     print("| Head | A step, s | Its peak, MiB |\n|---|---|---|")
     medians = {name: [statistics.median(each[name][part] for each in rounds) for part in (0, 1)] for name in rounds[0]}
