@@ -1,8 +1,8 @@
 """Sum up how far a model has moved, in the figures that `score` prints and `report` shows."""
 
-from collections.abc import Sequence
-
+import numpy as np
 import torch
+from numpy.typing import ArrayLike
 
 from megatron_kl.app.drift.token_mean import TokenMean
 from megatron_kl.app.drift.token_quantiles import Figure, TokenQuantiles
@@ -44,13 +44,11 @@ class Drift:
         self._is_empty = True
         self._knows_agreement = True
 
-    def add(
-        self, *, kl: Sequence[float], policy: Sequence[float], reference: Sequence[float], agrees: Sequence[bool] | None
-    ) -> None:
+    def add(self, *, kl: ArrayLike, policy: ArrayLike, reference: ArrayLike, agrees: ArrayLike | None) -> None:
         """`policy` and `reference` are logprobs. `agrees` says where the two have the same likeliest token."""
-        kls, logprobs, ref_logprobs = torch.tensor([kl, policy, reference], dtype=torch.float64)
+        kls, logprobs, ref_logprobs = np.array([kl, policy, reference], float)
         self._is_empty = False
-        self._quantiles.add(kl)
+        self._quantiles.add(kls)
         self._kl.add(kls)
         self._losses["perplexity"].add(-logprobs)
         self._losses["ref_perplexity"].add(-ref_logprobs)
@@ -58,7 +56,7 @@ class Drift:
         if agrees is None:
             self._knows_agreement = False
         else:
-            self._agreement.add(torch.tensor(agrees, dtype=torch.float64))
+            self._agreement.add(np.asarray(agrees))
 
     def finish(self) -> dict[str, Figure]:
         """Return the figures by the keys of `LABELS`, once."""

@@ -2,8 +2,7 @@
 
 import math
 
-import torch
-from torch import Tensor
+import numpy as np
 
 
 class TokenMean:
@@ -11,24 +10,27 @@ class TokenMean:
 
     def __init__(self) -> None:
         self._count = 0
-        self._sums = torch.zeros(2).double()
-        self._products = torch.zeros(2, 2).double()
+        self._x = self._n = 0.0
+        self._xx = self._xn = self._nn = 0.0
 
-    def add(self, values: Tensor) -> None:
-        """Add one sequence's values, in float64."""
-        pair = values.new_tensor([values.sum(), len(values)])
+    def add(self, values: np.ndarray) -> None:
+        """Add one sequence's values, in float64 or as booleans."""
+        x = float(values.sum())
+        n = len(values)
         self._count += 1
-        self._sums += pair
-        self._products += pair.outer(pair)
+        self._x += x
+        self._n += n
+        self._xx += x * x
+        self._xn += x * n
+        self._nn += n * n
 
     @property
     def mean(self) -> float:
-        return (self._sums[0] / self._sums[1]).item()
+        return self._x / self._n
 
     @property
     def standard_error(self) -> float | None:
         if self._count < 2:
             return None
-        direction = self._sums.new_tensor([1, -self.mean])
-        spread = max((direction @ self._products @ direction).item(), 0)
-        return math.sqrt(spread * self._count / (self._count - 1)) / self._sums[1].item()
+        spread = max(self._xx - self.mean * (2 * self._xn - self.mean * self._nn), 0)
+        return math.sqrt(spread * self._count / (self._count - 1)) / self._n

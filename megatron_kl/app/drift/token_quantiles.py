@@ -33,7 +33,7 @@ class TokenQuantiles:
         self._tokens = 0
         self._sequences = 0
 
-    def add(self, values: Sequence[float]) -> None:
+    def add(self, values: np.ndarray) -> None:
         """Add one sequence's values, as fp32."""
         self._values.write(np.asarray(values, np.float32).tobytes())
         self._lengths.write(np.int32(len(values)).tobytes())

@@ -35,10 +35,11 @@ class Comparison:
     def add(self, *, exact: Sequence[float], policy: Sequence[float], reference: Sequence[float]) -> None:
         kl, logprobs, ref_logprobs = torch.tensor([exact, policy, reference], dtype=torch.float64)
         estimates = {"exact": kl} | {name: kl_estimate(logprobs, ref_logprobs, name) for name in _SAMPLED}
-        for name, values in estimates.items():
+        for name, estimate in estimates.items():
+            values = estimate.numpy()
             self._means[name].add(values)
-            self._squares[name].add(values.square())
-            self._negatives[name].add((values < 0).double())
+            self._squares[name].add(values * values)
+            self._negatives[name].add(values < 0)
 
     def estimates(self) -> list[Estimate]:
         """The exact one comes first."""

@@ -14,6 +14,7 @@ from megatron_kl.ops.score import score_logits
 
 _CPU_ROWS = 256
 _GPU_ROWS = 1024
+_NARROW = 32768  # a smaller vocabulary gets more rows, or each call's fixed cost would be most of its time
 
 # One sequence's fields in `score`'s output, each with a value for every response token.
 Scored = dict[str, list[Any]]
@@ -70,7 +71,7 @@ def compare_heads(
 ) -> dict[str, Tensor]:
     """Return the fields that `score` adds, as [T] or [T, K]. This is a collective over `tp_group`."""
     columns = _empty_columns(tokens.labels, top_k=options.ref_top_k)
-    rows = _CPU_ROWS if tokens.labels.is_cpu else _GPU_ROWS
+    rows = (_CPU_ROWS if tokens.labels.is_cpu else _GPU_ROWS) * min(max(_NARROW // vocab_size, 1), 16)
     policy_chunks = chunks_of_logits(policy, tokens.places, rows=rows)
     ref_chunks = chunks_of_logits(reference, tokens.places, rows=rows)
     common: dict[str, Any] = {"temperature": options.temperature, "vocab_size": vocab_size, "tp_group": tp_group}

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from megatron_kl._support import require
@@ -17,13 +18,19 @@ from megatron_kl.app.options import ScoreOptions
 from megatron_kl.app.score.heads import Scored
 from megatron_kl.app.score.megatron_pair import MegatronPair
 from megatron_kl.app.score.output import Output
+from megatron_kl.app.score.padding import with_less_padding
 from megatron_kl.app.score.source import Source
 from megatron_kl.app.score.summary import Summary
 from megatron_kl.app.score.transformers_pair import TransformersPair
 from megatron_kl.data.rollouts import Rollout
 from megatron_kl.distributed import groups
 from megatron_kl.ops.divergences import is_dense
+from megatron_kl.rl.dispatch import Dispatch
 from megatron_kl.rl.kl_term import KLTerm
+
+# Roughly how many tokens cost as much as starting another pass over a model.
+_CPU_PASS_TOKENS = 64
+_GPU_PASS_TOKENS = 1024
 
 
 def _check_divergence(options: ScoreOptions) -> str:
@@ -85,9 +92,17 @@ def _example(rollout: Rollout) -> Example:
     return Example(rollout.prompt_ids, rollout.response_ids, everything, keep_sets=rollout.keep_sets)
 
 
+def _plan(lengths: list[int], options: ScoreOptions) -> Dispatch:
+    plan = job.plan(lengths, options)
+    if options.packed:
+        return plan
+    pass_tokens = _GPU_PASS_TOKENS if torch.cuda.is_available() else _CPU_PASS_TOKENS
+    return with_less_padding(plan, lengths, pass_tokens=pass_tokens, multiple=options.pp if options.vpp > 1 else 1)
+
+
 def _score_batch(batch: list[Rollout], pair: MegatronPair | TransformersPair, options: ScoreOptions) -> list[Scored]:
     examples = [_example(rollout) for rollout in batch]
-    plan = job.plan([padded_length(example, options) for example in examples], options)
+    plan = _plan([padded_length(example, options) for example in examples], options)
     share = [[examples[index] for index in micro] for micro in plan.steps[0][pair.dp_rank]]
     has_keep_sets = any(rollout.keep_sets is not None for rollout in batch)
     mine = pair.compare(share, has_keep_sets=has_keep_sets)

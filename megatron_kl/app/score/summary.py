@@ -6,13 +6,19 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 
 from megatron_kl.app.drift import LABELS, Drift
 from megatron_kl.app.drift.token_mean import TokenMean
 from megatron_kl.app.drift.token_quantiles import Figure
 from megatron_kl.data.rollouts import Rollout
-from megatron_kl.ops.estimators import kl_estimate
+from megatron_kl.ops.estimators import estimate
+
+
+def _sampled(estimator: str, logprobs: np.ndarray, ref_logprobs: np.ndarray) -> np.ndarray:
+    p, q = torch.from_numpy(logprobs), torch.from_numpy(ref_logprobs)
+    return estimate(estimator, logprobs=p, ref_logprobs=q, old_logprobs=None).value.numpy()
 
 
 def _for_json(figure: Figure) -> dict[str, float | None]:
@@ -38,22 +44,18 @@ class Summary:
         self._counts["tokens"] += sum(rollout.loss_mask)
         if not any(rollout.loss_mask):
             return
-        mask = torch.tensor(rollout.loss_mask).bool()
-        kept = {name: torch.tensor(values, dtype=torch.float64)[mask] for name, values in scores.items()}
+        mask = np.array(rollout.loss_mask, bool)
+        kept = {name: np.array(values, float)[mask] for name, values in scores.items()}
         policy = kept["policy_logprobs"]
-        self._drift.add(
-            kl=kept["kl"].tolist(),
-            policy=policy.tolist(),
-            reference=kept["ref_logprobs"].tolist(),
-            agrees=(kept["policy_argmax"] == kept["ref_argmax"]).tolist(),
-        )
-        values = {name: kl_estimate(policy, kept["ref_logprobs"], name) for name in ("k1", "k2", "k3")}
+        agrees = kept["policy_argmax"] == kept["ref_argmax"]
+        self._drift.add(kl=kept["kl"], policy=policy, reference=kept["ref_logprobs"], agrees=agrees)
+        values = {name: _sampled(name, policy, kept["ref_logprobs"]) for name in ("k1", "k2", "k3")}
         values.update(exact=kept["kl"], entropy=kept["entropy"])
         if "ref_top_kl" in kept:
-            values.update(top_k=kept["ref_top_kl"], top_k_mass=kept["ref_top_logprobs"].exp().sum(-1))
+            values.update(top_k=kept["ref_top_kl"], top_k_mass=np.exp(kept["ref_top_logprobs"]).sum(-1))
         if rollout.logprobs is not None:
-            sampler = torch.tensor(rollout.logprobs, dtype=torch.float64)[mask]
-            values.update(mismatch_abs_diff=(policy - sampler).abs(), mismatch_kl=kl_estimate(sampler, policy, "k3"))
+            sampler = np.array(rollout.logprobs, float)[mask]
+            values.update(mismatch_abs_diff=abs(policy - sampler), mismatch_kl=_sampled("k3", sampler, policy))
             self._largest_mismatch = max(self._largest_mismatch or 0, values["mismatch_abs_diff"].max().item())
             self._counts["rollouts_with_sampler_logprobs"] += 1
         for name, value in values.items():

@@ -59,9 +59,11 @@ def _length(row):
 
 
 def _in_small_chunks(folder, pairs):
-    from megatron_kl.app.score import heads
+    from megatron_kl.app.score import heads, loop
 
     heads._CPU_ROWS = 5
+    heads._NARROW = 0
+    loop._CPU_PASS_TOKENS = 1
     _score_pairs(folder, pairs)
 
 
