@@ -29,10 +29,13 @@ _HOSTS = {
     "megatron_lm": "megatron.training",
     "megatron_rl": "megatron.rl",
     "megatron_bridge": "megatron.bridge",
+    "ms_swift": "swift.megatron",
     "verl": "verl",
     "slime": "slime",
     "miles": "miles",
 }
+# These hosts also install and import without Megatron, and we need this part of them.
+_MEGATRON_PARTS = {"verl": ENGINE, "ms_swift": "swift.megatron.trainers.base"}
 
 
 def _is_there(module: str) -> bool:
@@ -71,8 +74,8 @@ def _patch_points(name: str) -> str:
     adapter = _adapter(name)
     missing = adapter.check()
     tested = f"tested with {', '.join(adapter.tested)}"
-    if name == "verl" and ENGINE in missing:
-        return f"found, but its Megatron engine doesn't import, so no job can use it: {missing[ENGINE]} ({tested})"
+    if error := missing.get(_MEGATRON_PARTS.get(name, "")):
+        return f"found, but its Megatron engine doesn't import, so no job can use it: {error} ({tested})"
     unchecked = f"; unchecked, because they don't import here: {', '.join(missing)}" if missing else ""
     return f"found, and its patch points fit ({tested}){unchecked}"
 

@@ -326,3 +326,13 @@ def test_refusals_reach_every_rank_before_any_step(launch, files):
     }
     for message, by_rank in zip(cases, launch(2, *cases.values(), refused=True), strict=True):
         assert all(message in result["refusal"] for result in by_rank), by_rank
+
+
+def _doctor():
+    from megatron_kl.app import doctor
+
+    return doctor._host("ms_swift")
+
+
+def test_doctor_checks_every_patch_point(on_ranks):
+    assert on_ranks(1, _doctor) == ["found, and its patch points fit (tested with 4.6.0)"]
