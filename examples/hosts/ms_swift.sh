@@ -12,6 +12,10 @@ for word in "$@"; do
     esac
 done
 if [[ " $* " != *" --external_plugins"[\ =]* ]]; then
-    words+=(--external_plugins "$plugin")
+    if [[ -f ${2:-} ]] && grep -q external_plugins "$2"; then
+        words+=(--custom_register_path "$plugin") # ms-swift adds this to the list in a YAML or JSON recipe
+    else
+        words+=(--external_plugins "$plugin")
+    fi
 fi
 exec megatron "${words[@]}"

@@ -12,8 +12,6 @@ from megatron_kl.hosts.common.hooks import Hooks
 from megatron_kl.hosts.common.megatron_checkpoints import entries_to_save
 from megatron_kl.hosts.common.patch_points import Adapter, Original, PatchPoint
 from megatron_kl.hosts.common.settings import check_divergence_settings, read_variable, refuse_domains
-from megatron_kl.mcore.model.chunks import Chunks
-from megatron_kl.mcore.step.checks import check_model
 from megatron_kl.mcore.step.regularizer import KLRegularizer
 from megatron_kl.settings import HostSettings
 
@@ -69,7 +67,7 @@ class _Hooks(Hooks[KLRegularizer]):
             self._regularizer = self.register_state(supervised.make_regularizer(model, self.settings))
             if config.checkpoint.save:
                 saving.entries(self._regularizer)  # so that a weight which can't be saved is refused now
-        elif self.can_fuse(_need_own_head(config) | _model_needs_own_head(model)):
+        elif self.can_fuse(_need_own_head(config) | supervised.model_needs_own_head(model)):
             if self.settings.kl_plain_loss:
                 self._regularizer = supervised.make_regularizer(model, self.settings)
             else:
@@ -126,14 +124,6 @@ def _need_own_head(config: Any) -> dict[str, object]:
         "ModelOpt's distillation": getattr(model, "teacher", None) is not None,
         "FSDP": config.ddp.use_megatron_fsdp or config.dist.use_torch_fsdp2,
     }
-
-
-def _model_needs_own_head(model: Any) -> dict[str, object]:
-    try:
-        check_model(Chunks(model))
-    except ValueError as error:
-        return {f"this model ({error})": True}
-    return {}
 
 
 def _check_job_can_have_kl(config: Any, settings: HostSettings) -> None:

@@ -15,6 +15,7 @@ from megatron_kl.mcore import core
 from megatron_kl.mcore.head.head import Head, Task
 from megatron_kl.mcore.model.chunks import Chunks, Model
 from megatron_kl.mcore.model.intercept import Call, intercepted
+from megatron_kl.mcore.step.checks import check_model
 from megatron_kl.mcore.step.regularizer import KLRegularizer
 from megatron_kl.ops.divergences import REVERSE_KL, is_dense
 from megatron_kl.ops.request import Request
@@ -29,6 +30,14 @@ def asks_for_kl(settings: HostSettings) -> bool:
     """Any setting does, but for those of the head and a coefficient of 0."""
     others = {name: value for name, value in values_of(settings, HostSettings).items() if name not in _OF_THE_HEAD}
     return HostSettings(**others) not in (HostSettings(), HostSettings(kl_coef=0))
+
+
+def model_needs_own_head(model: Model) -> dict[str, object]:
+    try:
+        check_model(Chunks(model))
+    except ValueError as error:
+        return {f"this model ({error})": True}
+    return {}
 
 
 class FusedCrossEntropy:

@@ -12,7 +12,7 @@ from torch import Tensor
 from megatron_kl._support import patched
 from megatron_kl.hosts.common import supervised
 from megatron_kl.hosts.common.patch_points import Original, PatchPoint
-from megatron_kl.hosts.ms_swift.job import TRAINERS, Job, deferred_heads
+from megatron_kl.hosts.ms_swift.job import TRAINERS, CanFuse, Job, deferred_heads
 from megatron_kl.mcore.head.declared_loss import DeclaredLoss
 from megatron_kl.mcore.head.operands import HeadInput, activations, with_activations
 from megatron_kl.mcore.head.pairing import Pairing
@@ -43,28 +43,14 @@ class Distillation(Job):
                 raise ValueError(f"GKD takes kl_estimator full, forward or jsd, and not {settings.kl_estimator}")
             check_options(settings.kl_estimator, jsd_beta=settings.kl_jsd_beta, rest=settings.kl_rest)
 
-    @staticmethod
-    def needs_own_head(trainer: Any, settings: HostSettings) -> dict[str, object]:
-        width, teachers_width = (chunks.models[-1].vocab_size for chunks in _student_and_teacher(trainer))
-        if settings.kl_vocab_size is not None and settings.kl_vocab_size > min(width, teachers_width):
-            raise ValueError(
-                f"kl_vocab_size is {settings.kl_vocab_size}, but the student has {width} tokens "
-                f"and the teacher {teachers_width}"
-            )
-        # The host fills the narrower model's logits up with the other's, which is no divergence of ours.
-        differ = width != teachers_width and settings.kl_vocab_size is None
-        feature = f"a teacher of {teachers_width} tokens for a student of {width}, with no kl_vocab_size"
-        if differ and settings.kl_estimator:
-            raise ValueError(f"kl_estimator can't act for {feature}: set that to the tokenizer's size")
-        return {feature: differ}
-
-    def __init__(self, trainer: Any, settings: HostSettings, *, fuses: bool) -> None:
+    def __init__(self, trainer: Any, settings: HostSettings, *, can_fuse: CanFuse) -> None:
         if settings.kl_estimator:  # --beta is the teacher's share of the mixture, as kl_jsd_beta is
             ends = {REVERSE_KL: 1.0, "forward": 0.0}
             trainer.beta = ends.get(canonical_estimator(settings.kl_estimator), settings.kl_jsd_beta)
-        self._chunks, teacher = _student_and_teacher(trainer)
+        self._chunks = Chunks(trainer.wrapped_models)
+        teacher = Chunks(trainer.teacher_models or trainer.wrapped_models)
         self._resplit = Resplit.between(teacher=teacher, policy=self._chunks)
-        heads = deferred_heads(trainer, settings) if fuses else {}
+        heads = deferred_heads(trainer, settings) if can_fuse(_need_own_head(self._resplit, settings)) else {}
         self._student = heads.get(self._chunks.policies[0])
         self._teacher = heads.get(teacher.policies[0])
 
@@ -162,8 +148,19 @@ class Distillation(Job):
         return pairing.spread(pairing.rows(with_activations(kept, activations(kept).to(labels.device))))
 
 
-def _student_and_teacher(trainer: Any) -> tuple[Chunks, Chunks]:
-    return Chunks(trainer.wrapped_models), Chunks(trainer.teacher_models or trainer.wrapped_models)
+def _need_own_head(widths: Resplit, settings: HostSettings) -> dict[str, object]:
+    width, teachers_width = widths.policy_width, widths.teacher_width
+    if settings.kl_vocab_size is not None and settings.kl_vocab_size > min(width, teachers_width):
+        raise ValueError(
+            f"kl_vocab_size is {settings.kl_vocab_size}, but the student has {width} tokens "
+            f"and the teacher {teachers_width}"
+        )
+    # The host fills the narrower model's logits up with the other's, which is no divergence of ours.
+    differ = width != teachers_width and settings.kl_vocab_size is None
+    feature = f"a teacher of {teachers_width} tokens for a student of {width}, with no kl_vocab_size"
+    if differ and settings.kl_estimator:
+        raise ValueError(f"kl_estimator can't act for {feature}: set that to the tokenizer's size")
+    return {feature: differ}
 
 
 def _paired(teachers_labels: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:

@@ -17,7 +17,7 @@ from megatron_kl.hosts.common.rollout_batch import Logprobs, RolloutBatch
 from megatron_kl.hosts.common.run_state import RunState
 from megatron_kl.hosts.common.settings import check_coefficient, check_for_rl_host, check_sampling, kl_settings
 from megatron_kl.hosts.common.shares import CyclingShares
-from megatron_kl.hosts.ms_swift.job import HOST, TRAINERS, Job, deferred_heads, with_metrics
+from megatron_kl.hosts.ms_swift.job import HOST, TRAINERS, CanFuse, Job, deferred_heads, with_metrics
 from megatron_kl.mcore.head.deferred import DeferredHead
 from megatron_kl.mcore.head.operands import HeadInput
 from megatron_kl.mcore.head.teacher import Teacher
@@ -69,6 +69,7 @@ class Grpo(Job):
             f"--top_p {args.top_p}": args.top_p < 1,
             f"--top_k {args.top_k}": args.top_k > 0,
             f"--repetition_penalty {args.repetition_penalty}": args.repetition_penalty != 1,
+            "--structured_outputs_regex": args.structured_outputs_regex,
         }
         check_sampling(settings, biases)
         only_in_loss = {
@@ -81,7 +82,8 @@ class Grpo(Job):
         if _placement(args) == "loss" and settings.kl_estimator and args.loss_type == "real":
             raise ValueError("kl_estimator can't act with --loss_type real, which averages its own formula apart")
 
-    def __init__(self, trainer: Any, settings: HostSettings, *, fuses: bool) -> None:
+    def __init__(self, trainer: Any, settings: HostSettings, *, can_fuse: CanFuse) -> None:
+        fuses = can_fuse({})
         self._placement = _placement(trainer.args)
         if kl_settings(settings):
             self.state = RunState(
@@ -89,6 +91,8 @@ class Grpo(Job):
             )
             if self.state.rolling is not None:
                 trainer.ref_models = []
+            elif trainer.state.iteration:
+                _check_reference_stays(trainer.args)
         elif settings.kl_coef == 0:
             trainer.args.beta = 0.0
         self._heads = deferred_heads(trainer, settings) if fuses else {}
@@ -271,6 +275,14 @@ class Grpo(Job):
         assert self._shares is not None
         metrics = state.finish(updated=self._batch.updated, num_sequences=self._shares.num_sequences())
         return with_metrics(result, metrics)
+
+
+def _check_reference_stays(args: Any) -> None:
+    if args.tuner_type == "full" and not (args.mcore_model or args.ref_model or args.mcore_ref_model):
+        raise ValueError(
+            f"this job resumes from --model {args.model}, which {HOST} would then take as the reference too. "
+            "Name the run's reference with --ref_model."
+        )
 
 
 def _clamped_k3(logprobs: Tensor, ref_logprobs: Tensor) -> Tensor:

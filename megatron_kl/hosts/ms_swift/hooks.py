@@ -26,8 +26,10 @@ class SwiftHooks(Hooks[saving.Saved]):
         self.job: Job | None = None
 
     def parsed(self, original: Original, args: Any) -> None:
+        """An export has such arguments too, and gets us from its checkpoint or from a job earlier in the script."""
+        self.job = self.state = None
         original()
-        if type(args).__name__ != "MegatronExportArguments":
+        if any(kind.__name__ == "MegatronSftArguments" for kind in type(args).__mro__):
             self._kind_of_job(args)
 
     def run_without_megatron(self, original: Original, pipeline: Any) -> Any:
@@ -68,8 +70,7 @@ class SwiftHooks(Hooks[saving.Saved]):
             return
         bypass = Chunks(trainer.wrapped_models).bypasses_forward()
         for_any_job = {"--use_megatron_fsdp": args.use_megatron_fsdp, str(bypass): bypass}
-        fuses = self.can_fuse(for_any_job | kind.needs_own_head(trainer, self.settings))
-        self.job = job = kind(trainer, self.settings, fuses=fuses)
+        self.job = job = kind(trainer, self.settings, can_fuse=lambda features: self.can_fuse(for_any_job | features))
         if job.state is not None:
             self.resumed_from = _own_folder(args) if trainer.state.iteration else None
             saving.entries(self.register_state(job.state))  # so that a weight which can't be saved is refused now

@@ -13,10 +13,11 @@ from megatron_kl.settings import HostSettings
 
 HOST = "ms-swift"
 TRAINERS = "swift.megatron.trainers"
+CanFuse = Callable[[Mapping[str, object]], bool]
 
 
 class Job:
-    """A subclass is made from the trainer, the settings and `fuses`, which says whether our head may run.
+    """A subclass is made from the trainer, the settings, and the hooks' `can_fuse`.
 
     Attributes:
         state: The checkpoints hold this.
@@ -27,11 +28,6 @@ class Job:
     @staticmethod
     def check(args: Any, settings: HostSettings) -> None:
         """Refuse the settings that can't act, before any data or model is loaded."""
-
-    @staticmethod
-    def needs_own_head(trainer: Any, settings: HostSettings) -> dict[str, object]:
-        """Say which of the features that need ms-swift's own head are on."""
-        return {}
 
     @classmethod
     def point(cls, module: str, name: str, hook: Callable[..., Any], *parameters: str) -> PatchPoint:

@@ -1,18 +1,13 @@
 """`megatron sft` and `megatron pt` get the fused head, and an anchor from `KLRegularizer`."""
 
+import contextlib
 import sys
 from typing import Any
 
 from megatron_kl._support import patched
-from megatron_kl.distributed import groups
 from megatron_kl.hosts.common import supervised
 from megatron_kl.hosts.common.patch_points import Original, PatchPoint
-from megatron_kl.hosts.ms_swift.job import TRAINERS, Job, with_metrics
-from megatron_kl.mcore.head.head import Head, Task
-from megatron_kl.mcore.head.output_layer import defined_by_megatron
-from megatron_kl.mcore.model.chunks import Chunks
-from megatron_kl.mcore.model.intercept import Call, intercepted
-from megatron_kl.ops.request import Request
+from megatron_kl.hosts.ms_swift.job import TRAINERS, CanFuse, Job, with_metrics
 from megatron_kl.settings import HostSettings
 
 _BASE = f"{TRAINERS}.base"
@@ -35,38 +30,17 @@ class FineTuning(Job):
         if _needs_regularizer(settings) and args.context_parallel_size > 1 and args.cp_partition_mode != "zigzag":
             raise ValueError("megatron-kl finds a sequence's tokens by --cp_partition_mode zigzag, and by no other")
 
-    @staticmethod
-    def needs_own_head(trainer: Any, settings: HostSettings) -> dict[str, object]:
-        model = Chunks(trainer.wrapped_models).models[-1]
-        return {f"{type(model).__name__}'s own loss": not defined_by_megatron(model, "compute_language_model_loss")}
-
-    def __init__(self, trainer: Any, settings: HostSettings, *, fuses: bool) -> None:
+    def __init__(self, trainer: Any, settings: HostSettings, *, can_fuse: CanFuse) -> None:
         if settings.kl_plain_loss:
             _check_loss_is_plain(trainer)
-        chunks = Chunks(trainer.wrapped_models)
-        self._language_models = Chunks(chunks.models)  # a multimodal model around them may change the labels
-        self._regularizer = None
-        if _needs_regularizer(settings):
-            self._regularizer = supervised.make_regularizer(trainer.wrapped_models, settings)
-            self.state = self._regularizer if supervised.asks_for_kl(settings) else None
-        with groups.failing_together(chunks.world):
-            self._head = Head.of(chunks, settings, vocab_size=settings.kl_vocab_size) if fuses else None
-        if self._head is not None and self._regularizer is None:
-            self._head.announce_path()
+        model = trainer.wrapped_models
+        fuses = can_fuse(supervised.model_needs_own_head(model))
+        self._regularizer = supervised.make_regularizer(model, settings) if _needs_regularizer(settings) else None
+        self.state = self._regularizer if supervised.asks_for_kl(settings) else None
+        self._head = supervised.FusedCrossEntropy(model, settings, can_fuse=can_fuse) if fuses else None
 
     def forward_step(self, original: Original, trainer: Any) -> Any:
-        head = self._head
-        if head is None:
-            return original()
-
-        def on_call(call: Call) -> Any:
-            labels = call.arguments().get("labels")
-            if labels is None or not call.has_head:
-                return call.run()
-            output, _ = head.run_with_loss(call, Task(Request(labels=labels)))
-            return output
-
-        with intercepted(self._language_models, on_call):
+        with contextlib.nullcontext() if self._head is None else self._head.active():
             return original()
 
     def train_step(self, original: Original, trainer: Any) -> Any:

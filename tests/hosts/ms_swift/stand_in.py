@@ -20,6 +20,7 @@ DEFAULTS = {
     "use_megatron_fsdp": False, "context_parallel_size": 1, "cp_partition_mode": "zigzag", "padding_free": False,
     "beta": 0.04, "top_p": 1.0, "top_k": -1, "repetition_penalty": 1.0, "kl_in_reward": False, "loss_type": "grpo",
     "scale_rewards": "group", "overlong_filter": False, "mcore_model": None, "model": None, "iteration": 0,
+    "structured_outputs_regex": None, "ref_model": None, "mcore_ref_model": None,
 }  # fmt: skip
 
 
@@ -28,12 +29,14 @@ def host(name):
 
 
 class RLHFMegatronArgumentsMixin(types.SimpleNamespace):
+    def __post_init__(self):
+        pass
+
+
+class MegatronSftArguments(RLHFMegatronArgumentsMixin):
     def __init__(self, **changes):
         super().__init__(**DEFAULTS | changes)
         self.__post_init__()
-
-    def __post_init__(self):
-        pass
 
 
 class SwiftSft:

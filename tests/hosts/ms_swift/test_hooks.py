@@ -12,7 +12,7 @@ from megatron_kl.hosts import ms_swift
 from tests.hosts.ms_swift import stand_in
 from tests.hosts.ms_swift.float64 import divergence
 from tests.hosts.ms_swift.jobs import PLUGIN
-from tests.hosts.ms_swift.stand_in import RLHFMegatronArgumentsMixin as Arguments
+from tests.hosts.ms_swift.stand_in import MegatronSftArguments as Arguments
 from tests.support.loops import Loop
 from tests.support.models import VOCAB, distributions, load, make_rollouts
 from tests.support.ranks import on_ranks, run
@@ -30,6 +30,7 @@ REFUSED = [
     ("kl_estimator=k3+", GRPO | {"beta": 0}, "--beta is 0"),
     ("kl_target=0.1", GRPO | {"top_p": 0.9}, "--top_p 0.9"),
     ("kl_target=0.1", GRPO | {"repetition_penalty": 1.1}, "--repetition_penalty 1.1"),
+    ("kl_target=0.1", GRPO | {"structured_outputs_regex": "[0-9]+"}, "--structured_outputs_regex"),
     ("kl_estimator=full", GRPO | {"kl_in_reward": True}, "this job's is in the reward"),
     ("kl_fraction=0.5", GRPO | {"kl_in_reward": True}, "this job's is in the reward"),
     ("kl_estimator=k3+", GRPO | {"loss_type": "real"}, "--loss_type real"),
@@ -133,6 +134,14 @@ def _gradients(folder, other, checkpoint):
     resumed = stand_in.MegatronTrainer(Arguments(model=checkpoint, iteration=1), loop)
     assert report["kl/coef"] == 0.5 < next_coef == resumed.train_step()[0][-1]["kl/coef"]
 
+    stand_in.RLHFMegatronArgumentsMixin().__post_init__()  # an export's, which has none of a trainer's options
+    sys.modules["swift.megatron.utils.megatron_lm_utils"].save_mcore_checkpoint(output_dir=f"{checkpoint}/export")
+    assert not os.path.exists(f"{checkpoint}/export")
+
+    os.environ["MEGATRON_KL"] = "kl_target=1e-3"
+    with pytest.raises(ValueError, match="would then take as the reference too"):
+        stand_in.MegatronGRPOTrainer(Arguments(**GRPO, model=checkpoint, iteration=1), loop, ref_models=others)
+
     class WithoutKL(stand_in.MegatronGRPOTrainer):
         def loss_func(self, output_tensor, data):
             return output_tensor.sum(), data["grpo_batch"].completion_mask.sum(), {}
@@ -153,11 +162,14 @@ def test_each_trainers_gradient_is_float64s_at_tp2_and_the_state_resumes(tiny, t
         ("sft --lr 1", "sft --lr 1 --external_plugins ours.py"),
         ("rlhf --external_plugins a.py b.py --lr 1", "rlhf --external_plugins ours.py a.py b.py --lr 1"),
         ("rlhf --external_plugins=a.py", "rlhf --external_plugins ours.py a.py"),
+        ("rlhf {tmp}/recipe.yaml --lr 1", "rlhf {tmp}/recipe.yaml --lr 1 --custom_register_path ours.py"),
     ],
 )
 def test_the_example_keeps_the_recipes_own_plugins(tmp_path, words, expected):
     for name, printed in {"python": "ours.py", "megatron": '"$@"'}.items():
         (tmp_path / name).write_text(f"#!/bin/sh\necho {printed}\n")
         (tmp_path / name).chmod(0o755)
+    (tmp_path / "recipe.yaml").write_text("external_plugins: [a.py]\n")
+    words, expected = (text.format(tmp=tmp_path) for text in (words, expected))
     path = os.pathsep.join([str(tmp_path), os.environ["PATH"]])
     assert run(["examples/hosts/ms_swift.sh", *words.split()], env={"PATH": path}).stdout.strip() == expected
