@@ -76,6 +76,7 @@ def test_cpu_mode_stays_off_beside_a_gpu(monkeypatch):
     assert (cpu.enable(), torch.empty) == (False, before)
 
 
+@pytest.mark.slow
 def test_the_wheel_is_pure_and_asks_only_for_torch(tmp_path):
     source = shutil.copytree(
         ROOT, tmp_path / "source", ignore=shutil.ignore_patterns(".*", "runs", "*.egg-info", "build")

@@ -79,6 +79,7 @@ def _minimal_loop():
     return printed.getvalue()
 
 
+@pytest.mark.slow
 def test_the_example_loop_holds_its_target():
     (printed,) = on_ranks(1, _minimal_loop)
     assert float(re.findall(r"step 149: .* KL (\S+),", printed)[0]) == pytest.approx(0.05, rel=0.25)

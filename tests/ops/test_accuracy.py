@@ -242,6 +242,7 @@ def threads(count):
         torch.set_num_threads(before)
 
 
+@pytest.mark.slow
 @backends
 @pytest.mark.parametrize("estimator", ["k3", "full"])
 def test_a_rows_bits_depend_neither_on_its_batch_nor_on_the_threads(backend, estimator):

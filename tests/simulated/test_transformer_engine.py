@@ -29,6 +29,7 @@ def rollouts(tmp_path):
     return write_jsonl(tmp_path / "rollouts.jsonl", ROWS)
 
 
+@pytest.mark.slow(both_versions=True)
 @pytest.mark.parametrize(
     ("kind", "tied", "layout"),
     [

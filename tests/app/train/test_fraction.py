@@ -11,6 +11,7 @@ from tests.support.ranks import on_ranks
 METHOD = {"steps": 3, "batch_size": 16, "optimizer_steps": 2, "lr": 1e-3, "adam_eps": 1e-5, "kl_coef": 0.5}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "legs"),
     [

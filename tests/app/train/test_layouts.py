@@ -36,6 +36,7 @@ def check(tmp_path, model, rows, layout, **options):
     return got
 
 
+@pytest.mark.slow(both_versions=True)
 @pytest.mark.parametrize("unit", ["token", "sequence_mean", "sequence_sum"])
 def test_tp2_pp2_dp2_equals_one_rank_with_the_controller_in_its_linear_range(tiny, tmp_path, unit):
     model, rows = tiny(), make_rollouts()

@@ -191,7 +191,7 @@ def a_failed_export_leaves_a_whole_one(run):
 
     small_run(run)
     before = contents(run / "hf")
-    with patched(loop, export=lambda *_: _raise()):
+    with patched(loop, export=lambda *_, **__: _raise()):
         refused(small_run, run, resume=True, steps=2)
     assert contents(run / "hf") == before
     with patched(files, publish=lambda *_, **__: _raise()):

@@ -118,6 +118,7 @@ def _exact_kl(policy, reference):
     return torch.cat([(p.exp() * (p - q)).sum(-1)[mask] for p, q, mask in pairs]).mean().item()
 
 
+@pytest.mark.slow(both_versions=True)
 def test_each_reference_mode_gives_the_logprobs_of_the_expected_weights(tiny, tmp_path):
     steps = [tiny(drift=0.02 * step, num_hidden_layers=2) for step in range(5)]
     on_ranks(4, _reference_modes, steps, tiny("qwen3", hidden_size=16), tmp_path)

@@ -119,11 +119,13 @@ def _first_use_on_a_rank(folder):
     check_first_use()
 
 
+@pytest.mark.slow
 def test_many_ranks_build_at_once(cache):
     on_ranks(4, _first_use_on_a_rank, cache.parent)
     assert [path.suffix for path in cache.iterdir()] == [".so"]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(len(RUNNABLE) < 2, reason="this CPU has one instruction set")
 def test_nodes_with_different_cpus_share_a_cache(cache):
     code = """if True:
