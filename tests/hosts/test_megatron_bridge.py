@@ -1,5 +1,6 @@
 """Test Megatron Bridge's real `pretrain` and `finetune`, from the folder that MEGATRON_BRIDGE_PATH names."""
 
+import dataclasses
 import functools
 import os
 import re
@@ -135,6 +136,12 @@ def test_doctor_checks_every_patch_point(on_ranks):
 def _measure_each_step():
     from megatron.bridge.training import train
 
+    from megatron_kl.ops.kernels import registry
+
+    # The C kernels stand in for Triton's, which this device could only interpret.
+    native = next(backend for backend in registry.BACKENDS if backend.name == "native")
+    registry.BACKENDS.insert(0, dataclasses.replace(native, device="cuda"))
+    os.environ["MEGATRON_KL"] = os.environ["MEGATRON_KL"].removeprefix("kl_backend=torch,")
     adapted = train.train_step
     name = "adapter, with the exact KL" if "kl_coef" in os.environ["MEGATRON_KL"] else "adapter, the head alone"
 

@@ -112,6 +112,7 @@ METHODS = [
 ]
 
 
+@pytest.mark.slow(both_versions=True)
 @pytest.mark.parametrize("method", METHODS, ids=lambda method: "-".join(map(str, method.values())))
 def test_method_on_packed_sequences_split_over_dp_and_cp(tiny, tmp_path, method):
     rows = make_rollouts(16, sampler=load(tiny()))
